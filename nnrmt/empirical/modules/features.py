@@ -1,0 +1,160 @@
+"""Per-sample gradients of a parameter, whole or factored, and their inner products.
+
+A feature has shape (n, r, ...), and two of them give a kernel of shape (n, r, n2, r). For the
+full kernel r is the number of outputs. For their sum r = 1, with the outputs laid side by side.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+# An elementwise pass over memory costs about as much as this many multiply-adds in a GEMM.
+_PASS = 32
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """Which inner products are wanted, and how many bytes their temporaries may take."""
+
+    full: bool
+    diagonal: bool
+    partners: int  # how many samples each sample meets
+    workspace: int
+
+    def gram(self, a: Tensor, b: Tensor) -> Tensor:
+        """(n, s, F), (m, t, F) -> (n, s, m, t), or (n, s, 1, t) for the diagonal."""
+        if self.diagonal:
+            return (a @ b.mT).unsqueeze(2)
+        return (a.flatten(0, 1) @ b.flatten(0, 1).T).view(*a.shape[:2], *b.shape[:2])
+
+    def strips(self, n: int, r: int, row_bytes: int, upper: bool) -> Iterator[tuple[slice, slice]]:
+        """Rows and columns of the strips that cover a block, or its upper triangle."""
+        height = max(1, self.workspace // row_bytes)
+        if upper and not self.diagonal:
+            height = min(height, max(n // 8, 96 // r, 1))
+        for start in range(0, n, height):
+            rows = slice(start, start + height)
+            yield rows, rows if self.diagonal else slice(start if upper else 0, None)
+
+
+@dataclass(frozen=True)
+class Outer:
+    """The gradient Σ_t d_t a_tᵀ of a weight that a sample meets at T positions.
+
+    `signals` holds the d_t, (n, r, T, O). `expand(inputs)` gives the a_t, (n, T, I), which for a
+    convolution take many times the room of `inputs`. Without `expand` they are one-hot, and
+    `inputs` holds their indices, (n, T).
+    """
+
+    signals: Tensor
+    inputs: Tensor
+    width: int  # I
+    expand: Callable[[Tensor], Tensor] | None
+
+    def activations(self) -> Tensor:
+        return self.expand(self.inputs) if self.expand else self.inputs
+
+    def multiplied(self, activations: Tensor, channels: slice = slice(None)) -> Tensor:
+        """The gradient itself, (n, r, O, I), or some of its O channels."""
+        signals = self.signals[..., channels].mT
+        n, r, height, positions = signals.shape
+        if self.expand:
+            return (signals.reshape(n, -1, positions) @ activations).view(n, r, height, -1)
+        table = signals.new_zeros(n, r, height, self.width)
+        return table.scatter_add_(3, activations[:, None, None].expand_as(signals), signals)
+
+    def prefers_factors(self, pairing: Pairing) -> bool:
+        """Whether (AAᵀ) ⊙ (DDᵀ) costs less than the gradients and their Gram matrix."""
+        _, r, positions, height = self.signals.shape
+        overlap = self.width if self.expand else _PASS
+        factored = positions**2 * (overlap + r * r * (height + _PASS))
+        building = (positions if self.expand else 0) + _PASS
+        whole = r * height * self.width * (r + building / pairing.partners)
+        return positions == 1 or factored < whole
+
+
+Feature = Tensor | Outer  # a tensor is the gradients themselves, (n, r, P)
+
+
+def whole(feature: Feature) -> Tensor:
+    if isinstance(feature, Tensor):
+        return feature
+    return feature.multiplied(feature.activations()).flatten(2)
+
+
+def compact(feature: Outer, pairing: Pairing) -> Feature:
+    """The form in which to hold a gradient: factors, if they save either time or much room."""
+    _, r, _, height = feature.signals.shape
+    is_small = 2 * sum(footprint(feature)) < r * height * feature.width
+    return feature if is_small or feature.prefers_factors(pairing) else whole(feature)
+
+
+def footprint(feature: Feature) -> tuple[int, int]:
+    """The numbers in a sample's feature: those that all outputs share, and the rest."""
+    if isinstance(feature, Tensor):
+        return 0, feature[0].numel()
+    return feature.inputs[0].numel(), feature.signals[0].numel()
+
+
+def concatenate(parts: Sequence[Feature]) -> Feature | None:
+    """The features of several batches as one, or None if their forms differ."""
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    wholes = [part for part in parts if isinstance(part, Tensor)]
+    outers = [part for part in parts if isinstance(part, Outer)]
+    if isinstance(first, Tensor):
+        return None if outers else torch.cat(wholes)
+    if wholes or len({(part.signals.shape[1:], part.inputs.shape[1:]) for part in outers}) > 1:
+        return None
+    return replace(
+        first,
+        signals=torch.cat([part.signals for part in outers]),
+        inputs=torch.cat([part.inputs for part in outers]),
+    )
+
+
+def accumulate(kernel: Tensor, left: Feature, right: Feature, pairing: Pairing) -> None:
+    """kernel += ⟨left, right⟩. If they are one object, only the upper triangle is complete."""
+    if isinstance(left, Tensor) or isinstance(right, Tensor):
+        _add_whole(kernel, whole(left), whole(right), pairing)
+        return
+    a = left.activations()
+    b = a if right is left else right.activations()
+    if left.prefers_factors(pairing):
+        _add_factored(kernel, (a, left.signals), (b, right.signals), pairing)
+        return
+    n, r, _, height = left.signals.shape
+    step = max(1, pairing.workspace // ((n + len(b)) * r * left.width * kernel.itemsize))
+    for start in range(0, height, step):
+        channels = slice(start, start + step)
+        u = left.multiplied(a, channels).flatten(2)
+        v = u if right is left else right.multiplied(b, channels).flatten(2)
+        _add_whole(kernel, u, v, pairing)
+
+
+def _add_whole(kernel: Tensor, u: Tensor, v: Tensor, pairing: Pairing) -> None:
+    for rows, columns in pairing.strips(len(u), u.shape[1], kernel[0].nbytes, u is v):
+        target = kernel[rows] if pairing.diagonal else kernel[rows, :, columns]
+        target += pairing.gram(u[rows], v[columns])
+
+
+def _add_factored(
+    kernel: Tensor, left: tuple[Tensor, Tensor], right: tuple[Tensor, Tensor], pairing: Pairing
+) -> None:
+    """kernel[i, c, j, e] += Σ_ts ⟨a_it, b_js⟩ ⟨d_ict, g_jes⟩."""
+    (a, d), (b, g) = left, right
+    (n, r, t, _), s = d.shape, g.shape[2]
+    for rows, columns in pairing.strips(n, r * t, 2 * t * s * kernel[0].nbytes, d is g):
+        if a.is_floating_point():
+            overlap = pairing.gram(a[rows], b[columns])
+        else:
+            overlap = a[rows, :, None, None] == (
+                b[rows, None, None] if pairing.diagonal else b[columns]
+            )
+        product = pairing.gram(d[rows].flatten(1, 2), g[columns].flatten(1, 2))
+        product = product.view(len(product), r, t, -1, r, s).mul_(overlap[:, None, :, :, None])
+        target = kernel[rows] if pairing.diagonal else kernel[rows, :, columns]
+        target += product.sum((2, 5)) if t * s > 1 else product[:, :, 0, :, :, 0]
