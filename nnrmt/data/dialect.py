@@ -126,6 +126,11 @@ def find_dialect(
             f"data.delimiter must be {', '.join(DELIMITERS)} or one punctuation mark, "
             f"not {delimiter!r}."
         )
+    if delimiter == decimal and not any('"' in line for line in lines.values()):
+        raise InputError(
+            f"{name} has commas between its cells, so data.decimal=comma would need quoted "
+            "numbers. Save it with semicolons between the cells, or leave data.decimal unset."
+        )
     if decimal is not None:
         return Dialect(delimiter, decimal, thousands=True)
     return Dialect(delimiter, _find_decimal(name, lines, delimiter))
@@ -154,14 +159,12 @@ def _find_delimiter(name: str, lines: dict[int, str], decimal: str | None) -> st
     one_column = ";"
     candidates = list(filter(is_common, DELIMITERS.values()))
     best = max(candidates, key=share_of_numbers, default=one_column)
-    if best == " " and not any(is_number(_filled_cells(row, " ")[0]) for row in rows if row):
-        widths = {len(_filled_cells(row, " ")) for row in rows}
-        if widths <= {1, 2} or not share_of_numbers(" "):
-            return one_column  # Class names such as "ankle boot" or "class 1".
+    if best == " " and all(re.fullmatch(r"\S+|\D+|[^\W\d]\S* \S+", row.strip()) for row in rows):
+        return one_column  # Class names such as "ankle boot" or "class 1".
     if best != ",":
         return best
     whole = {number: line.strip() for number, line in lines.items() if "," in line}
-    if not all(map(is_number, whole.values())):
+    if not all(is_number(line) and line[0] != "," for line in whole.values()):
         return ","
     if decimal is not None:
         return one_column if decimal == "," else ","

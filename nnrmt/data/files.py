@@ -111,8 +111,8 @@ def _existing(name: str | os.PathLike[str], option: str) -> Path:
         with path.open("rb") as file:
             empty = not file.read(1)
     except OSError as error:
-        cause = "it is a folder" if os.path.isdir(path) else str(error.strerror).lower()  # noqa: PTH112
-        raise InputError(f"Cannot read {path.absolute()}: {cause}. Check {option}.") from None
+        cause = "It is a folder" if isinstance(error, IsADirectoryError) else error.strerror
+        raise InputError(f"Cannot read {path.absolute()}. {cause}; check {option}.") from None
     if path.suffix.lower() not in _TEXT + _BINARY:
         raise InputError(f"{path} has an unknown suffix. Use one of {', '.join(_BINARY + _TEXT)}.")
     if empty:

@@ -75,7 +75,14 @@ class TextTable:
         self, label_column: str | int | None, header: bool | None, index_column: bool | None
     ) -> tuple[np.ndarray, np.ndarray | None]:
         """The features, shape (n, d), and the label column, shape (n,), if one is chosen."""
-        self._take_header(self._has_header() if header is None else header)
+        header = self._guess_header() if header is None else header
+        if header is None:
+            line, first = self.head[0]
+            raise InputError(
+                f"{self.path}, line {line} ({', '.join(first[:4])}) may be data or the numbers of "
+                "the columns, as pandas writes them. Set data.header=true or data.header=false."
+            )
+        self._take_header(header)
         index = self._index_columns(index_column)
         label = [] if label_column is None else [self._find_label(label_column, index)]
         if len(index) + len(label) == self.width:
@@ -92,7 +99,7 @@ class TextTable:
                     del cells[j]
             blocks.append(self._numbers(block, features))
 
-        named = bool(self.names) and self.names[0] != "0"
+        named = bool(self.names) and self.names[0].lower() not in ("id", "idx", "index")
         undecided = index_column is None and not index and self.width > 1
         if undecided and _looks_like_index(first_cells, any_order=not named and label != [0]):
             raise InputError(
@@ -106,19 +113,21 @@ class TextTable:
 
         A first row of class names, or a first label 0, may be a header. The count settles it.
         """
-        notes = list(self.notes)
-        spare_row = sum(1 for _ in self._rows()) == n + 1
-        self.notes = notes
-        first, body = self.head[0].cells[: self.width], self.head[1:]
-        if _counts_from_zero(first) or not any(is_number(c) for row in body for c in row.cells):
-            recurs = any(row.cells[: self.width] == first for row in body)
-            self._take_header(spare_row and (_counts_from_zero(first) or not recurs))
-        else:
-            self._take_header(self._has_header())
+        header = self._guess_header()
+        (start, first), *body = self.head
+        if not any(is_number(cell) for row in body for cell in row.cells):
+            header = False if any(row.cells == first for row in body) else None
+        if header is None:
+            header = n + 1 == sum(i >= start and not _is_filler(t) for i, t in self._lines())
+            if not header and not is_number(first[0]):
+                self.notes.append(f"{first[0]!r} was read as the first label, not as a header")
+        self._take_header(header)
 
         rows = [_Row(line, [cell.strip() for cell in cells]) for line, cells in self._rows()]
-        counts = self.width > 1 and _looks_like_index([row.cells[0] for row in rows], False)
-        index = self._index_columns(True if counts else None)
+        index = self._index_columns(None)
+        first_cells = [row.cells[0] for row in rows]
+        if not index and self.width > 1 and len(rows) > 2 and _looks_like_index(first_cells, True):
+            index = self._index_columns(True)
         columns = [j for j in range(self.width) if j not in index]
         return self._labels([_Row(i, [cells[j] for j in columns]) for i, cells in rows], columns)
 
@@ -167,7 +176,7 @@ class TextTable:
             return row
         if _extent(row.cells) <= self.width < len(row.cells):
             return _Row(row.line, row.cells[: self.width])
-        remedy = "Mend the row, or set data.delimiter if it was split wrongly."
+        remedy = "Mend the row, or set data.delimiter or data.decimal if it was split wrongly."
         if row.line == self.head[0].line:
             remedy += f" If it is a title, set data.skip_rows={row.line}."
         raise InputError(
@@ -178,66 +187,42 @@ class TextTable:
     # Titles and the header
 
     def _opens_with_title(self) -> bool:
-        """A title is a lone text cell above a wider table, or any text line above a header."""
-        if len(self.head) < 2:
-            return False
-        first, second = self.head[0].cells, self.head[1].cells
-        if not _is_name(first[0]):
-            return False
-        if _extent(first) == 1 < self.width:
-            return True
-        header_below = len(second) >= self.width and all(map(_is_name, second[: self.width]))
-        numbers_below = any(map(is_number, self.head[-1].cells))
-        return header_below and numbers_below and (_extent(first) != self.width or self.width == 1)
+        """A title is a lone text cell above a wider table, or text of another width above a header.
 
-    def _has_header(self) -> bool:
-        """Compare the first row with the rest, in the columns where the rest has numbers."""
-        line, first = self._fitted(self.head[0])
+        In a single column, a title and a header look just like a header and a bad cell.
+        """
+        if len(self.head) < 2 or self.width == 1 or not _is_name(self.head[0].cells[0]):
+            return False
+        extent, below = _extent(self.head[0].cells), self.head[1].cells
+        header_below = _extent(below) == self.width and all(map(_is_name, below[: self.width]))
+        return extent == 1 or (extent != self.width and header_below)
+
+    def _guess_header(self) -> bool | None:
+        first = self._fitted(self.head[0]).cells
         body = [row.cells for row in self.head[1:] if len(row.cells) >= self.width]
-        columns = [[cells[j] for cells in body] for j in range(self.width)]
-        numeric = [j for j, cells in enumerate(columns) if any(map(is_number, cells)) or not cells]
-        if any(first[j] and first[j] in columns[j] for j in {*range(self.width)} - {*numeric}):
-            return False  # A class name that comes again is not a column's name.
-        tops = [first[j] for j in numeric]
-        numbers = list(filter(is_number, tops))
-        if not numbers:
-            return any(map(_is_name, tops))
-
-        fractional = not any(
-            is_integer(c) for j in numeric if first[j] in "012" for c in columns[j]
-        )
-        if _counts_from_zero(numbers):  # The header that pandas gives to an unnamed array.
-            if body and len(numbers) > 2 and fractional:
-                return True
-            row_names = 0 not in numeric or all(map(is_integer, columns[0]))
-            if first[0] == "" and row_names and len(set(columns[0])) == len(body) > 0:
-                return True
-            if len(numbers) == 1 < len(tops):
-                return False
-        elif not (_is_increasing(numbers) and body and _all_fractional(columns, first)):
-            return False
-        raise InputError(
-            f"{self.path}, line {line} ({', '.join(first[:4])}) may be data or numbered columns, "
-            "as pandas writes them. Set data.header=true or data.header=false."
-        )
+        return _is_header(first, [[cells[j] for cells in body] for j in range(self.width)])
 
     def _take_header(self, present: bool) -> None:
-        if present:
-            line, names = self._fitted(self.head[0])
-            self.names = [names[0].removeprefix("#") or names[0], *names[1:]]
-            self.notes.append(f"line {line} was read as a header")
-            del self.head[0]
-            if not self.head:
-                raise InputError(f"{self.path} has a header on line {line}, but no data below it.")
-            return
-        # numpy.savetxt writes its header as a comment, in whatever way the user spelled it.
-        for line, text in self._lines():
-            if line == self.head[0].line:
-                break
+        self.names = self._names_in_comment()
+        if not present or (self.names and self._guess_header() is False):
+            return  # The header that the user speaks of is the comment, not the first row.
+        line, names = self._fitted(self.head[0])
+        self.names = [names[0].removeprefix("#") or names[0], *names[1:]]
+        self.notes.append(f"line {line} was read as a header")
+        del self.head[0]
+        if not self.head:
+            raise InputError(f"{self.path} has a header on line {line}, but no data below it.")
+
+    def _names_in_comment(self) -> list[str]:
+        """numpy.savetxt writes its header as a comment, in whatever way the user spelled it."""
+        above = islice(self._lines(), self.head[0].line - self.skip_rows - 1)
+        for _, text in reversed(list(above)):
             if comment := _COMMENT.match(text):
                 names = re.split(r"\s*[,;\t]\s*", text[comment.end() :].strip())
                 names = names if len(names) > 1 else names[0].split()
-                self.names = names if len(names) == self.width else self.names
+                if len(names) == self.width:
+                    return names
+        return []
 
     # Columns
 
@@ -317,7 +302,9 @@ class TextTable:
             else:
                 fault += f"If the column holds the labels, set data.label_column={j}; "
                 fault += "if row names, data.index_column=true." if j == 0 else "if not, remove it."
-        if line == self.head[0].line and not self.names:
+        if line == self.head[0].line and self.names and all(map(_is_name, self.head[0].cells)):
+            fault += f" If the line above is a title, set data.skip_rows={line - 1}."
+        elif line == self.head[0].line and not self.names:
             fault += " If the line is a header, set data.header=true."
         return self._refusal(line, j, fault)
 
@@ -340,19 +327,35 @@ def _extent(cells: Sequence[str]) -> int:
 
 
 def _counts_from_zero(cells: Sequence[str]) -> bool:
-    return all(cell == str(j) for j, cell in enumerate(cells))
+    """Whether the cells are 0, 1, 2, ..., the header that pandas gives to an unnamed array."""
+    if len(cells) > 3 and cells[-1] == "0":  # An unnamed label series, joined on.
+        cells = cells[:-1]
+    return bool(cells) and all(cell == str(j) for j, cell in enumerate(cells))
 
 
-def _is_increasing(cells: Sequence[str]) -> bool:
-    """Three or more rising integers, as in a header of years or wavelengths."""
-    if len(cells) < 3 or not all(map(str.isdecimal, cells)):
+def _is_header(first: Sequence[str], below: Sequence[Sequence[str]]) -> bool | None:
+    """Whether a first row names the columns below it. None if it may or may not."""
+    pairs = list(zip(first, below, strict=True))
+    if any(_is_name(top) and top in cells for top, cells in pairs):
+        return False  # A class name, since it comes again.
+    numbers = list(filter(is_number, first))
+    numbered = _counts_from_zero(numbers)
+
+    distinct = len(set(below[0])) == len(below[0]) > 0
+    row_names = all(map(is_integer, below[0])) or not any(map(is_number, below[0]))
+    if not first[0] and distinct and row_names and (numbered or all(map(_is_name, first[1:]))):
+        return True  # pandas leaves the index unnamed.
+    if not numbers:
+        return any(_is_name(top) for top, cells in pairs if not cells or any(map(is_number, cells)))
+    if not all(map(is_integer, numbers)):
         return False
-    return list(map(int, cells)) == sorted(set(map(int, cells)))
 
-
-def _all_fractional(columns: Sequence[Sequence[str]], first: Sequence[str]) -> bool:
-    pairs = zip(first, columns, strict=True)
-    return sum(is_number(top) and not any(map(is_integer, cells)) for top, cells in pairs) > 2
+    # Integers above columns that have none: column numbers, years or wavelengths.
+    out_of_place = sum(is_integer(top) and not any(map(is_integer, cells)) for top, cells in pairs)
+    striking = bool(below[0]) and out_of_place >= 3 and len(set(numbers)) >= 3
+    if numbered and striking and not any(map(is_missing, first)):
+        return True
+    return None if numbered or striking else False
 
 
 def _looks_like_index(cells: Sequence[str], any_order: bool) -> bool:
