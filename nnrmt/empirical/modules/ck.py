@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from nnrmt.empirical.modules.arguments import Inputs, Samples
+from nnrmt.empirical.modules.arguments import Inputs, Samples, is_finite
 from nnrmt.empirical.modules.function import Function, plain_autograd
 from nnrmt.empirical.modules.independence import agree, coupling_error, first_tensor, is_blend
 from nnrmt.errors import InputError
@@ -115,6 +115,11 @@ def _capture(function: Function, layer: str | None, batch: Tensor) -> Tensor:
         raise InputError(
             f"{cause} in the forward pass, so there are no features to compare. Name a layer "
             "that runs with layer=..., from model.named_modules()."
+        )
+    if not is_finite(found):
+        raise InputError(
+            "The layer's features are not finite: the model overflows or holds NaN weights. "
+            "Check model(x), or pass x in float64."
         )
     return found.to(function.dtype).flatten()
 

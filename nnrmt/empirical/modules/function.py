@@ -1,5 +1,6 @@
 """A module as a pure function of its samples and parameters."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -14,14 +15,19 @@ from nnrmt.errors import InputError
 class Function:
     """f(x; θ): (n, ...) -> (n, k), computed in `dtype` on copies of the model's state.
 
-    `leaves` holds the copies of the parameters `names`, which alone require grad. Every call
-    starts from the caller's buffers and attributes, and whatever it does to them is discarded.
+    `leaves` holds the copies of the parameters `names`. Every call starts from the caller's
+    buffers and attributes, and whatever it does to them is discarded.
+    `rowwise` tells whether all calls so far have visibly kept the samples apart, and in order.
     """
 
     def __init__(self, model: nn.Module, names: Sequence[str], dtype: torch.dtype) -> None:
         self.model, self.dtype = model, dtype
+        self.rowwise = True
         self._originals = dict(model.named_parameters())
-        self.copies = {name: self._copy(p.detach()) for name, p in self._originals.items()}
+        self.copies = {
+            name: self._copy(p.detach()).requires_grad_(p.requires_grad)
+            for name, p in self._originals.items()
+        }
         self.leaves = {name: self.copies[name].requires_grad_() for name in names}
         is_cast = any(self.copies[name].dtype != p.dtype for name, p in self._originals.items())
         self._widen = dtype if is_cast or not self._originals else None
@@ -67,7 +73,9 @@ class Function:
 
         with _replaced_state(self.model, replace):
             guard = Guard(self.model, x.device, stand_ins, self._widen, listener)
-            return guard.run(self._copy(x))
+            output = guard.run(self._copy(x))
+        self.rowwise &= guard.rowwise
+        return output
 
     def reached(self, output: Tensor) -> set[str]:
         """The names of the leaves on which the autograd graph of `output` depends."""
@@ -130,13 +138,12 @@ def _replaced_state(model: nn.Module, replace: Callable[[Tensor], Tensor]) -> It
     """
 
     def copy(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return replace(value)
-        if type(value) in (list, tuple):
-            return type(value)(map(copy, value))
-        if type(value) is dict:
-            return {key: copy(item) for key, item in value.items()}
-        return value
+        kind = type(value)
+        if kind is dict or (kind is OrderedDict and value):  # most of those are empty hook tables
+            return kind((key, copy(item)) for key, item in value.items())
+        if kind is list or kind is tuple:
+            return kind(map(copy, value))
+        return replace(value) if issubclass(kind, Tensor) else value
 
     saved = [(vars(module), dict(vars(module))) for module in model.modules()]
     try:

@@ -16,6 +16,7 @@ from nnrmt.empirical.modules.function import Function, noise
 from nnrmt.empirical.modules.independence import (
     check_last_row,
     checked_gradient,
+    gradient,
     squared_norm,
     tolerance,
 )
@@ -66,12 +67,12 @@ class Gradients:
     def survey(self, x: Tensor) -> Survey:
         """Checks the model and the tape against autograd on three samples, and takes sizes."""
         batch = x[[0, len(x) // 2, -1]]
-        exact = checked_gradient(self.function, batch, 0)
         with _saved_storages() as storages:
             tape, outputs = self._forward(batch)
         k = outputs.shape[1]
         features = self._read(tape, outputs, noise(outputs, k)[None])
-        self._compare(features, exact)
+        if not self.function.rowwise:
+            self._check(batch, outputs, features)
 
         for parameter in self.function.copies.values():
             storages.pop(parameter.untyped_storage().data_ptr(), None)
@@ -82,7 +83,7 @@ class Gradients:
         patches = max((call.expanded for call in tape.calls), default=0) * size // len(batch)
         fixed = sum(footprint(feature)[0] for feature in features.values()) * size
         each = sum(footprint(feature)[1] for feature in features.values()) * size
-        each += sum(exact[name].nbytes for name in self._untaped)
+        each += sum(self.function.leaves[name].nbytes for name in self._untaped)
         backward = 2 * signals + 2 * each + (graph if self._untaped else 0)
         making = Bytes(graph + rows + signals + patches, backward)
         return Survey(k, making, Bytes(fixed + patches, each))
@@ -121,7 +122,7 @@ class Gradients:
 
     def _read(self, tape: Tape, outputs: Tensor, directions: Tensor) -> dict[Key, Feature]:
         try:
-            readings = tape.read(outputs, directions)
+            readings = tape.read(outputs, directions, self.function.rowwise)
         except CheckpointError:  # the recomputation happens where the tape cannot follow
             raise Unproven(self.taped) from None
         if shared := [call for call, found in zip(tape.calls, readings, strict=True) if not found]:
@@ -147,8 +148,20 @@ class Gradients:
         self._jacobian = jacobian.looped
         return self._jacobians(batch, directions)
 
-    def _compare(self, features: dict[Key, Feature], exact: dict[str, Tensor]) -> None:
-        """The first sample's gradients must be as long as autograd's, parameter by parameter."""
+    def _check(self, batch: Tensor, outputs: Tensor, features: dict[Key, Feature]) -> None:
+        """If the tape on a batch agrees with autograd on a sample alone, both are vindicated.
+
+        The middle sample is taken, because coupling may run in either direction.
+        """
+        check_last_row(self.function, batch, outputs)
+        single = self.function.alone(batch[1])
+        if self._untaped or self._mismatches(features, gradient(self.function, single)):
+            exact = checked_gradient(self.function, batch, 1)
+            if wrong := self._mismatches(features, exact):
+                raise Unproven(wrong)
+
+    def _mismatches(self, features: dict[Key, Feature], exact: dict[str, Tensor]) -> list[str]:
+        """The parameters whose gradient for the middle sample is not as long as autograd's."""
         squares = {name: squared_norm(exact[name]) for name in self.taped}
         floor = 1e-3 * sum(squares.values())  # some gradients are zero but for rounding
         wrong: list[str] = []
@@ -156,10 +169,9 @@ class Gradients:
             diagonal = exact[key[0]].new_zeros(3, 1, 1, 1)
             accumulate(diagonal, feature, feature, replace(self.pairing, diagonal=True))
             square = sum(squares.pop(name) for name in key)
-            if abs(float(diagonal[0]) - square) > 10 * tolerance(diagonal) * (square + floor):
+            if abs(float(diagonal[1]) - square) > 10 * tolerance(diagonal) * (square + floor):
                 wrong += key
-        if wrong := wrong + [name for name, square in squares.items() if square > 0]:
-            raise Unproven(wrong)
+        return wrong + [name for name, square in squares.items() if square > 0]
 
 
 @contextmanager

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from nnrmt.empirical.modules.rowwise import is_rowwise
 from nnrmt.errors import InputError
 
 # Called when a module returns, with its name, itself, its positional inputs and its output.
@@ -40,6 +41,8 @@ class Guard(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self.model, self.stand_ins, self.widen, self.listener = model, stand_ins, widen, listener
+        self.parameters = {id(tensor) for tensor in stand_ins.values()}
+        self.rowwise = True
         self.running = [""]
         self.generators = [torch.default_generator]
         if device.type == "cuda":
@@ -48,24 +51,22 @@ class Guard(TorchFunctionMode):
 
     def run(self, x: Tensor) -> Any:
         """model(x), with the random generators left as they were."""
-        handles = []
         try:
-            for name, module in self.model.named_modules():
-                handles.append(module.register_forward_pre_hook(partial(self._enter, name)))
-                handles.append(module.register_forward_hook(partial(self._leave, name)))
-            with self:
-                return self.model(x)
-        finally:
-            for handle in handles:
-                handle.remove()
-            for generator, state in zip(self.generators, self.states, strict=True):
-                generator.set_state(state)
+            return self._run(x, with_hooks=self.listener is not None)
+        except InputError as error:
+            refusal = error
+        # Hooks would slow down every pass, so they come in only to name the layer at fault.
+        self.running = [""]
+        self._run(x, with_hooks=True)
+        raise refusal
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         args = [self.stand_ins.get(id(arg), arg) for arg in args]
         kwargs = dict(kwargs or {})
+        if self.rowwise:
+            self.rowwise = is_rowwise(func, [*args, *kwargs.values()], self.parameters)
         if func is F.batch_norm and kwargs["training"]:
             raise self._refusal(
                 "normalises by the statistics of the batch, which couples the samples. Call "
@@ -83,6 +84,22 @@ class Guard(TorchFunctionMode):
         if self.widen and isinstance(result, Tensor) and result.is_floating_point():
             return result.to(self.widen)
         return result
+
+    def _run(self, x: Tensor, with_hooks: bool) -> Any:
+        handles = []
+        try:
+            for name, module in self.model.named_modules() if with_hooks else ():
+                handles.append(module.register_forward_pre_hook(partial(self._enter, name)))
+                handles.append(module.register_forward_hook(partial(self._leave, name)))
+            with self:
+                output = self.model(x)
+            self._check_generators()
+            return output
+        finally:
+            for handle in handles:
+                handle.remove()
+            for generator, state in zip(self.generators, self.states, strict=True):
+                generator.set_state(state)
 
     def _enter(self, name: str, module: nn.Module, inputs: tuple[Any, ...]) -> None:
         self._check_generators()

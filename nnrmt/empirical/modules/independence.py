@@ -22,28 +22,29 @@ def agree(a: Tensor, b: Tensor) -> bool:
     return a.shape == b.shape and bool((a - b).abs().max() <= tolerance(a) * a.abs().max())
 
 
+def gradient(function: Function, output: Tensor) -> dict[str, Tensor]:
+    """∇θ ⟨v, output⟩ by plain autograd, for the k outputs of one sample and v = `noise`."""
+    values = derivatives(output, list(function.leaves.values()), noise(output, len(output)))
+    return dict(zip(function.leaves, values, strict=True))
+
+
 def checked_gradient(function: Function, batch: Tensor, row: int) -> dict[str, Tensor]:
-    """∇θ ⟨v, f(batch)[row]⟩ for v = `noise`, once it is shown to be that of the sample alone.
+    """The `gradient` of one row of a batch, once it is shown to be that of the sample alone.
 
     Gradients are compared because outputs can agree by accident: a readout may start at zero.
     """
-    leaves = list(function.leaves.values())
-    output = function(batch)[row]
-    function.reached(output)
-    direction = noise(output, len(output))
-    together = derivatives(output, leaves, direction)
-    size = sum(squared_norm(gradient) for gradient in together)
-    single = function.alone(batch[row])
+    output, single = function(batch)[row], function.alone(batch[row])
     if single.shape != output.shape:
         raise coupling_error(function, batch)
-    apart = derivatives(single, leaves, direction)
-    gap = sum(squared_norm(a - b) for a, b in zip(apart, together, strict=True))
+    together, apart = gradient(function, output), gradient(function, single)
+    size = sum(squared_norm(value) for value in together.values())
+    gap = sum(squared_norm(apart[name] - value) for name, value in together.items())
     # A NaN passes here, and is reported as what it is when it reaches the kernel.
     if gap > tolerance(output) ** 2 * size:
         if function.dtype == torch.float64:
             raise coupling_error(function, batch)
         checked_gradient(function.in_float64(), batch, row)  # rounding may have crossed a kink
-    return dict(zip(function.leaves, together, strict=True))
+    return together
 
 
 def check_last_row(function: Function, batch: Tensor, outputs: Tensor) -> None:

@@ -12,7 +12,7 @@ def vectorised(
     function: Function, names: list[str], batch: Tensor, directions: Tensor
 ) -> dict[str, Tensor]:
     """∇θ ⟨direction, f(sample)⟩ for each parameter, (n, k, P), in one pass under vmap."""
-    constants = {name: leaf.detach() for name, leaf in function.leaves.items()}
+    constants = {name: value.detach() for name, value in function.copies.items()}
 
     def jacobian(sample: Tensor) -> dict[str, Tensor]:
         pullback = torch.func.vjp(

@@ -20,7 +20,7 @@ Sizes = int | Sequence[int]
 
 @dataclass(frozen=True)
 class Layer:
-    """One call. `rows` is its input with the R rows first, in a copy safe from in-place changes.
+    """One call. `rows` is its input with the R rows first.
 
     By `kind`, the output is weight · transform(rows), weight[rows] or weight ⊙ transform(rows).
     """
@@ -112,7 +112,7 @@ def _trailing_norm(
 
 
 def _rows(input: Tensor, shape: Sequence[int]) -> Tensor:
-    return input.detach().clone(memory_format=torch.contiguous_format).view(-1, *shape)
+    return input.detach().reshape(-1, *shape)
 
 
 def _per_axis(sizes: Sizes, axes: int) -> list[int]:

@@ -41,6 +41,11 @@ class Call:
     weight: Operand | None
     bias: Operand | None
     tap: Tensor
+    version: int  # of the input, as autograd counts changes in place
+
+    @property
+    def is_intact(self) -> bool:
+        return self.layer.rows._version == self.version
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -89,19 +94,26 @@ class Tape(TorchFunctionMode):
             self._known[id(result)] = operand, result, result.grad_fn
         return result
 
-    def read(self, outputs: Tensor, directions: Tensor) -> list[Reading | None]:
-        """For each call, the gradients of outputs · directionsᵀ, or None if its rows are shared."""
+    def read(self, outputs: Tensor, directions: Tensor, rowwise: bool) -> list[Reading | None]:
+        """For each call, the gradients of outputs · directionsᵀ, or None if they are of no use.
+
+        `rowwise` says that the rows are already known to follow the order of the samples.
+        """
         if not self.calls:
             return []
-        taps = [call.tap for call in self.calls]
-        n, k = len(outputs), len(directions)
-        passes = [derivatives(outputs, taps, direction) for direction in directions]
-        weights = noise(outputs, n, k)
-        probes = derivatives(outputs, taps, weights @ directions)
+        n = len(outputs)
+        weights = noise(outputs, n, len(directions))
+        if not rowwise:
+            probes = [_sketch(g) for g in self._backward(outputs, weights @ directions)]
         readings = []
-        for call in self.calls:
-            signals = [gradients.pop(0) for gradients in passes]
-            readings.append(_sort_by_sample(call, signals, probes.pop(0), weights))
+        for index, signals in enumerate(self._signals(outputs, directions)):
+            call = self.calls[index]
+            inner = (
+                len(signals) // n if rowwise else _stride(_sketch(signals), probes[index], weights)
+            )
+            readings.append(
+                _by_sample(call, signals, n, inner) if inner and call.is_intact else None
+            )
         return readings
 
     def forms(self, name: str) -> frozenset[object]:
@@ -111,6 +123,25 @@ class Tape(TorchFunctionMode):
             for call in self.calls
             if call.weight and call.weight.name == name
         )
+
+    def _signals(self, outputs: Tensor, directions: Tensor) -> list[Tensor]:
+        """The output gradients of each call, (R, k, O·S)."""
+        if len(directions) == 1:
+            return [gradient[:, None] for gradient in self._backward(outputs, directions[0])]
+        signals: list[Tensor] = []
+        for c, direction in enumerate(directions):
+            gradients = self._backward(outputs, direction)
+            signals = signals or [
+                g.new_empty(len(g), len(directions), g.shape[1]) for g in gradients
+            ]
+            for signal, gradient in zip(signals, gradients, strict=True):
+                signal[:, c] = gradient
+        return signals
+
+    def _backward(self, outputs: Tensor, cotangent: Tensor) -> list[Tensor]:
+        gradients = derivatives(outputs, [call.tap for call in self.calls], cotangent)
+        rows = [len(call.layer.rows) for call in self.calls]
+        return [gradient.reshape(size, -1) for gradient, size in zip(gradients, rows, strict=True)]
 
     def _record(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         if not args or args[0].numel() == 0 or id(args[0]) in self._known:
@@ -130,8 +161,8 @@ class Tape(TorchFunctionMode):
         output = func(*map(cut, args), **{key: cut(arg) for key, arg in kwargs.items()})
         # A tap of its own keeps the gradient readable whatever is done to the output in place.
         tap = output.new_zeros(()).expand(output.shape).requires_grad_()
-        self.calls.append(Call(layer, weight, bias, tap))
-        return output + tap
+        self.calls.append(Call(layer, weight, bias, tap, layer.rows._version))
+        return output.add_(tap)
 
     def _operand(self, value: Any) -> Operand | None:
         if id(value) not in self._known:
@@ -152,25 +183,29 @@ class Tape(TorchFunctionMode):
         return None
 
 
-def _sort_by_sample(
-    call: Call, gradients: list[Tensor], probe: Tensor, weights: Tensor
-) -> Reading | None:
-    """Finds the layout (outer, n, inner) of the rows that explains the reweighted gradient.
+def _sketch(gradients: Tensor) -> Tensor:
+    """One number for each row, so that rows can be compared in a single pass."""
+    return gradients @ noise(gradients, gradients.shape[-1])
+
+
+def _stride(sketch: Tensor, probe: Tensor, weights: Tensor) -> int | None:
+    """The `inner` of the layout (outer, n, inner) of the rows that explains the reweighted pass.
 
     Those layouts cover a batch on any axis, and a batch folded together with other axes.
     """
-    (n, k), rows = weights.shape, call.layer.rows
-    if len(rows) % n:
-        return None
-    each = len(rows) // n
-    signals = (torch.stack(gradients) if k > 1 else gradients[0]).reshape(k, len(rows), -1)
-    sketch = noise(signals, signals.shape[2])
-    plain, reweighted = signals @ sketch, probe.reshape(len(rows), -1) @ sketch
+    n, k = weights.shape
+    each = 0 if len(sketch) % n else len(sketch) // n
     for inner in (size for size in range(each, 0, -1) if each % size == 0):
-        expected = (plain.view(k, -1, n, inner) * weights.T[:, None, :, None]).sum(0)
+        expected = (sketch.view(-1, n, inner, k) * weights[:, None]).sum(3).flatten()
         # No route can cure a NaN, so it goes on to be reported with the kernel.
-        if agree(reweighted, expected.flatten()) or expected.isnan().any():
-            inputs = rows.unflatten(0, (-1, n, inner)).transpose(0, 1).flatten(1, 2)
-            signals = signals.unflatten(1, (-1, n, inner)).movedim(2, 0).flatten(2, 3)
-            return Reading(call, inputs, signals.unflatten(3, (call.layer.channels, -1)))
+        if agree(probe, expected) or expected.isnan().any():
+            return inner
     return None
+
+
+def _by_sample(call: Call, signals: Tensor, n: int, inner: int) -> Reading:
+    inputs, signals = (
+        tensor.unflatten(0, (-1, n, inner)).transpose(0, 1).flatten(1, 2)
+        for tensor in (call.layer.rows, signals)
+    )
+    return Reading(call, inputs, signals.transpose(1, 2).unflatten(3, (call.layer.channels, -1)))

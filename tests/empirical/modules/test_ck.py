@@ -80,6 +80,7 @@ def test_dtype_follows_x():
         (mlp(), "9", "no layer '9'. Choose from: 0, 1"),
         (chain(nn.Tanh()), None, "No linear layer runs"),
         (Net(lambda m, x: x, f=nn.Tanh()), "f", "'f' returns no tensor"),
+        (chain(Net(lambda m, x: x.log()), mlp()), None, "features are not finite"),
         (chain(nn.Dropout(), mlp()), None, "'0' .Dropout. draws random"),
         (chain(nn.BatchNorm1d(4), mlp()), None, "'0' .BatchNorm1d. normalises"),
         (chain(Net(lambda m, x: x - x.mean(0)), mlp()), None, "'0' .Net. couples"),

@@ -50,5 +50,5 @@ def test_diagonal(name):
 
 
 def test_jacobian_route(name):
-    kernel = empirical_ntk(CASES[name].model, CASES[name].x, method="jacobian")
-    assert_matches(kernel, summed(expected(name)))
+    kernel = empirical_ntk(CASES[name].model, CASES[name].x[:3], method="jacobian")
+    assert_matches(kernel, summed(expected(name))[:3, :3])

@@ -1,0 +1,186 @@
+import copy
+from itertools import product
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from nnrmt.empirical.modules import empirical_ck, empirical_ntk, empirical_ntk_by_layer
+from nnrmt.errors import InputError
+from tests.empirical.modules.oracle import assert_matches, looped_ntk, summed
+from tests.empirical.modules.zoo import CASES, Net, chain, mlp, randomised, samples
+
+
+@pytest.fixture
+def model():
+    return randomised(mlp())
+
+
+@pytest.fixture
+def x():
+    return samples(7, 4)
+
+
+@pytest.mark.parametrize(
+    ("name", "memory"),
+    [
+        *product(["mlp", "routed", "embedding, large"], [1, 5e3, 2e4, 1e5]),
+        *product(["conv kept compact"], [5e5, 2e6]),
+    ],
+)
+def test_the_budget_does_not_change_the_result(name, memory):
+    model, x = CASES[name].model, CASES[name].x
+    expected = summed(looped_ntk(model, x))
+    assert_matches(empirical_ntk(model, x, memory=memory), expected)
+    assert_matches(empirical_ntk(model, x[:2], x, memory=memory), expected[:2])
+    assert_matches(empirical_ntk(model, x, diagonal=True, memory=memory), expected.diagonal())
+
+
+@pytest.mark.parametrize("memory", [4e5, 1e9])
+def test_more_samples_than_a_strip_holds(model, memory):
+    x = samples(300, 4)
+    expected = looped_ntk(model, x)
+    assert_matches(empirical_ntk(model, x, memory=memory), summed(expected))
+    assert_matches(empirical_ntk(model, x, outputs="full", memory=memory), expected)
+
+
+def test_the_diagonal_of_a_kernel_too_large_to_hold(model):
+    x = samples(200_000, 4)
+    diagonal = empirical_ntk(model, x, diagonal=True)
+    assert_matches(diagonal[-3:], summed(looped_ntk(model, x[-3:])).diagonal())
+
+
+@pytest.mark.parametrize("lengths", [(1, 3), (2, 50), (50, 2)])
+def test_sequences_of_different_lengths(lengths):
+    model = randomised(Net(lambda m, x: m.f(x).tanh().mean(1)[:, :2], f=nn.Linear(40, 40)))
+    x, x2 = samples(3, lengths[0], 40), samples(2, lengths[1], 40, seed=2)
+    assert_matches(empirical_ntk(model, x, x2), summed(looped_ntk(model, x, x2)))
+
+
+def test_a_model_that_squeezes_away_a_batch_of_one(model, x):
+    squeezing = Net(lambda m, x: m.f(x).squeeze().log_softmax(1), f=model)
+    expected = summed(looped_ntk(chain(model, nn.LogSoftmax(1)), x))
+    for options in {}, {"memory": 1}, {"method": "jacobian"}:
+        assert_matches(empirical_ntk(squeezing, x, **options), expected)
+    assert_matches(empirical_ck(squeezing, x), empirical_ck(model, x))
+
+
+def test_outputs_that_cancel_are_not_taken_for_coupling(model, x):
+    centred = Net(lambda m, x: m.f(x) - m.f(x * 3 / 3).detach(), f=model)
+    assert_matches(empirical_ntk(centred, x), summed(looped_ntk(model, x)))
+
+
+def test_a_layer_that_only_some_batches_use():
+    def forward(m, x):
+        rare = x[:, :1] > 5
+        return m.f(x) + (rare * m.g(x) if rare.any() else 0)
+
+    model, x = randomised(Net(forward, f=mlp(), g=mlp())), samples(7, 4)
+    x[[1, 5], 0] = 6
+    assert_matches(empirical_ntk(model, x, memory=1), summed(looped_ntk(model, x)))
+
+
+def test_parameters_by_name_prefix_or_tensor(model, x):
+    model[2].requires_grad_(False)
+    kernels = [
+        empirical_ntk(model, x, parameters=choice)
+        for choice in ("2", ["2.weight", "2.bias", "2"], model[2].parameters())
+    ]
+    expected = looped_ntk(model.requires_grad_(), x, parameters=list(model[2].parameters()))
+    for kernel in kernels:
+        assert_matches(kernel, summed(expected))
+
+
+def test_a_prefix_is_a_whole_name(x):
+    model = randomised(Net(lambda m, x: m.fc(x) * m.fc2(x), fc=mlp(), fc2=mlp()))
+    expected = looped_ntk(model, x, parameters=list(model.fc.parameters()))
+    assert_matches(empirical_ntk(model, x, parameters="fc"), summed(expected))
+
+
+@pytest.mark.parametrize(
+    ("name", "layers"),
+    [
+        ("mlp", ["0", "2", "4"]),
+        ("scaled weights", ["W", "b", "V"]),
+        ("weight norm", ["0", "3"]),
+        ("tied weights", ["0", "2", "5"]),
+        ("frozen and unused", ["f.0", "f.2", "f.4", "unused"]),
+    ],
+)
+def test_layers_sum_to_the_whole(name, layers):
+    model, x = CASES[name].model, CASES[name].x
+    kernels = empirical_ntk_by_layer(model, x, outputs="full")
+    assert list(kernels) == layers
+    assert_matches(sum(kernels.values()), looped_ntk(model, x))
+    own = [p for n, p in model.named_parameters() if n.startswith(layers[0]) and p.requires_grad]
+    assert_matches(kernels[layers[0]], looped_ntk(model, x, parameters=own))
+
+
+def test_the_kernel_has_the_dtype_of_x(model, x):
+    exact = summed(looped_ntk(model.float().double(), x))
+    for kernel in empirical_ntk(model, x.float()), empirical_ntk(model.float(), x.float()):
+        assert kernel.dtype == torch.float32
+        assert_matches(kernel, exact, 1e-5)
+    assert_matches(empirical_ntk(model, x.numpy()[::-1]), exact.flip(0, 1))
+    assert all(p.dtype == torch.float32 for p in model.parameters())
+
+
+def test_float64_reaches_what_a_float32_model_makes_for_itself(x):
+    def forward(m, x):
+        return m.f(x.float() @ m.mixing @ torch.eye(4))
+
+    inner = randomised(mlp()).float()
+    kernel = empirical_ntk(Net(forward, f=inner, mixing=torch.eye(4)), x)
+    assert_matches(kernel, summed(looped_ntk(inner.double(), x)))
+
+
+def test_integer_samples_give_the_dtype_of_the_model():
+    model = chain(nn.Embedding(5, 3), nn.Linear(3, 1))
+    assert empirical_ntk(model, np.arange(5, dtype=np.int32)).dtype == torch.float32
+    assert empirical_ntk(model.double(), torch.arange(5)).dtype == torch.float64
+
+
+@pytest.mark.parametrize(
+    "context", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")]
+)
+def test_the_callers_autograd_mode_does_not_matter(context):
+    model, x = randomised(Net(lambda m, x: m.f(x * m.s), s=(4,), f=mlp())).float(), samples(5, 4)
+    expected = empirical_ntk(model, x.float()), empirical_ck(model, x.float())
+    with context():
+        assert torch.equal(empirical_ntk(model, x.float()), expected[0])
+        assert torch.equal(empirical_ck(model, x.float()), expected[1])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"x": torch.full((2, 4), torch.nan)}, "x holds NaN"),
+        ({"x2": np.full((2, 4), np.inf)}, "x2 holds NaN or infinite"),
+        ({"x": torch.zeros(0, 4)}, "no samples"),
+        ({"x": [[1.0] * 4]}, "real tensor or NumPy array"),
+        ({"x": torch.full((2, 4), 1e200, dtype=torch.float64), "model": nn.Linear(4, 1)}, "finite"),
+        ({"outputs": "mean"}, "outputs must be"),
+        ({"method": "fast"}, "method must be"),
+        ({"memory": 0}, "memory must be"),
+        ({"diagonal": True, "x2": torch.zeros(2, 4)}, "Leave x2 out"),
+        ({"parameters": ["head"]}, "'head', which matches no parameter"),
+        ({"parameters": []}, "no parameter to differentiate"),
+        ({"model": nn.LazyLinear(2)}, "lazy"),
+        ({"model": nn.LSTM(4, 2)}, "returns tuple"),
+        ({"model": Net(lambda m, x: m.f(x).sum(), f=mlp())}, "no row for each sample"),
+    ],
+)
+def test_bad_arguments(model, x, options, message):
+    with pytest.raises(InputError, match=message):
+        empirical_ntk(**{"model": model, "x": x} | options)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", ["mlp", "BatchNorm2d", "tied readout", "transformer", "LSTM"])
+def test_cuda_agrees_with_the_cpu(name):
+    model, x = CASES[name].model, CASES[name].x
+    for kernel in empirical_ntk, empirical_ck:
+        on_gpu = kernel(copy.deepcopy(model).cuda(), x.cuda())
+        assert on_gpu.is_cuda
+        assert_matches(on_gpu.cpu(), kernel(model, x))

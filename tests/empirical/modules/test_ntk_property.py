@@ -1,0 +1,70 @@
+"""Random compositions of layers, under random options, against looped autograd."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils import parametrizations
+
+from nnrmt.empirical.modules import empirical_ntk_by_layer
+from tests.empirical.modules.oracle import assert_matches, looped_ntk, summed
+from tests.empirical.modules.zoo import Net, chain, randomised, samples
+
+SIZE = 4  # of every axis, the batch included, so that shapes give no hint of the layout
+
+
+def linear():
+    return nn.Linear(SIZE, SIZE)
+
+
+def block(draw, shared, depth=0):
+    """A random map (n, SIZE, SIZE) -> (n, SIZE, SIZE)."""
+    mode = draw.choice(["zeros", "reflect", "circular", "replicate"])
+    rnn = draw.choice([nn.GRU, nn.LSTM])
+    makers = [
+        linear,
+        lambda: shared,
+        lambda: chain(linear(), nn.LeakyReLU(inplace=True)),
+        lambda: linear().requires_grad_(False),
+        lambda: parametrizations.weight_norm(linear()),
+        lambda: nn.Conv1d(SIZE, SIZE, 3, 1, 1, groups=draw.choice([1, 2]), padding_mode=mode),
+        lambda: chain(nn.Conv1d(SIZE, SIZE, 2, stride=2), nn.Linear(2, SIZE)),
+        lambda: nn.LayerNorm(SIZE),
+        lambda: nn.GroupNorm(2, SIZE),
+        lambda: nn.BatchNorm1d(SIZE),
+        lambda: nn.TransformerEncoderLayer(SIZE, 2, 5, batch_first=True),
+        lambda: Net(lambda m, x: m.f(x)[0], f=rnn(SIZE, SIZE, batch_first=True)),
+        lambda: Net(lambda m, x: m.f(x.transpose(0, 1)).transpose(0, 1), f=linear()),
+        lambda: Net(lambda m, x: x @ m.f.weight, f=shared),
+        lambda: Net(lambda m, x: x * m.f.weight, f=shared),
+        lambda: Net(lambda m, x: x + F.linear(m.p, m.w), p=(SIZE, SIZE), w=(SIZE, SIZE), idle=(2,)),
+        lambda: Net(lambda m, x: x + m.f(x).sin(), f=block(draw, shared, depth + 1)),
+    ]
+    return draw.choice(makers if depth < 2 else makers[:-1])()
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_composition(seed):
+    draw, shared = random.Random(seed), linear()
+    tokens = draw.choice([None, SIZE])
+    stem = nn.Embedding(SIZE, SIZE, padding_idx=draw.choice([None, 0])) if tokens else linear()
+    if draw.random() < 0.3:
+        stem.weight = shared.weight
+    body = [block(draw, shared) for _ in range(draw.randint(1, 4))]
+    head = nn.Flatten(), nn.Linear(SIZE * SIZE, draw.randint(1, 3))
+    model = randomised(chain(stem, *body, *head), seed)
+    shape = (SIZE,) if tokens else (SIZE, SIZE)
+    x = samples(SIZE, *shape, tokens=tokens, seed=seed)
+    kind = draw.choice(["square", "cross", "diagonal"])
+    x2 = samples(3, *shape, tokens=tokens, seed=seed + 1) if kind == "cross" else None
+    outputs, memory = draw.choice(["sum", "full"]), 10 ** draw.uniform(3, 7)
+
+    kernels = empirical_ntk_by_layer(
+        model, x, x2, outputs, diagonal=kind == "diagonal", memory=memory
+    )
+
+    expected = looped_ntk(model, x, x2)
+    expected = torch.einsum("ii...->i...", expected) if kind == "diagonal" else expected
+    assert_matches(sum(kernels.values()), expected if outputs == "full" else summed(expected))
