@@ -1,0 +1,61 @@
+"""Checks of single values. Each returns the value in its plain type, or names the remedy."""
+
+import math
+import numbers
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, TypeVar
+
+from nnrmt.errors import InputError
+
+T = TypeVar("T")
+
+
+def _is_finite_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def whole(key: str, value: Any, least: int = 1) -> int:
+    """A whole number, which may be written as 1e5."""
+    if not _is_finite_number(value) or value != int(value) or value < least:
+        raise InputError(f"{key}={value} is not allowed: give a whole number of at least {least}.")
+    return int(value)
+
+
+def finite(key: str, value: Any) -> float:
+    if not _is_finite_number(value):
+        raise InputError(f"{key}={value} is not allowed: give a finite number.")
+    return float(value)
+
+
+def positive(key: str, value: Any) -> float:
+    if not _is_finite_number(value) or value <= 0:
+        raise InputError(f"{key}={value} is not allowed: give a number above 0.")
+    return float(value)
+
+
+def non_negative(key: str, value: Any) -> float:
+    if not _is_finite_number(value) or value < 0:
+        raise InputError(f"{key}={value} is not allowed: give a number of at least 0.")
+    return float(value)
+
+
+def flag(key: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise InputError(f"{key}={value} is not allowed: give true or false.")
+    return value
+
+
+def one_of(key: str, value: Any, names: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in names:
+        raise InputError(f"{key}={value} is unknown: choose from {', '.join(names)}.")
+    return value
+
+
+def several(key: str, values: Any, check: Callable[[str, Any], T]) -> tuple[T, ...]:
+    """One value or a list of them, each checked, in their order and without repeats."""
+    values = values.tolist() if hasattr(values, "tolist") else values
+    listed = [values] if isinstance(values, str) or not isinstance(values, Iterable) else values
+    checked = tuple(dict.fromkeys(check(key, value) for value in listed))
+    if not checked:
+        raise InputError(f"{key}=[] is not allowed: give at least one value.")
+    return checked

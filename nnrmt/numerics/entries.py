@@ -1,0 +1,99 @@
+"""Laws for the independent entries of weights and data, and seeded rows drawn from them."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nnrmt.errors import InputError
+from nnrmt.numerics.checks import non_negative, one_of, positive
+from nnrmt.numerics.seeds import generator
+from nnrmt.numerics.tensors import CPU
+
+ENTRY_LAWS = ("gaussian", "rademacher", "uniform", "gaussian_rademacher")
+
+
+@dataclass(frozen=True)
+class Entries:
+    """A centred, symmetric law of the given variance.
+
+    Under "gaussian_rademacher" an entry is Gaussian with probability `gaussian_share`,
+    and Rademacher otherwise.
+    """
+
+    name: str = "gaussian"
+    variance: float = 1.0
+    gaussian_share: float = 0.5
+
+    def __post_init__(self) -> None:
+        one_of("entries", self.name, ENTRY_LAWS)
+        positive("variance", self.variance)
+        if non_negative("gaussian_share", self.gaussian_share) > 1:
+            raise InputError(f"gaussian_share={self.gaussian_share} is a probability: give 0 to 1.")
+
+    @property
+    def kurtosis(self) -> float:
+        """E x⁴ / (E x²)²."""
+        pure = {"gaussian": 3.0, "rademacher": 1.0, "uniform": 1.8}
+        return pure.get(self.name, 1 + 2 * self.gaussian_share)
+
+    def fill(self, out: Tensor, source: torch.Generator) -> Tensor:
+        """Overwrite `out` with independent draws."""
+        std = math.sqrt(self.variance)
+        if self.name == "gaussian":
+            return out.normal_(0, std, generator=source)
+        if self.name == "uniform":
+            return out.uniform_(-math.sqrt(3) * std, math.sqrt(3) * std, generator=source)
+        if self.name == "rademacher":
+            return out.random_(2, generator=source).mul_(2 * std).sub_(std)
+        out.normal_(0, std, generator=source)
+        keep = torch.empty_like(out).uniform_(generator=source) < self.gaussian_share
+        return torch.where(keep, out, torch.full_like(out, std).copysign_(out), out=out)
+
+
+def as_entries(entries: Entries | str) -> Entries:
+    return entries if isinstance(entries, Entries) else Entries(entries)
+
+
+@dataclass(frozen=True)
+class Neurons:
+    """An endless sequence of neurons (w, a), with w in ℝ^dim, of which any stretch can be drawn.
+
+    Each page of neurons has a seed of its own and is always drawn whole, in float32. So a
+    neuron depends on neither the stretch that it is drawn in nor the precision of its use.
+    """
+
+    dim: int
+    seed: int
+    entries: Entries = Entries()
+    device: torch.device = CPU
+
+    @property
+    def _page(self) -> int:
+        # Changing this changes every seeded network.
+        budget = 2**19 if self.device.type == "cpu" else 2**24
+        return min(2 ** max(budget // self.dim, 1).bit_length() // 2, budget // 2**9)
+
+    def draw(self, start: int, stop: int) -> tuple[Tensor, Tensor]:
+        """W of shape (stop − start, dim) and a of shape (stop − start,)."""
+        pages = range(start // self._page, -(-stop // self._page))
+        w = torch.empty(len(pages), self._page, self.dim, dtype=torch.float32, device=self.device)
+        a = w.new_empty(len(pages), self._page)
+
+        def fill(index: int) -> None:
+            source = generator(self.seed, "neurons", pages[index], device=self.device)
+            with torch.inference_mode(w.is_inference()):  # a new thread does not inherit it
+                self.entries.fill(w[index], source)
+                self.entries.fill(a[index], source)
+
+        if self.device.type == "cpu" and w.numel() > 2**19:
+            # A CPU generator runs on one core, so the pages are shared among the cores.
+            with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+                list(pool.map(fill, range(len(pages))))
+        else:
+            for index in range(len(pages)):
+                fill(index)
+        wanted = slice(start - pages[0] * self._page, stop - pages[0] * self._page)
+        return w.flatten(0, 1)[wanted], a.flatten()[wanted]

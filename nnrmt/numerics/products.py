@@ -1,0 +1,118 @@
+"""Matrix products A Bᵀ at each precision, on the back end that is fast on this machine."""
+
+import functools
+import random
+import time
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from nnrmt.errors import InputError
+from nnrmt.numerics.checks import one_of
+
+PRECISIONS = ("float64", "float32", "half")  # from the most accurate to the least
+BACKENDS = ("auto", "torch", "onednn")
+
+
+class Operand(NamedTuple):
+    """A matrix ready to be multiplied. It stands for values / scale."""
+
+    values: Tensor
+    scale: Tensor | None = None
+
+    def rows(self, which: slice) -> "Operand":
+        return Operand(self.values[which], self.scale)
+
+
+class Products:
+    """Products in plain torch, in float64 or float32."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+
+    def operand(self, matrix: Tensor) -> Operand:
+        return Operand(matrix.to(self.dtype).contiguous())
+
+    def multiply(self, a: Operand, b: Operand) -> Tensor:
+        return a.values @ b.values.T
+
+    def accumulate(self, out: Tensor, a: Operand, b: Operand) -> None:
+        out.addmm_(a.values, b.values.T)
+
+
+class OneDnnProducts(Products):
+    """float32 products by oneDNN, which on AMD processors is much faster than torch's BLAS."""
+
+    def multiply(self, a: Operand, b: Operand) -> Tensor:
+        # Unlike F.linear on to_mkldnn() tensors, this copies neither operand nor the result.
+        return torch.ops.mkldnn._linear_pointwise(a.values, b.values, None, "none", [], "")
+
+    def accumulate(self, out: Tensor, a: Operand, b: Operand) -> None:
+        out += self.multiply(a, b)
+
+
+class HalfProducts(Products):
+    """Operands rounded to float16, with sums in float32: tensor cores on CUDA, emulated elsewhere.
+
+    Each operand is first scaled so that its largest entry lands at a fresh random point between
+    2¹⁴ and 2¹⁵. Nothing can then overflow, and a value that recurs (the data, or the constant
+    half of a centred ReLU) is rounded differently each time, so its error averages out.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(torch.float32)
+        self._dither = random.Random(0)
+
+    def operand(self, matrix: Tensor) -> Operand:
+        largest = torch.linalg.vector_norm(matrix, float("inf")).float().clamp_min(1e-12)
+        scale = 2 ** self._dither.uniform(14, 15) / largest
+        rounded = torch.empty(matrix.shape, dtype=torch.float16, device=matrix.device)
+        return Operand(torch.mul(matrix, scale, out=rounded), scale)
+
+    def multiply(self, a: Operand, b: Operand) -> Tensor:
+        assert a.scale is not None and b.scale is not None
+        if a.values.is_cuda:
+            product = torch.mm(a.values, b.values.T, out_dtype=torch.float32)
+        else:
+            product = a.values.float() @ b.values.float().T
+        return product.div_(a.scale * b.scale)
+
+    def accumulate(self, out: Tensor, a: Operand, b: Operand) -> None:
+        out += self.multiply(a, b)
+
+
+def products_for(precision: str, device: torch.device, backend: str = "torch") -> Products:
+    if one_of("precision", precision, PRECISIONS) == "half":
+        return HalfProducts()
+    if precision == "float32" and device.type == "cpu" and resolve_backend(backend) == "onednn":
+        return OneDnnProducts(torch.float32)
+    return Products(getattr(torch, precision))
+
+
+def resolve_backend(backend: str) -> str:
+    """The CPU back end for float32: "torch" or "onednn"."""
+    if one_of("backend", backend, BACKENDS) == "onednn" and not _onednn_speedup():
+        raise InputError("backend=onednn is missing from this build of torch: use backend=auto.")
+    if backend == "auto":
+        # The margin keeps the choice, and so the rounding, steady when the two are level.
+        return "onednn" if _onednn_speedup() > 1.35 else "torch"
+    return backend
+
+
+@functools.cache
+def _onednn_speedup() -> float:
+    """oneDNN's rate over plain torch's, as timed here and now, or 0 where it is missing."""
+    matrix = Operand(torch.ones(640, 640, dtype=torch.float32, device="cpu"))
+
+    def seconds(products: Products) -> float:
+        start = time.perf_counter()
+        products.multiply(matrix, matrix)
+        return time.perf_counter() - start
+
+    plain, onednn = Products(torch.float32), OneDnnProducts(torch.float32)
+    try:
+        rounds = [(seconds(plain), seconds(onednn)) for _ in range(7)]
+    except (AttributeError, RuntimeError):
+        return 0.0
+    return min(first for first, _ in rounds) / min(second for _, second in rounds)

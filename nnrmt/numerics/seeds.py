@@ -1,0 +1,25 @@
+"""Independent random streams, all derived from one seed. The global generator is never used."""
+
+import zlib
+
+import numpy as np
+import torch
+
+from nnrmt.numerics.checks import whole
+from nnrmt.numerics.tensors import CPU
+
+
+def derive(seed: int, *path: str | int) -> int:
+    """The seed of the stream that `path` names, such as ("trial", 3)."""
+    key = [zlib.crc32(part.encode()) if isinstance(part, str) else part for part in path]
+    sequence = np.random.SeedSequence(whole("seed", seed, least=0), spawn_key=key)
+    return int(sequence.generate_state(1, np.uint64)[0] >> np.uint64(1))
+
+
+def generator(seed: int, *path: str | int, device: torch.device = CPU) -> torch.Generator:
+    return torch.Generator(device).manual_seed(derive(seed, *path))
+
+
+def gaussian(shape: tuple[int, ...], seed: int, *path: str | int) -> torch.Tensor:
+    """Standard normal float64 entries, on the CPU."""
+    return torch.from_numpy(np.random.default_rng(derive(seed, *path)).standard_normal(shape))

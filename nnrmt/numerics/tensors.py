@@ -1,0 +1,61 @@
+"""Checks of the tensors that users pass in, and of the memory that work on them will take."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from nnrmt.errors import InputError
+
+Rows = Tensor | ArrayLike
+CPU = torch.device("cpu")
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+def as_real(values: Rows, name: str) -> Tensor:
+    """A detached floating-point tensor with no NaN or infinity in it."""
+    tensor = values.detach() if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
+    if tensor.is_complex():
+        raise InputError(f"{name} is complex: pass real numbers.")
+    if not tensor.is_floating_point():
+        tensor = tensor.to(torch.get_default_dtype())
+    # A sum is one quick pass, and is finite only if every term is.
+    if not tensor.sum().isfinite() and not tensor.isfinite().all():
+        where = (~tensor.isfinite()).nonzero()[0].tolist()
+        raise InputError(f"{name}{where} is {tensor[tuple(where)].item()}: drop or fill that row.")
+    return tensor
+
+
+def as_rows(x: Rows, name: str = "x", dim: int | None = None) -> Tensor:
+    """An (n, dim) tensor of samples."""
+    rows = as_real(x, name)
+    if rows.ndim != 2 or not rows.numel():
+        raise InputError(
+            f"{name} has shape {tuple(rows.shape)}: pass (n, dim), with one sample in each row."
+        )
+    if dim is not None and rows.shape[1] != dim:
+        raise InputError(f"{name} has {rows.shape[1]} columns where dim={dim}: make them agree.")
+    return rows
+
+
+def require_memory(size: float, cause: str, device: torch.device = CPU) -> None:
+    """Refuse work of `size` bytes that cannot fit. `cause` gives the sizes, as in "n=1000"."""
+    capacity = _capacity(device)
+    if size > capacity:
+        raise InputError(
+            f"{cause} needs about {size / 1e9:,.0f} GB of memory and {device} has "
+            f"{capacity / 1e9:,.0f} GB: choose a smaller size."
+        )
+
+
+def _capacity(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    if not hasattr(os, "sysconf"):
+        return float("inf")
+    installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
+    return min(installed, int(limit)) if limit.isdigit() else installed
