@@ -1,0 +1,1 @@
+"""What a network does. Nothing here imports the theory, so their agreement is evidence."""

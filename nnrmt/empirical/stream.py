@@ -1,0 +1,134 @@
+"""The kernels of a two-layer network as running sums over its neurons."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nnrmt.activations import Activation
+from nnrmt.errors import InputError
+from nnrmt.numerics.entries import Entries, Neurons
+from nnrmt.numerics.gram import GramSum, gram
+from nnrmt.numerics.products import Products, products_for
+from nnrmt.numerics.tensors import require_memory
+
+_WORTH_A_BACKEND = 1e10  # operations; below this, timing the back ends costs more than it saves
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """The kernels at one width: K, H, and the first layer's part of H, which is H − K.
+
+    `cross` holds the same kernels between x and x2, of shape (n, n2), if x2 was given.
+    """
+
+    width: int
+    ck: Tensor
+    ntk: Tensor | None = None
+    psi: Tensor | None = None
+    cross: "Kernels | None" = None
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Everything that fixes a pass over the neurons, but for its seed and its widths."""
+
+    activation: Activation
+    x: Tensor
+    x2: Tensor | None = None
+    ntk: bool = False
+    entries: Entries = Entries()
+    backend: str = "auto"
+    block: int | None = None
+
+    def __post_init__(self) -> None:
+        n, dim = self.x.shape
+        matrices = (7 if self.ntk else 3) * 8 * self._height * n
+        workspace = 8 * self.block_size * (4 * self._height + 2 * dim)
+        require_memory(matrices + workspace, f"n={n}", self.x.device)
+        if self.ntk:
+            self.activation._piecewise(derivative=True)
+
+    @property
+    def block_size(self) -> int:
+        """Neurons at a time: enough for fast products, few enough for a small workspace."""
+        if self.block:
+            return self.block
+        entries, least = (2**22, 512) if self.x.device.type == "cpu" else (2**25, 2048)
+        fitting = max(entries // max(self._height, self.x.shape[1]), least)
+        return min(2 ** (fitting.bit_length() - 1), 16 * least)
+
+    @property
+    def _height(self) -> int:
+        return len(self.x) + (0 if self.x2 is None else len(self.x2))
+
+    def run(
+        self,
+        precisions: Mapping[int, str],
+        seed: int,
+        advance: Callable[[int], object] = lambda neurons: None,
+    ) -> Iterator[Kernels]:
+        """The kernels at each width that is a key of `precisions`, from narrow to wide.
+
+        The neurons that a width adds to the one before it are summed at that width's precision.
+        """
+        (n, dim), device = self.x.shape, self.x.device
+        rows = (self.x if self.x2 is None else torch.cat([self.x, self.x2])).double()
+        neurons = Neurons(dim, seed, self.entries, device)
+        values = GramSum(len(rows), n, device)
+        slopes = GramSum(len(rows), n, device) if self.ntk else None
+        overlaps = torch.cat([gram(rows[:n]), gram(rows[n:], rows[:n])]) if self.ntk else None
+        large = len(rows) * (n + dim) * max(precisions) > _WORTH_A_BACKEND
+        backend = self.backend if large else "torch"
+        arithmetic = {name: products_for(name, device, backend) for name in precisions.values()}
+
+        start = 0
+        for width in sorted(precisions):
+            products = arithmetic[precisions[width]]
+            inputs = rows.to(products.dtype)
+            while start < width:
+                stop = min(width, (start // self.block_size + 1) * self.block_size)
+                self._add(inputs, *neurons.draw(start, stop), products, values, slopes)
+                advance(stop - start)
+                start = stop
+            psi = None if slopes is None or overlaps is None else slopes.mean(width).mul_(overlaps)
+            yield self._snapshot(width, values.mean(width), psi, precisions[width])
+
+    def _add(
+        self,
+        inputs: Tensor,
+        w: Tensor,
+        a: Tensor,
+        products: Products,
+        values: GramSum,
+        slopes: GramSum | None,
+    ) -> None:
+        z = products.multiply(products.operand(inputs), products.operand(w))
+        if slopes is None:
+            y = self.activation(z)
+        else:
+            y, s = self.activation._value_and_slope(z, a.to(z.dtype))
+            slopes.add(products.operand(s), products)
+        values.add(products.operand(y), products)
+
+    def _snapshot(self, width: int, ck: Tensor, psi: Tensor | None, precision: str) -> Kernels:
+        kernels = [ck] if psi is None else [ck, ck + psi, psi]
+        kernels = [kernel.to(self.x.dtype) for kernel in kernels]
+        if not all(kernel.sum(dtype=torch.float64).isfinite() for kernel in kernels):
+            raise OverflowInKernel(
+                f"activation={self.activation.name} overflows at precision={precision}: "
+                "use float64, or scale the data down."
+            )
+        n, cross = len(self.x), None
+        if self.x2 is not None:
+            cross = _named(width, [kernel[n:].T for kernel in kernels], None)
+        return _named(width, [kernel[:n] for kernel in kernels], cross)
+
+
+class OverflowInKernel(InputError):
+    """The features, or their products, exceed the range of the working precision."""
+
+
+def _named(width: int, kernels: list[Tensor], cross: Kernels | None) -> Kernels:
+    return Kernels(width, **dict(zip(("ck", "ntk", "psi"), kernels, strict=False)), cross=cross)

@@ -1,0 +1,59 @@
+"""`stream_kernels`, the public face of the streaming path."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from nnrmt.activations import ActivationLike, as_activation
+from nnrmt.empirical.precision import plan_precision
+from nnrmt.empirical.stream import Kernels, Stream
+from nnrmt.numerics.checks import one_of, several, whole
+from nnrmt.numerics.entries import Entries, as_entries
+from nnrmt.numerics.products import BACKENDS, PRECISIONS
+from nnrmt.numerics.tensors import Rows, as_rows
+
+
+def stream_kernels(
+    activation: ActivationLike,
+    x: Rows,
+    widths: Sequence[int],
+    seed: int = 0,
+    ntk: bool = False,
+    *,
+    x2: Rows | None = None,
+    weights: Entries | str = "gaussian",
+    precision: str | None = None,
+    backend: str = "auto",
+    block: int | None = None,
+) -> Iterator[Kernels]:
+    """The kernels of `TwoLayerNet(dim, width, activation, seed)` at each width, narrowest first.
+
+    One pass over the neurons serves all the widths, in memory that does not grow with them.
+
+    Args:
+        x: samples of shape (n, dim). The kernels have its dtype and its device.
+        ntk: whether to fill in `.ntk` and `.psi` as well as `.ck`.
+        x2: other samples, whose kernels with x go in `.cross`.
+        weights: the law of the entries of W and a.
+        precision: "float64", "float32", "half", or "auto" for the fastest whose rounding stays
+            below 1% of the sampling noise. By default, that of x.
+        backend: "torch" or "onednn" for large float32 products on a CPU; "auto" times both.
+        block: how many neurons are held at once. It changes the result only by rounding.
+    """
+    x = as_rows(x)
+    widths, seed = several("widths", widths, whole), whole("seed", seed, least=0)
+    stream = Stream(
+        as_activation(activation),
+        x,
+        None if x2 is None else as_rows(x2, "x2", x.shape[1]).to(x),
+        ntk,
+        as_entries(weights),
+        one_of("backend", backend, BACKENDS),
+        None if block is None else whole("block", block),
+    )
+    if precision is None:
+        precision = "float64" if x.dtype == torch.float64 else "float32"
+    if one_of("precision", precision, ("auto", *PRECISIONS)) != "auto":
+        return stream.run(dict.fromkeys(widths, precision), seed)
+    plan = plan_precision(stream, widths, "auto", ("ck", "ntk") if ntk else ("ck",))
+    return stream.run(plan.precisions, seed)
