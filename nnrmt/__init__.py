@@ -1,1 +1,72 @@
-"""nnrmt."""
+"""A PyTorch laboratory for the random-matrix theory of neural-network kernels.
+
+The names below are the whole public interface; the modules behind them may move. Each loads on
+first use, so that the command line can answer before torch has been imported.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+_EXPORTS = {
+    "activations": ["Activation"],
+    "empirical.modules": ["empirical_ck", "empirical_ntk", "empirical_ntk_by_layer"],
+    "empirical.monitor": ["KernelMonitor"],
+    "empirical.two_layer": ["stream_kernels"],
+    "errors": ["AccuracyError", "AccuracyWarning", "InputError"],
+    "models": ["MLP", "TwoLayerNet"],
+    "numerics.entries": ["Entries"],
+    "reporting.results": ["load_results"],
+    "ridge": ["ridge_path"],
+    "theory.approximations": ["phi0", "psi0"],
+    "theory.depth": ["deep_ck_laws"],
+    "theory.kernels": ["expected_ck", "expected_ntk"],
+    "theory.laws": [
+        "DeformedMarchenkoPastur",
+        "DeformedSemicircle",
+        "MarchenkoPastur",
+        "ks_distance",
+    ],
+    "theory.linear_width": ["PenningtonWorah", "thetas"],
+    "theory.ridge": ["ridge_limit"],
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+__all__ = sorted(_HOMES)
+
+if TYPE_CHECKING:
+    from nnrmt.activations import Activation as Activation
+    from nnrmt.empirical.modules import empirical_ck as empirical_ck
+    from nnrmt.empirical.modules import empirical_ntk as empirical_ntk
+    from nnrmt.empirical.modules import empirical_ntk_by_layer as empirical_ntk_by_layer
+    from nnrmt.empirical.monitor import KernelMonitor as KernelMonitor
+    from nnrmt.empirical.two_layer import stream_kernels as stream_kernels
+    from nnrmt.errors import AccuracyError as AccuracyError
+    from nnrmt.errors import AccuracyWarning as AccuracyWarning
+    from nnrmt.errors import InputError as InputError
+    from nnrmt.models import MLP as MLP
+    from nnrmt.models import TwoLayerNet as TwoLayerNet
+    from nnrmt.numerics.entries import Entries as Entries
+    from nnrmt.reporting.results import load_results as load_results
+    from nnrmt.ridge import ridge_path as ridge_path
+    from nnrmt.theory.approximations import phi0 as phi0
+    from nnrmt.theory.approximations import psi0 as psi0
+    from nnrmt.theory.depth import deep_ck_laws as deep_ck_laws
+    from nnrmt.theory.kernels import expected_ck as expected_ck
+    from nnrmt.theory.kernels import expected_ntk as expected_ntk
+    from nnrmt.theory.laws import DeformedMarchenkoPastur as DeformedMarchenkoPastur
+    from nnrmt.theory.laws import DeformedSemicircle as DeformedSemicircle
+    from nnrmt.theory.laws import MarchenkoPastur as MarchenkoPastur
+    from nnrmt.theory.laws import ks_distance as ks_distance
+    from nnrmt.theory.linear_width import PenningtonWorah as PenningtonWorah
+    from nnrmt.theory.linear_width import thetas as thetas
+    from nnrmt.theory.ridge import ridge_limit as ridge_limit
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'nnrmt' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"nnrmt.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

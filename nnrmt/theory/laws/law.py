@@ -1,0 +1,157 @@
+"""What every law offers, and the distance from a spectrum to a law."""
+
+import itertools
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+
+from nnrmt.errors import AccuracyError, InputError
+from nnrmt.numerics.checks import finite, whole
+from nnrmt.numerics.quadrature import legendre_rule
+from nnrmt.numerics.spectra import rounding_floor
+from nnrmt.numerics.tensors import as_real
+from nnrmt.theory.laws.population import Atoms, Eigenvalues, Population, Shifted
+
+Interval = tuple[float, float]
+
+
+class Law(ABC):
+    """A probability law on the line with a bounded support: a density, and perhaps atoms."""
+
+    @property
+    @abstractmethod
+    def atoms(self) -> Atoms:
+        """The point masses, as (location, mass) pairs."""
+
+    @abstractmethod
+    def pdf(self, t: ArrayLike) -> np.ndarray:
+        """The density of the continuous part. With the atoms, its mass is 1."""
+
+    @abstractmethod
+    def cdf(self, t: ArrayLike) -> np.ndarray:
+        """P(x ≤ t), atoms included."""
+
+    @abstractmethod
+    def stieltjes(self, z: ArrayLike) -> np.ndarray:
+        """m(z) = ∫ dμ(x)/(x − z). On the real line, its limit from above."""
+
+    @abstractmethod
+    def support(self) -> Interval:
+        """The left and right edges of the continuous part."""
+
+    @abstractmethod
+    def pieces(self) -> list[Interval]:
+        """The intervals that the continuous part lives on, from left to right."""
+
+    def gaps(self) -> list[Interval]:
+        """The intervals between the pieces."""
+        return [(left[1], right[0]) for left, right in itertools.pairwise(self.pieces())]
+
+    def extremes(self) -> Interval:
+        """The least and the greatest point of the law, atoms included."""
+        points = [*self.support(), *(x for x, _ in self.atoms)]
+        return min(points), max(points)
+
+    def moment(self, k: int) -> float:
+        """∫ x^k dμ, as a contour integral of the Stieltjes transform."""
+        k = whole("k", k, least=0)
+        radius, count = np.abs(self.extremes()).max() * (1 + 1 / (k + 1)), 32 * (k + 1)
+        z = radius * np.exp(1j * np.pi * (np.arange(count) + 0.5) / count)
+        return float(-(z ** (k + 1) * self.stieltjes(z)).real.mean())
+
+    def affine(self, scale: float, shift: float = 0.0) -> "Law":
+        """The law of scale·x + shift."""
+        if not finite("scale", scale):
+            raise InputError("scale=0 leaves a single point: pass [shift] as the population.")
+        return _Affine(self, float(scale), finite("shift", shift))
+
+    def quadrature(self) -> tuple[np.ndarray, np.ndarray]:
+        """Sorted nodes, and weights with which a sum over them is the integral under this law."""
+        # Under x = −cos θ a square-root edge is smooth; the grading serves sharper ones.
+        graded = np.r_[0, np.geomspace(1e-3, 1 / 48, 6)[:-1], np.arange(1, 24) / 48]
+        angles = torch.from_numpy(np.pi * np.r_[graded, 0.5, 1 - graded[::-1]])
+        theta, dtheta = (part.numpy().ravel() for part in legendre_rule(angles[:-1], angles[1:]))
+        left, right = np.array(self.pieces()).T[:, :, None]
+        nodes = (left + (right - left) * np.sin(theta / 2) ** 2).ravel()
+        weights = ((right - left) / 2 * np.sin(theta) * dtheta).ravel() * self.pdf(nodes)
+        nodes = np.r_[nodes, [x for x, _ in self.atoms]]
+        weights = np.r_[weights, [mass for _, mass in self.atoms]]
+        if abs(weights.sum() - 1) > 1e-4:
+            raise AccuracyError(
+                f"the law's quadrature rule has mass {weights.sum():.6f}, not 1: its density "
+                "has details too fine for the rule. Use its cdf, or pass eigenvalues in its place."
+            )
+        order = nodes.argsort()
+        return nodes[order], weights[order] / weights.sum()
+
+    def _as_population(self) -> Population:
+        return Eigenvalues(*self.quadrature())
+
+
+@dataclass(frozen=True)
+class _Affine(Law):
+    base: Law
+    scale: float
+    shift: float
+
+    @property
+    def atoms(self) -> Atoms:
+        return sorted((self.scale * x + self.shift, mass) for x, mass in self.base.atoms)
+
+    def pdf(self, t: ArrayLike) -> np.ndarray:
+        return self.base.pdf(self._back(t)) / abs(self.scale)
+
+    def cdf(self, t: ArrayLike) -> np.ndarray:
+        # The atoms are counted here, where t can equal their locations exactly.
+        back = self._back(t)
+        below = self.base.cdf(back) - mass_up_to(back, self.base.atoms)
+        if self.scale < 0:
+            below = 1 - sum(mass for _, mass in self.atoms) - below
+        return np.clip(below + mass_up_to(np.asarray(t), self.atoms), 0, 1)
+
+    def stieltjes(self, z: ArrayLike) -> np.ndarray:
+        m = self.base.stieltjes(self._back(z)) / self.scale
+        return np.where((np.imag(z) == 0) & (self.scale < 0), m.conj(), m)[()]
+
+    def support(self) -> Interval:
+        return self._forth(self.base.support())
+
+    def pieces(self) -> list[Interval]:
+        return sorted(map(self._forth, self.base.pieces()))
+
+    def _as_population(self) -> Population:
+        if self.scale < 0:
+            return super()._as_population()
+        return Shifted(self.base._as_population(), self.scale, self.shift)
+
+    def _back(self, t: ArrayLike) -> np.ndarray:
+        return (np.asarray(t) - np.float64(self.shift)) / self.scale
+
+    def _forth(self, interval: Interval) -> Interval:
+        left, right = sorted(self.scale * end + self.shift for end in interval)
+        return left, right
+
+
+def mass_up_to(t: np.ndarray, atoms: Atoms) -> np.ndarray:
+    return sum((mass * (t >= x) for x, mass in atoms), start=np.zeros(np.shape(t)))
+
+
+def ks_distance(eigenvalues: ArrayLike, law: Law, resolution: float = 0.0) -> float:
+    """The Kolmogorov distance between the empirical law of `eigenvalues` and `law`.
+
+    An eigenvalue counts as on an atom if it is within rounding of it, or within `resolution`.
+    """
+    given = as_real(eigenvalues, "eigenvalues").cpu()
+    values = np.sort(given.double().numpy().ravel())
+    rounding = rounding_floor(np.abs(values).max(), len(values), torch.finfo(given.dtype).eps)
+    jumps = np.zeros_like(values)
+    for location, mass in law.atoms:
+        near = np.abs(values - location) <= max(resolution, rounding)
+        values[near], jumps[near] = location, mass
+    predicted = law.cdf(values)
+    at_most = np.searchsorted(values, values, side="right") / len(values)
+    below = np.searchsorted(values, values, side="left") / len(values)
+    return float(max(np.abs(at_most - predicted).max(), np.abs(below - predicted + jumps).max()))

@@ -1,0 +1,138 @@
+"""MP(γ) ⊠ ν: the spectrum of a sample covariance matrix whose population has the spectrum ν."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from nnrmt.numerics.checks import positive
+from nnrmt.numerics.roots import bisect
+from nnrmt.theory.laws.deformed import DeformedLaw
+from nnrmt.theory.laws.edges import stable_intervals
+from nnrmt.theory.laws.law import Law
+from nnrmt.theory.laws.population import Atoms, Point, Population
+
+
+class DeformedMarchenkoPastur(DeformedLaw):
+    """The law of the raw kernel K, for the population spec Φ and the ratio γ = n/width.
+
+    It solves z = s·e with e = 1 + γ ∫ x dν/(s − x). `population` is a list of eigenvalues, or
+    another law.
+    """
+
+    def __init__(self, population: Law | ArrayLike, ratio: float) -> None:
+        super().__init__(population, positive("ratio", ratio))
+
+    @cached_property
+    def atoms(self) -> Atoms:
+        mass = max(1 - 1 / self.ratio, dict(self._nu.atoms).get(0.0, 0.0))
+        return [(0.0, mass)] if mass > 0 else []
+
+    @property
+    def threshold(self) -> float:
+        """The spike α above which an eigenvalue leaves the bulk: 1/∫ dν/(s* − x)."""
+        return float(-1 / self._nu.at(self._right_edge).m.real[0])
+
+    def outlier(self, spike: float) -> float | None:
+        """Where an additive rank-one spike α puts its eigenvalue, or None if it stays in the bulk.
+
+        It is z(s) at the s > s* with α ∫ dν/(s − x) = 1: the D-transform rule of [BP].
+        """
+        if spike <= self.threshold:
+            return None
+        far = self._nu.far_parameter(np.array([4 * (spike + self._nu.bound)])) + self._nu.bound
+        w = bisect(lambda w: -spike * self._nu.at(w).m.real > 1, self._right_edge, far)
+        return float(self._image(w).z.real[0])
+
+    def _factor(self, s: Point) -> tuple[np.ndarray, np.ndarray]:
+        return 1 + self.ratio * s.g, self.ratio * s.dg
+
+    def _excess_phase(self, e: np.ndarray) -> np.ndarray:
+        return (e.imag - np.angle(e)) / self.ratio  # h(e) = (e − 1 − log e)/γ
+
+    def _is_physical(self, s: Point, z: np.ndarray, dz: np.ndarray) -> np.ndarray:
+        # z and s lie on one side of the axis; on the axis itself, z grows with s.
+        return np.where(s.z.imag == 0, (dz / s.dz).real > 0, z.imag * s.z.imag > 0)
+
+    def _far_point(self, z: np.ndarray) -> np.ndarray:
+        return z - self.ratio * self._nu.mean
+
+    def _gaps_from(self, intervals: np.ndarray) -> np.ndarray:
+        return self._image(self._stable(intervals).ravel()).z.real.reshape(-1, 2)
+
+    def _stable(self, intervals: np.ndarray) -> np.ndarray:
+        def instability(w: np.ndarray) -> np.ndarray:  # γ ∫ x² dν/(s − x)², which is 1 − dz/ds
+            s = self._nu.at(w)
+            return -self.ratio * (s.g + s.z * s.dg / s.dz).real
+
+        return stable_intervals(instability, intervals, self._nu.bound)
+
+    @cached_property
+    def _right_edge(self) -> np.ndarray:
+        """The parameter w of s*."""
+        return self._stable(self._nu.free_intervals()[-1:])[-1, :1]
+
+    def _as_population(self) -> Population:
+        return _Chart(self)
+
+
+class MarchenkoPastur(DeformedMarchenkoPastur):
+    """The spectrum of XXᵀ for X of shape (n, dim) with entries of variance 1/dim, at n/dim."""
+
+    def __init__(self, ratio: float) -> None:
+        super().__init__([1.0], ratio)
+
+    def support(self) -> tuple[float, float]:
+        root = math.sqrt(self.ratio)
+        return (1 - root) ** 2, (1 + root) ** 2
+
+
+@dataclass(frozen=True)
+class _Chart:
+    """A deformed Marchenko–Pastur law as the population of another."""
+
+    law: DeformedMarchenkoPastur
+
+    @property
+    def atoms(self) -> Atoms:
+        return self.law.atoms
+
+    @property
+    def mean(self) -> float:
+        return self.law._nu.mean
+
+    @property
+    def bound(self) -> float:
+        return self.law.support()[1]
+
+    def at(self, w: np.ndarray) -> Point:
+        s = self.law._nu.at(w)
+        e, de = self.law._factor(s)
+        z, dz = s.z * e, s.dz * e + s.z * de
+        physical = s.physical & self.law._is_physical(s, z, dz)
+        return Point(z, s.m / e, s.g, dz, (s.dm - s.m * de / e) / e, s.dg, physical)
+
+    def phase(self, w: np.ndarray) -> np.ndarray:
+        return self.law._phase(w)
+
+    def far_parameter(self, z: np.ndarray) -> np.ndarray:
+        return self.law._nu.far_parameter(self.law._far_point(z))
+
+    def free_intervals(self) -> np.ndarray:
+        return self._free_intervals
+
+    @cached_property
+    def _free_intervals(self) -> np.ndarray:
+        ends = self.law._stable(self.law._nu.free_intervals())
+        z = self.at(ends.ravel()).z.real.reshape(-1, 2)
+        ends[0, 0], ends[-1, 1] = -math.inf, math.inf
+        # An atom at 0 that comes from γ > 1 lies inside a gap, and splits it.
+        (around,) = np.nonzero((z[:, 0] < 0) & (z[:, 1] > 0))
+        if not self.atoms or not around.size:
+            return ends
+        low, high = ends[around[0]]
+        low = max(low, high - 4 * self.bound - 4 * abs(high))
+        zero = bisect(lambda w: self.at(w).z.real < 0, [low], [high])
+        return np.sort(np.r_[ends.ravel(), zero, zero]).reshape(-1, 2)

@@ -1,0 +1,147 @@
+"""Population laws ν, in the form in which the fixed-point equations consume them.
+
+Each is a chart: a parameter w gives a point z(w), and ν's transforms at that point, in closed
+form. For a list of eigenvalues, z is w itself. A law deformed from ν reuses ν's parameter, so
+however many laws are nested, one scalar Newton iteration on w solves them all exactly.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+
+from nnrmt.errors import InputError
+from nnrmt.numerics.spectra import rounding_floor
+from nnrmt.numerics.tensors import as_real
+
+Atoms = list[tuple[float, float]]
+
+
+class Point(NamedTuple):
+    """z, m = ∫ dν/(x − z) and g = ∫ x dν/(z − x), with their derivatives in w."""
+
+    z: np.ndarray
+    m: np.ndarray
+    g: np.ndarray
+    dz: np.ndarray
+    dm: np.ndarray
+    dg: np.ndarray
+    physical: np.ndarray  # whether m is the Stieltjes transform, and not another branch of it
+
+
+class Population(Protocol):
+    @property
+    def atoms(self) -> Atoms: ...
+
+    @property
+    def mean(self) -> float: ...
+
+    @property
+    def bound(self) -> float:
+        """A number above the support."""
+
+    def at(self, w: np.ndarray) -> Point: ...
+
+    def phase(self, w: np.ndarray) -> np.ndarray:
+        """∫ arg(x − z(w)) dν, which tends to −π times the distribution function."""
+
+    def far_parameter(self, z: np.ndarray) -> np.ndarray:
+        """Roughly the w of a point z far from the support."""
+
+    def free_intervals(self) -> np.ndarray:
+        """The real intervals of w where z(w) is off the support: sorted, of shape (count, 2)."""
+
+
+class Eigenvalues:
+    """A law with finitely many atoms."""
+
+    def __init__(self, values: np.ndarray, weights: np.ndarray) -> None:
+        self._values = values
+        self._weights = np.stack([weights, weights * values], axis=1)
+        self.atoms: Atoms = list(zip(values.tolist(), weights.tolist(), strict=True))
+        self.mean, self.bound = float(weights @ values), float(values[-1])
+
+    @classmethod
+    def of(cls, eigenvalues: ArrayLike) -> "Eigenvalues":
+        """The empirical law, in which values that differ only by rounding are one atom."""
+        given = as_real(eigenvalues, "population").cpu()
+        values = np.sort(given.double().numpy().ravel())
+        if given.ndim > 1 or not values.size or values[-1] <= 0:
+            raise InputError("population must be a list of eigenvalues, some of them above 0.")
+        noise = rounding_floor(values[-1], len(values))
+        if values[0] < -rounding_floor(values[-1], len(values), torch.finfo(given.dtype).eps):
+            raise InputError(
+                f"population has the negative value {values[0]:.3g}: "
+                "pass the eigenvalues of a positive semi-definite matrix."
+            )
+        # The most negative value shows how far rounding has scattered the zeros.
+        values[values < max(noise, -2 * values[0])] = 0
+        (starts,) = np.nonzero(np.diff(values, prepend=-math.inf) > noise)
+        counts = np.diff(starts, append=len(values))
+        return cls(values[starts + counts // 2], counts / len(values))
+
+    def at(self, w: np.ndarray) -> Point:
+        sums = []
+        for offset, height in self._offsets(w):
+            # 1/(x − w) = (offset + i·height)·q, in real arithmetic, which is four times faster.
+            q = np.reciprocal(offset * offset + height**2)
+            real = np.multiply(offset, q, out=offset)
+            first = real @ self._weights + 1j * height * (q @ self._weights)
+            second = (real * real) @ self._weights - height**2 * ((q * q) @ self._weights)
+            sums.append(np.hstack([first, second + 2j * height * ((real * q) @ self._weights)]))
+        m, xm, dm, dxm = np.concatenate(sums).T
+        return Point(w + 0j, m, -xm, np.ones_like(m), dm, -dxm, np.ones(len(w), dtype=bool))
+
+    def phase(self, w: np.ndarray) -> np.ndarray:
+        weights = self._weights[:, 0]
+        return np.concatenate([np.arctan2(-v, u) @ weights for u, v in self._offsets(w)])
+
+    def far_parameter(self, z: np.ndarray) -> np.ndarray:
+        return z
+
+    def free_intervals(self) -> np.ndarray:
+        return np.stack([np.r_[-math.inf, self._values], np.r_[self._values, math.inf]], axis=1)
+
+    def _offsets(self, w: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """x − Re w and Im w, in batches that fit in the cache."""
+        for batch in np.array_split(w, len(w) * len(self._values) // 2**14 + 1):
+            yield self._values - batch.real[:, None], batch.imag[:, None]
+
+
+@dataclass(frozen=True)
+class Shifted:
+    """The law of scale·x + shift, for a positive scale."""
+
+    base: Population
+    scale: float
+    shift: float
+
+    @property
+    def atoms(self) -> Atoms:
+        return [(self.scale * x + self.shift, mass) for x, mass in self.base.atoms]
+
+    @property
+    def mean(self) -> float:
+        return self.scale * self.base.mean + self.shift
+
+    @property
+    def bound(self) -> float:
+        return self.scale * self.base.bound + max(self.shift, 0)
+
+    def at(self, w: np.ndarray) -> Point:
+        z, m, g, dz, dm, dg, physical = self.base.at(w)
+        a, b = self.scale, self.shift
+        return Point(a * z + b, m / a, g - b * m / a, a * dz, dm / a, dg - b * dm / a, physical)
+
+    def phase(self, w: np.ndarray) -> np.ndarray:
+        return self.base.phase(w)
+
+    def far_parameter(self, z: np.ndarray) -> np.ndarray:
+        return self.base.far_parameter((z - self.shift) / self.scale)
+
+    def free_intervals(self) -> np.ndarray:
+        return self.base.free_intervals()
