@@ -1,12 +1,12 @@
 """The empirical kernels of any `nn.Module`.
 
-ntk, ck         the public functions
-arguments       what the caller passed, checked
-function        the model as a pure function; `guard` refuses what would make it impure
-independence    the check that a sample's result does not depend on the rest of its batch
-blocking        the kernel from blocks that fit the memory budget
-gradients       the route of each parameter: `tape` and `rules`, or else `jacobian`
+ntk, ck         the public functions; `arguments` checks what they are given
+blocking        the kernel, from blocks that fit the memory budget
+gradients       the route of each parameter: the tape if it can be proven, or else `jacobian`
+tape            records the calls for which `rules` has a formula; `factors` applies the formulas
 features        per-sample gradients, whole or factored, and their inner products
+independence    the check that a sample's result does not depend on the rest of its batch
+function        the model as a pure function, watched by `guard` and `rowwise`
 """
 
 from nnrmt.empirical.modules.ck import empirical_ck

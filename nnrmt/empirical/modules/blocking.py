@@ -14,6 +14,7 @@ from nnrmt.empirical.modules.gradients import Gradients, Survey
 from nnrmt.errors import InputError
 
 WORKSPACE = 0.25
+_FAIR_BATCH = 8  # passes over fewer samples than this waste most of their time
 
 
 def blocked_kernels(
@@ -52,12 +53,14 @@ def _plan(surveys: list[Survey], count: int, full: bool, memory: float) -> tuple
     Splitting the outputs repeats only the forward pass, whereas splitting the `count` samples
     repeats everything, a number of times that grows with them. So the outputs go first.
     """
-    k, room = surveys[0].outputs, (1 - WORKSPACE) * memory
-    most = min((room / count - s.holding.fixed) / max(1, s.holding.per_output) for s in surveys)
-    chunk = k if full else int(min(k, max(1, most)))
+    workspace, room = WORKSPACE * memory, (1 - WORKSPACE) * memory
+    chunk = surveys[0].outputs
+    for s in [] if full else surveys:
+        fitting = s.holding.outputs_in(room / count), s.making.outputs_in(workspace / _FAIR_BATCH)
+        chunk = min(chunk, *fitting)
     capacity = int(room / max(s.holding(chunk) for s in surveys))
     block = capacity if capacity >= count else capacity // 2
-    batch = int(WORKSPACE * memory / max(s.making(chunk) for s in surveys))
+    batch = int(workspace / max(s.making(chunk) for s in surveys))
     return chunk, max(1, block), max(1, batch)
 
 

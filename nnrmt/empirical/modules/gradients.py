@@ -40,6 +40,10 @@ class Bytes:
     def __call__(self, outputs: int) -> int:
         return max(1, self.fixed + outputs * self.per_output)
 
+    def outputs_in(self, room: float) -> int:
+        """How many outputs fit in `room` bytes; at least one."""
+        return max(1, int((room - self.fixed) / max(1, self.per_output)))
+
 
 @dataclass(frozen=True)
 class Survey:
