@@ -42,14 +42,18 @@ def plan_precision(
     precision: str,
     kernels: Sequence[str],
     margin: Margin = lambda kernel, width: math.inf,
+    *,
+    emulate_half: bool = False,
 ) -> Plan:
-    """Resolve `precision` at each width. A narrower width is never less precise than a wider."""
+    """Resolve `precision` at each width. A narrower width is never less precise than a wider.
+
+    Without tensor cores half is emulated and slow, so `auto` tries it only if `emulate_half`.
+    """
     one_of("precision", precision, ("auto", *PRECISIONS))
     plan = Plan(dict.fromkeys(widths, "float64"), {(k, w): 0.0 for k in kernels for w in widths})
     if precision == "float64":
         return plan
-    # Without tensor cores half is emulated, and slower than float32.
-    faster = PRECISIONS[1:] if stream.x.is_cuda else PRECISIONS[1:2]
+    faster = PRECISIONS[1:] if stream.x.is_cuda or emulate_half else PRECISIONS[1:2]
     pilot = _Pilot(stream, widths, kernels)
     for candidate in faster if precision == "auto" else [precision]:
         errors = pilot.rounding_errors(candidate)
@@ -64,9 +68,10 @@ def plan_precision(
 
 class _Pilot:
     def __init__(self, stream: Stream, widths: Sequence[int], kernels: Sequence[str]) -> None:
-        self._stream = replace(stream, x=stream.x.double(), x2=None, block=stream.block_size)
+        block, backend = stream.block_size, stream.backend_for(max(widths))
+        self._stream = replace(stream, x=stream.x.double(), x2=None, block=block, backend=backend)
         self._widths, self._kernels = widths, kernels
-        self._size = max(min(max(widths), stream.block_size), 2)
+        self._size = max(min(max(widths), block), 2)
         # Each width is judged by the last stop before it; sparse stops keep the pilot cheap.
         self._stops = sorted({min(*widths, self._size), self._size // 2, self._size})
         self._exact = self._run("float64")

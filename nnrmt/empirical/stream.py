@@ -1,7 +1,7 @@
 """The kernels of a two-layer network as running sums over its neurons."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -38,7 +38,7 @@ class Stream:
     x: Tensor
     x2: Tensor | None = None
     ntk: bool = False
-    entries: Entries = Entries()
+    entries: Entries = field(default_factory=Entries)
     backend: str = "auto"
     block: int | None = None
 
@@ -58,6 +58,11 @@ class Stream:
         entries, least = (2**22, 512) if self.x.device.type == "cpu" else (2**25, 2048)
         fitting = max(entries // max(self._height, self.x.shape[1]), least)
         return min(2 ** (fitting.bit_length() - 1), 16 * least)
+
+    def backend_for(self, width: int) -> str:
+        """The back end to ask for in a pass up to this width."""
+        operations = self._height * sum(self.x.shape) * width
+        return "torch" if self.backend == "auto" and operations < _WORTH_A_BACKEND else self.backend
 
     @property
     def _height(self) -> int:
@@ -79,43 +84,47 @@ class Stream:
         values = GramSum(len(rows), n, device)
         slopes = GramSum(len(rows), n, device) if self.ntk else None
         overlaps = torch.cat([gram(rows[:n]), gram(rows[n:], rows[:n])]) if self.ntk else None
-        large = len(rows) * (n + dim) * max(precisions) > _WORTH_A_BACKEND
-        backend = self.backend if large else "torch"
+        backend = self.backend_for(max(precisions))
         arithmetic = {name: products_for(name, device, backend) for name in precisions.values()}
+        inputs = {name: rows.to(products.dtype) for name, products in arithmetic.items()}
 
         start = 0
         for width in sorted(precisions):
-            products = arithmetic[precisions[width]]
-            inputs = rows.to(products.dtype)
+            precision = precisions[width]
+            products = arithmetic[precision]
             while start < width:
                 stop = min(width, (start // self.block_size + 1) * self.block_size)
-                self._add(inputs, *neurons.draw(start, stop), products, values, slopes)
+                with torch.autocast(device.type, enabled=False):  # it would lower the precision
+                    y, s = self._features(inputs[precision], *neurons.draw(start, stop), products)
+                    values.add(products.operand(y), products)
+                    if slopes is not None and s is not None:
+                        slopes.add(products.operand(s), products)
+                del y, s  # the next block then reuses their memory
                 advance(stop - start)
                 start = stop
             psi = None if slopes is None or overlaps is None else slopes.mean(width).mul_(overlaps)
-            yield self._snapshot(width, values.mean(width), psi, precisions[width])
+            yield self._snapshot(width, values.mean(width), psi, precision)
 
-    def _add(
-        self,
-        inputs: Tensor,
-        w: Tensor,
-        a: Tensor,
-        products: Products,
-        values: GramSum,
-        slopes: GramSum | None,
-    ) -> None:
-        z = products.multiply(products.operand(inputs), products.operand(w))
-        if slopes is None:
-            y = self.activation(z)
-        else:
-            y, s = self.activation._value_and_slope(z, a.to(z.dtype))
-            slopes.add(products.operand(s), products)
-        values.add(products.operand(y), products)
+    def _features(
+        self, inputs: Tensor, w: Tensor, a: Tensor, products: Products
+    ) -> tuple[Tensor, Tensor | None]:
+        """Y = σ(XWᵀ) and, for the NTK, S = σ′(XWᵀ) diag(a)."""
+        sigma, a = self.activation, a.to(products.dtype)
+        operands = products.operand(inputs), products.operand(w)
+        if sigma._raw is torch.tanh:
+            # On AMD processors torch's tanh takes a tenth of the whole pass; fused, it is free.
+            raw = products.multiply_tanh(*operands)
+            gain = 1 / sigma.raw_std if sigma.normalize else 1.0  # tanh has no mean to remove
+            slope = raw.square().sub_(1).mul_(-gain * a) if self.ntk else None
+            return raw.mul_(gain), slope
+        z = products.multiply(*operands)
+        return sigma._value_and_slope(z, a) if self.ntk else (sigma(z), None)
 
     def _snapshot(self, width: int, ck: Tensor, psi: Tensor | None, precision: str) -> Kernels:
         kernels = [ck] if psi is None else [ck, ck + psi, psi]
         kernels = [kernel.to(self.x.dtype) for kernel in kernels]
-        if not all(kernel.sum(dtype=torch.float64).isfinite() for kernel in kernels):
+        # A sum is one quick pass, and is finite only if every term is.
+        if not all(kernel.sum().isfinite() or kernel.isfinite().all() for kernel in kernels):
             raise OverflowInKernel(
                 f"activation={self.activation.name} overflows at precision={precision}: "
                 "use float64, or scale the data down."

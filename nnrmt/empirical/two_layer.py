@@ -7,7 +7,7 @@ import torch
 from nnrmt.activations import ActivationLike, as_activation
 from nnrmt.empirical.precision import plan_precision
 from nnrmt.empirical.stream import Kernels, Stream
-from nnrmt.numerics.checks import one_of, several, whole
+from nnrmt.numerics.checks import flag, one_of, several, whole
 from nnrmt.numerics.entries import Entries, as_entries
 from nnrmt.numerics.products import BACKENDS, PRECISIONS
 from nnrmt.numerics.tensors import Rows, as_rows
@@ -37,7 +37,8 @@ def stream_kernels(
         weights: the law of the entries of W and a.
         precision: "float64", "float32", "half", or "auto" for the fastest whose rounding stays
             below 1% of the sampling noise. By default, that of x.
-        backend: "torch" or "onednn" for large float32 products on a CPU; "auto" times both.
+        backend: "torch" or "onednn", for float32 products on a CPU. "auto" times both, once, if
+            the work is large enough to repay that.
         block: how many neurons are held at once. It changes the result only by rounding.
     """
     x = as_rows(x)
@@ -46,7 +47,7 @@ def stream_kernels(
         as_activation(activation),
         x,
         None if x2 is None else as_rows(x2, "x2", x.shape[1]).to(x),
-        ntk,
+        flag("ntk", ntk),
         as_entries(weights),
         one_of("backend", backend, BACKENDS),
         None if block is None else whole("block", block),

@@ -4,12 +4,13 @@ import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from nnrmt.errors import InputError
 from nnrmt.numerics.checks import non_negative, one_of, positive
-from nnrmt.numerics.seeds import generator
+from nnrmt.numerics.seeds import derive, generator
 from nnrmt.numerics.tensors import CPU
 
 ENTRY_LAWS = ("gaussian", "rademacher", "uniform", "gaussian_rademacher")
@@ -83,10 +84,8 @@ class Neurons:
         a = w.new_empty(len(pages), self._page)
 
         def fill(index: int) -> None:
-            source = generator(self.seed, "neurons", pages[index], device=self.device)
             with torch.inference_mode(w.is_inference()):  # a new thread does not inherit it
-                self.entries.fill(w[index], source)
-                self.entries.fill(a[index], source)
+                self._fill_page(pages[index], w[index], a[index])
 
         if self.device.type == "cpu" and w.numel() > 2**19:
             # A CPU generator runs on one core, so the pages are shared among the cores.
@@ -97,3 +96,29 @@ class Neurons:
                 fill(index)
         wanted = slice(start - pages[0] * self._page, stop - pages[0] * self._page)
         return w.flatten(0, 1)[wanted], a.flatten()[wanted]
+
+    def _fill_page(self, page: int, *layers: Tensor) -> None:
+        if self.device.type == "cpu" and self.entries.name == "gaussian":
+            bits = np.random.SFC64(derive(self.seed, "neurons", page))
+            for layer in layers:
+                _box_muller(layer.view(-1).numpy(), self.entries.variance, bits)
+        else:
+            source = generator(self.seed, "neurons", page, device=self.device)
+            for layer in layers:
+                self.entries.fill(layer, source)
+
+
+def _box_muller(out: np.ndarray, variance: float, bits: np.random.BitGenerator) -> None:
+    """Fill a float32 vector with Gaussians, faster than torch's or NumPy's own samplers do."""
+    half = (len(out) + 1) // 2
+    first, second = bits.random_raw(half).view(np.uint32).reshape(2, half)
+    radius, angle = first.astype(np.float32), second.view(np.int32).astype(np.float32)
+    radius += 0.5
+    radius *= 2.0**-32  # uniform on (0, 1], and fine enough near 0 to reach 6.7 deviations
+    np.log(radius, out=radius)
+    radius *= -2 * float(variance)
+    np.sqrt(radius, out=radius)
+    angle *= math.pi * 2.0**-31
+    rest = len(out) - half
+    np.multiply(np.cos(angle, out=out[:half]), radius, out=out[:half])
+    np.multiply(np.sin(angle[:rest], out=out[half:]), radius[:rest], out=out[half:])

@@ -1,6 +1,7 @@
 """Matrix products A Bᵀ at each precision, on the back end that is fast on this machine."""
 
 import functools
+import math
 import random
 import time
 from typing import NamedTuple
@@ -13,6 +14,9 @@ from nnrmt.numerics.checks import one_of
 
 PRECISIONS = ("float64", "float32", "half")  # from the most accurate to the least
 BACKENDS = ("auto", "torch", "onednn")
+
+# oneDNN must win by this factor, so that the choice and the rounding are steady when it is level.
+_LEAD = 1.35
 
 
 class Operand(NamedTuple):
@@ -37,19 +41,30 @@ class Products:
     def multiply(self, a: Operand, b: Operand) -> Tensor:
         return a.values @ b.values.T
 
+    def multiply_tanh(self, a: Operand, b: Operand) -> Tensor:
+        """tanh(A Bᵀ), which a back end may compute in one pass."""
+        return self.multiply(a, b).tanh_()
+
     def accumulate(self, out: Tensor, a: Operand, b: Operand) -> None:
         out.addmm_(a.values, b.values.T)
 
 
 class OneDnnProducts(Products):
-    """float32 products by oneDNN, which on AMD processors is much faster than torch's BLAS."""
+    """float32 products by oneDNN, which on AMD processors is twice as fast as torch's MKL."""
 
     def multiply(self, a: Operand, b: Operand) -> Tensor:
-        # Unlike F.linear on to_mkldnn() tensors, this copies neither operand nor the result.
-        return torch.ops.mkldnn._linear_pointwise(a.values, b.values, None, "none", [], "")
+        return self._linear(a, b, "none")
+
+    def multiply_tanh(self, a: Operand, b: Operand) -> Tensor:
+        return self._linear(a, b, "tanh")
 
     def accumulate(self, out: Tensor, a: Operand, b: Operand) -> None:
         out += self.multiply(a, b)
+
+    @staticmethod
+    def _linear(a: Operand, b: Operand, then: str) -> Tensor:
+        # Unlike F.linear on to_mkldnn() tensors, this copies neither operand nor the result.
+        return torch.ops.mkldnn._linear_pointwise(a.values, b.values, None, then, [], "")
 
 
 class HalfProducts(Products):
@@ -65,21 +80,25 @@ class HalfProducts(Products):
         self._dither = random.Random(0)
 
     def operand(self, matrix: Tensor) -> Operand:
-        largest = torch.linalg.vector_norm(matrix, float("inf")).float().clamp_min(1e-12)
+        # The scale stays on the device: reading it would make the host wait at every block.
+        largest = torch.linalg.vector_norm(matrix, math.inf).float().clamp_min(1e-12)
         scale = 2 ** self._dither.uniform(14, 15) / largest
         rounded = torch.empty(matrix.shape, dtype=torch.float16, device=matrix.device)
         return Operand(torch.mul(matrix, scale, out=rounded), scale)
 
     def multiply(self, a: Operand, b: Operand) -> Tensor:
-        assert a.scale is not None and b.scale is not None
-        if a.values.is_cuda:
-            product = torch.mm(a.values, b.values.T, out_dtype=torch.float32)
-        else:
-            product = a.values.float() @ b.values.float().T
-        return product.div_(a.scale * b.scale)
+        product, scale = self._scaled_product(a, b)
+        return product.div_(scale)
 
     def accumulate(self, out: Tensor, a: Operand, b: Operand) -> None:
-        out += self.multiply(a, b)
+        out.addcdiv_(*self._scaled_product(a, b))
+
+    @staticmethod
+    def _scaled_product(a: Operand, b: Operand) -> tuple[Tensor, Tensor]:
+        assert a.scale is not None and b.scale is not None
+        if a.values.is_cuda:
+            return torch.mm(a.values, b.values.T, out_dtype=torch.float32), a.scale * b.scale
+        return a.values.float() @ b.values.float().T, a.scale * b.scale
 
 
 def products_for(precision: str, device: torch.device, backend: str = "torch") -> Products:
@@ -92,18 +111,28 @@ def products_for(precision: str, device: torch.device, backend: str = "torch") -
 
 def resolve_backend(backend: str) -> str:
     """The CPU back end for float32: "torch" or "onednn"."""
-    if one_of("backend", backend, BACKENDS) == "onednn" and not _onednn_speedup():
+    if one_of("backend", backend, BACKENDS) == "auto":
+        return "onednn" if "onednn" in available_backends() and _speedup() > _LEAD else "torch"
+    if backend != "torch" and backend not in available_backends():
         raise InputError("backend=onednn is missing from this build of torch: use backend=auto.")
-    if backend == "auto":
-        # The margin keeps the choice, and so the rounding, steady when the two are level.
-        return "onednn" if _onednn_speedup() > 1.35 else "torch"
     return backend
 
 
 @functools.cache
-def _onednn_speedup() -> float:
-    """oneDNN's rate over plain torch's, as timed here and now, or 0 where it is missing."""
-    matrix = Operand(torch.ones(640, 640, dtype=torch.float32, device="cpu"))
+def available_backends() -> tuple[str, ...]:
+    ones = Operand(torch.ones(2, 2, dtype=torch.float32, device="cpu"))
+    try:
+        OneDnnProducts(torch.float32).multiply_tanh(ones, ones)
+    except (AttributeError, RuntimeError):
+        return ("torch",)
+    return "torch", "onednn"
+
+
+@functools.cache
+def _speedup() -> float:
+    """oneDNN's rate over plain torch's, as timed here and now."""
+    # Large enough to outlast a time slice of the scheduler, in case the cores are shared.
+    matrix = Operand(torch.ones(1024, 1024, dtype=torch.float32, device="cpu"))
 
     def seconds(products: Products) -> float:
         start = time.perf_counter()
@@ -111,8 +140,6 @@ def _onednn_speedup() -> float:
         return time.perf_counter() - start
 
     plain, onednn = Products(torch.float32), OneDnnProducts(torch.float32)
-    try:
-        rounds = [(seconds(plain), seconds(onednn)) for _ in range(7)]
-    except (AttributeError, RuntimeError):
-        return 0.0
+    with torch.autocast("cpu", enabled=False):
+        rounds = [(seconds(plain), seconds(onednn)) for _ in range(6)]
     return min(first for first, _ in rounds) / min(second for _, second in rounds)

@@ -1,0 +1,104 @@
+"""Each precision and back end against NumPy in float64, and the choice among the back ends."""
+
+import numpy as np
+import pytest
+import torch
+
+from nnrmt.errors import InputError
+from nnrmt.numerics import products as module
+from nnrmt.numerics.products import (
+    PRECISIONS,
+    HalfProducts,
+    OneDnnProducts,
+    Products,
+    available_backends,
+    products_for,
+    resolve_backend,
+)
+
+CPU = torch.device("cpu")
+A, B = (np.random.default_rng(rows).standard_normal((rows, 50)) / 3 for rows in (37, 21))
+ROUNDOFF = {"float64": 2**-53, "float32": 2**-24, "half": 2**-11}
+CASES = [
+    *((p, backend, "cpu") for p in PRECISIONS for backend in available_backends()),
+    *(pytest.param(p, "auto", "cuda", marks=pytest.mark.cuda) for p in PRECISIONS),
+]
+
+
+@pytest.mark.parametrize(("precision", "backend", "device"), CASES)
+def test_products(precision, backend, device):
+    products = products_for(precision, torch.device(device), backend)
+    a, b = (products.operand(torch.from_numpy(matrix).to(device)) for matrix in (A, B))
+    # Each term is rounded twice, and their sum in the worst case at each of its 50 steps.
+    bound = (2.1 if precision == "half" else 52) * ROUNDOFF[precision] * np.abs(A) @ np.abs(B).T
+    product = products.multiply(a, b)
+    assert product.dtype == products.dtype
+    assert (np.abs(product.cpu().numpy() - A @ B.T) <= bound).all()
+    assert (np.abs(products.multiply_tanh(a, b).cpu().numpy() - np.tanh(A @ B.T)) <= bound).all()
+
+    out, expected = product.new_ones(40, 40), np.ones((40, 40))
+    products.accumulate(out[3:13, 5:26], a.rows(slice(20, 30)), b)
+    expected[3:13, 5:26] += A[20:30] @ B.T
+    np.testing.assert_allclose(out.cpu(), expected, rtol=0, atol=bound.max())
+
+
+@pytest.mark.parametrize("size", [0, 1e-10, 1, 7e4, 1e15])
+def test_half_has_the_same_relative_error_at_any_scale(size):
+    products = HalfProducts()
+    a = products.operand(torch.from_numpy(size * A).float())
+    assert a.values.dtype == torch.float16
+    error = np.abs(products.multiply(a, a).numpy() - size**2 * A @ A.T)
+    assert (error <= 2.1 * ROUNDOFF["half"] * size**2 * np.abs(A) @ np.abs(A).T).all()
+
+
+def test_half_rounds_a_recurring_value_without_bias():
+    products, values, count = HalfProducts(), torch.tensor([[0.1, -0.683, 3.3]]), 2000
+    operands = [products.operand(values) for _ in range(count)]
+    mean = torch.stack([a.values.double() / a.scale for a in operands]).mean(0)
+    allowed = 4 * ROUNDOFF["half"] / (3 * count) ** 0.5  # four standard errors
+    assert (mean / values - 1).abs().max() < allowed
+    assert (values.half() / values - 1).abs().min() > allowed
+
+
+def test_half_passes_on_what_is_not_finite():
+    products = HalfProducts()
+    for bad in (torch.inf, torch.nan):
+        a = products.operand(torch.tensor([[1.0, bad]]))
+        assert not products.multiply(a, a).isfinite().any()
+
+
+@pytest.mark.parametrize(("speedup", "chosen"), [(0.5, "torch"), (1.1, "torch"), (2, "onednn")])
+def test_auto_takes_onednn_only_with_a_clear_lead(speedup, chosen, monkeypatch):
+    monkeypatch.setattr(module, "available_backends", lambda: ("torch", "onednn"))
+    monkeypatch.setattr(module, "_speedup", lambda: speedup)
+    assert resolve_backend("auto") == chosen
+
+
+@pytest.mark.parametrize("failure", [AttributeError, RuntimeError])
+def test_without_onednn(failure, monkeypatch):
+    def missing(*_):
+        raise failure
+
+    monkeypatch.setattr(OneDnnProducts, "_linear", missing)
+    monkeypatch.setattr(module, "available_backends", available_backends.__wrapped__)
+    assert type(products_for("float32", CPU, "auto")) is Products
+    with pytest.raises(InputError, match=r"onednn is missing.*backend=auto"):
+        resolve_backend("onednn")
+
+
+def test_the_choice_on_this_machine_is_one_that_it_has():
+    assert resolve_backend("auto") in available_backends()
+
+
+def test_a_back_end_serves_only_where_it_can(monkeypatch):
+    monkeypatch.setattr(module, "available_backends", lambda: ("torch", "onednn"))
+    assert type(products_for("float32", CPU, "onednn")) is OneDnnProducts
+    assert type(products_for("float64", CPU, "onednn")) is Products
+    assert type(products_for("float32", torch.device("cuda"), "onednn")) is Products
+
+
+def test_unknown_names_are_refused():
+    with pytest.raises(InputError, match=r"mkl.*auto, torch, onednn"):
+        resolve_backend("mkl")
+    with pytest.raises(InputError, match=r"tf32.*float64, float32, half"):
+        products_for("tf32", CPU)
