@@ -29,3 +29,11 @@ def rough_norm(matrix: Tensor) -> float:
 def rounding_floor(largest: float, n: int, eps: float = math.ulp(1.0)) -> float:
     """The size below which an eigenvalue of an n × n matrix cannot be told from 0."""
     return 4 * math.sqrt(n) * eps * largest
+
+
+def population_of(expected: Tensor) -> np.ndarray:
+    """The spectrum of a kernel that theory supplies, with what is only rounding put at 0."""
+    values = eigenvalues(expected)
+    return np.where(
+        values > max(rounding_floor(values[-1], len(values)), -2 * values[0]), values, 0
+    )
