@@ -1,0 +1,1 @@
+"""Inputs and labels: drawn or read, split, and preprocessed."""

@@ -1,0 +1,99 @@
+"""Labels as columns of numbers: recorded ones encoded, and synthetic ones drawn."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nnrmt.activations import as_activation
+from nnrmt.activations.builtin import BUILTIN
+from nnrmt.errors import InputError
+from nnrmt.numerics.checks import non_negative, one_of
+from nnrmt.numerics.seeds import gaussian
+from nnrmt.numerics.tensors import as_real
+
+TASKS = ("auto", "classification", "regression")
+_FEW_CLASSES, _MOST_CLASSES = 20, 1000
+
+
+class Encoded(NamedTuple):
+    values: Tensor  # (n, k), in float64
+    classes: list[object] | None
+
+
+def encode_labels(labels: np.ndarray, task: str = "auto") -> Encoded:
+    """Two classes become −1 and +1, in sorted order, and more become one-hot rows."""
+    one_of("data.task", task, TASKS)
+    labels = labels.reshape(len(labels), -1)
+    if labels.dtype.kind in "biuf":
+        numbers = as_real(labels.astype(float), "labels")
+        if task == "regression" or (task == "auto" and not _look_like_classes(labels)):
+            return Encoded(numbers, None)
+    elif task == "regression":
+        raise InputError("data.task=regression needs numbers, but the labels are text: use auto.")
+    if labels.shape[1] > 1 and not _is_one_hot(labels):
+        raise InputError("labels in several columns are classes only if one-hot: use regression.")
+    column = labels.argmax(1) if labels.shape[1] > 1 else labels[:, 0]
+    classes, index = np.unique(column, return_inverse=True)
+    if len(classes) > _MOST_CLASSES:
+        raise InputError(
+            f"the labels have {len(classes)} classes, and at most {_MOST_CLASSES} are allowed: "
+            "check which column holds them, or set data.task=regression."
+        )
+    values = np.eye(len(classes))[index] if len(classes) > 2 else 2.0 * index[:, None] - 1
+    return Encoded(torch.from_numpy(values), classes.tolist())
+
+
+def _look_like_classes(labels: np.ndarray) -> bool:
+    """Whole numbers that are few, or that count 0, 1, 2, … with each one recurring."""
+    if labels.shape[1] > 1:
+        return _is_one_hot(labels)
+    distinct = np.unique(labels).astype(float)
+    counting = np.array_equal(distinct, np.arange(len(distinct))) and 5 * len(distinct) <= len(
+        labels
+    )
+    return counting or (len(distinct) <= _FEW_CLASSES and not (distinct % 1).any())
+
+
+def _is_one_hot(labels: np.ndarray) -> bool:
+    return bool(np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all())
+
+
+def accuracy(outputs: Tensor, labels: Tensor) -> float:
+    """The share of outputs, of shape (..., n, k), that pick the class of the encoded labels."""
+    if labels.shape[1] == 1:
+        return float(((outputs > 0) == (labels > 0)).double().mean())
+    return float((outputs.argmax(-1) == labels.argmax(-1)).double().mean())
+
+
+@dataclass(frozen=True)
+class Teacher:
+    """y = xᵀβ + ε with β ~ N(0, signal² I), or y = signal·link(xᵀu) + ε with ‖u‖² = dim."""
+
+    signal: float
+    noise: float
+    link: str | None = None
+
+    def __post_init__(self) -> None:
+        non_negative("data.signal", self.signal)
+        non_negative("data.noise", self.noise)
+        if self.link is not None:
+            one_of("data.link", self.link, BUILTIN)
+
+    def draw(self, x: Tensor, x_test: Tensor, seed: int) -> tuple[Tensor, Tensor]:
+        """Noisy labels of x and noiseless ones of x_test, each in one column."""
+        direction = gaussian((x.shape[1], 1), seed, "direction")
+        if self.link is None:
+            clean, target = x @ direction, x_test @ direction
+        else:
+            link, direction = as_activation(self.link), direction * _sphere_scale(direction)
+            clean, target = link(x @ direction), link(x_test @ direction)
+        noise = self.noise * gaussian((len(x), 1), seed, "noise")
+        return self.signal * clean + noise, self.signal * target
+
+
+def _sphere_scale(direction: Tensor) -> float:
+    return math.sqrt(len(direction)) / float(direction.norm())

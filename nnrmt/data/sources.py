@@ -1,0 +1,187 @@
+"""Where rows come from. A source hands over its first rows in a seeded order."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import IterableDataset
+
+from nnrmt.errors import InputError
+from nnrmt.numerics.checks import non_negative, whole
+from nnrmt.numerics.entries import Entries, Neurons
+from nnrmt.numerics.seeds import derive, gaussian
+from nnrmt.numerics.tensors import as_real
+
+
+@dataclass(frozen=True)
+class Synthetic:
+    """Rows of independent entries over √dim, which subclasses reshape."""
+
+    entries: Entries = Entries()
+
+    @property
+    def is_isotropic(self) -> bool:
+        """Whether E xxᵀ = I/dim."""
+        return self.entries.variance == 1
+
+    def draw(self, count: int, dim: int, seed: int, part: str) -> tuple[Tensor, np.ndarray | None]:
+        """Rows and, if they have any, labels. A smaller count gives a prefix of a larger one."""
+        rows = Neurons(dim, derive(seed, "data", part), self.entries).draw(0, max(count, 1))[0]
+        return rows[:count].double() / math.sqrt(dim), None
+
+
+@dataclass(frozen=True)
+class Sphere(Synthetic):
+    """Uniform on the unit sphere."""
+
+    def draw(self, count: int, dim: int, seed: int, part: str) -> tuple[Tensor, None]:
+        rows = super().draw(count, dim, seed, part)[0]
+        return rows / rows.norm(dim=1, keepdim=True), None
+
+
+@dataclass(frozen=True)
+class Anisotropic(Synthetic):
+    """Gaussian, where the variance of column k falls as k^−decay and the variances sum to 1."""
+
+    decay: float = 1.0
+
+    def __post_init__(self) -> None:
+        non_negative("data.decay", self.decay)
+
+    @property
+    def is_isotropic(self) -> bool:
+        return self.decay == 0
+
+    def draw(self, count: int, dim: int, seed: int, part: str) -> tuple[Tensor, None]:
+        variances = torch.arange(1, dim + 1, dtype=torch.float64) ** -self.decay
+        return super().draw(count, dim, seed, part)[0] * (variances / variances.mean()).sqrt(), None
+
+
+@dataclass(frozen=True)
+class Mixture(Synthetic):
+    """Gaussian clusters in turn, with centres `separation` standard deviations from the origin."""
+
+    components: int = 2
+    separation: float = 2.0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "components", whole("data.components", self.components, least=2))
+        non_negative("data.separation", self.separation)
+
+    @property
+    def is_isotropic(self) -> bool:
+        return False
+
+    def draw(self, count: int, dim: int, seed: int, part: str) -> tuple[Tensor, np.ndarray]:
+        centres = gaussian((self.components, dim), seed, "data", "centres")
+        centres *= self.separation / math.sqrt(dim) / centres.norm(dim=1, keepdim=True)
+        labels = np.arange(count) % self.components
+        return super().draw(count, dim, seed, part)[0] + centres[labels], labels
+
+
+class Pool(NamedTuple):
+    """Recorded samples with their positions in the source, and perhaps their labels."""
+
+    positions: np.ndarray
+    x: np.ndarray
+    y: np.ndarray | None
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """Samples that exist already: a torch `Dataset`, or any sequence of x or of (x, label).
+
+    labels: all the labels, where they are at hand without loading every sample.
+    classes: if given, only the samples with one of these labels count.
+    """
+
+    samples: Any
+    labels: np.ndarray | None = None
+    classes: Sequence[object] | None = None
+    notes: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, dataset: Any, classes: Sequence[object] | None = None) -> "Recorded":
+        """A `Dataset`, an array of samples, or a pair of arrays (x, y)."""
+        if isinstance(dataset, tuple) and len(dataset) == 2 and len(dataset[0]) == len(dataset[1]):
+            return cls(dataset[0], _as_array(dataset[1]), classes)
+        if not isinstance(dataset, IterableDataset) and not hasattr(dataset, "__len__"):
+            raise InputError(
+                f"data._target_ gave a {type(dataset).__name__} with no length: return a torch "
+                "Dataset, an array, or a pair of arrays (x, y)."
+            )
+        return cls(dataset, None, classes)
+
+    def pool(self, count: int, seed: int) -> Pool:
+        """The first `count` samples of a seeded shuffle, or all if there are fewer."""
+        with torch.random.fork_rng(devices=[]):  # a Dataset may augment at random
+            torch.default_generator.manual_seed(derive(seed, "data", "transforms"))
+            taken = list(itertools.islice(self._items(seed), count))
+        if not taken:
+            chosen = f" with a label in data.classes={list(self.classes)}" if self.classes else ""
+            raise InputError(f"the data has no samples{chosen}: check its source.")
+        positions, samples, labels = zip(*taken, strict=True)
+        if len(shapes := {sample.shape for sample in samples}) > 1:
+            raise InputError(
+                f"the samples have the shapes {sorted(shapes)[:3]}: resize them to one."
+            )
+        y = None if labels[0] is None else np.stack(labels)
+        return Pool(np.array(positions), np.stack(samples), y)
+
+    def _items(self, seed: int) -> Iterator[tuple[int, np.ndarray, np.ndarray | None]]:
+        if isinstance(self.samples, IterableDataset):  # it can be read only in its own order
+            items: Iterator[tuple[int, Any]] = enumerate(self.samples)
+        else:
+            shuffle = np.random.default_rng(derive(seed, "data", "subset"))
+            items = ((i, self.samples[i]) for i in shuffle.permutation(len(self.samples)).tolist())
+        for position, item in items:
+            sample, label = _split(item) if self.labels is None else (item, self.labels[position])
+            label = None if label is None else _as_array(label)
+            if self.classes is None or self._is_chosen(label):
+                yield position, _as_sample(sample, position), label
+
+    def _is_chosen(self, label: np.ndarray | None) -> bool:
+        if label is None or label.size != 1:
+            raise InputError("data.classes needs one column of labels: name it, or drop the key.")
+        return label.item() in (self.classes or ())
+
+
+def _split(item: Any) -> tuple[Any, Any]:
+    if isinstance(item, tuple | list) and len(item) in (1, 2) and not np.isscalar(item[0]):
+        return item[0], item[1] if len(item) == 2 else None
+    return item, None
+
+
+def _as_array(value: Any) -> np.ndarray:
+    return value.numpy(force=True) if isinstance(value, Tensor) else np.asarray(value)
+
+
+def _as_sample(sample: Any, position: int) -> np.ndarray:
+    try:
+        values = _as_array(sample).astype(float, casting="same_kind")
+    except (TypeError, ValueError):
+        raise InputError(
+            f"sample {position} of the data is a {type(sample).__name__} that is not one array of "
+            "real numbers: make the Dataset return x or (x, label)."
+        ) from None
+    if hasattr(sample, "getbands") and values.ndim == 3:  # a PIL image has its channels last
+        values = values.transpose(2, 0, 1)
+    return as_real(np.atleast_1d(values), f"sample {position} of the data, at ").numpy()
+
+
+def digits() -> tuple[np.ndarray, np.ndarray]:
+    """The 1,797 images of 8 × 8 pixels that scikit-learn ships, and their digits."""
+    try:
+        from sklearn.datasets import load_digits
+    except ImportError:
+        raise InputError("data=digits needs scikit-learn: pip install scikit-learn.") from None
+    bundle = load_digits()
+    return bundle.images[:, None], bundle.target
+
+
+Source = Synthetic | Recorded
