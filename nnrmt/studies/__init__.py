@@ -1,0 +1,22 @@
+"""One file a study. Each takes a `Setup` and its options, returns a `Report`, writes nothing."""
+
+from collections.abc import Callable
+
+from nnrmt.studies.concentration import concentration
+from nnrmt.studies.kernels import kernels
+from nnrmt.studies.outliers import outliers
+from nnrmt.studies.quadratic_form import quadratic_form
+from nnrmt.studies.report import Report
+from nnrmt.studies.ridge import ridge
+from nnrmt.studies.spectrum import spectrum
+from nnrmt.studies.training import training
+
+STUDIES: dict[str, Callable[..., Report]] = {
+    "spectrum": spectrum,
+    "concentration": concentration,
+    "ridge": ridge,
+    "outliers": outliers,
+    "quadratic_form": quadratic_form,
+    "kernels": kernels,
+    "training": training,
+}

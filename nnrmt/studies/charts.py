@@ -1,0 +1,123 @@
+"""Figures as plain descriptions, which `reporting` draws."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+
+from nnrmt.theory.laws import Law
+
+Role = Literal["measured", "predicted", "limit"]
+ROLES: tuple[Role, ...] = ("measured", "predicted", "limit")
+_SELF_EVIDENT = ("activation", "activation.name", "matrix")
+
+
+@dataclass(frozen=True)
+class Curve:
+    """The role sets the line's style, and the series, if it has one, its colour."""
+
+    x: np.ndarray
+    y: np.ndarray
+    role: Role
+    series: str = ""
+    error: np.ndarray | None = None
+
+
+@dataclass(frozen=True)
+class Histogram:
+    edges: np.ndarray
+    density: np.ndarray
+
+
+@dataclass(frozen=True)
+class Marks:
+    """Places along the x axis."""
+
+    x: Sequence[float]
+    role: Role
+    label: str
+
+
+@dataclass(frozen=True)
+class Panel:
+    title: str
+    x_label: str
+    y_label: str
+    items: list[Curve | Histogram | Marks]
+    log_x: bool = False
+    log_y: bool = False
+    names: dict[Role, str] = field(default_factory=dict)  # for the legend, in place of the roles
+    remark: str = ""
+    y_range: Sequence[float] | None = None
+
+
+@dataclass(frozen=True)
+class Figure:
+    panels: list[Panel]
+    columns: int = 3
+
+
+def spectrum_panel(
+    title: str, x_label: str, spectra: np.ndarray, laws: dict[Role, Law], resolution: float = 0.0
+) -> Panel:
+    """The histogram of all the trials' eigenvalues, under the densities of the laws.
+
+    The first law's atoms, and eigenvalues so far out that they would hide the bulk, are left to
+    the remark.
+    """
+    values, remarks = spectra.ravel(), []
+    for location, mass in next(iter(laws.values())).atoms:
+        values = values[np.abs(values - location) > resolution]
+        remarks.append(f"atom of mass {mass:.2g} at {location:.3g}")
+    values = values if len(values) else spectra.ravel()
+    low, high = np.quantile(values, [0.02, 0.98])
+    shown = values[np.abs(values - (low + high) / 2) <= 2 * (high - low)]
+    if len(shown) < len(values):
+        remarks.append(f"{1 - len(shown) / len(values):.1%} lie further out")
+    counts, edges = np.histogram(shown, bins=int(np.clip(1.5 * len(shown) ** 0.5, 5, 80)))
+    margin = 0.05 * np.ptp(edges)
+    grid = np.linspace(edges[0] - margin, edges[-1] + margin, 600)
+    items: list[Curve | Histogram | Marks] = [
+        Histogram(edges, counts / np.diff(edges) / spectra.size),
+        *(Curve(grid, law.pdf(grid), role) for role, law in laws.items()),
+    ]
+    return Panel(title, x_label, "density", items, remark="; ".join(remarks))
+
+
+def trend_panel(
+    table: pd.DataFrame,
+    quantity: str,
+    x: str = "width",
+    series: Sequence[str] = ("kernel",),
+    *,
+    title: str = "",
+    log_x: bool = True,
+    log_y: bool = True,
+) -> Panel:
+    """A quantity against one column: the mean and its standard error, with the theory on top."""
+    rows = table[table.quantity == quantity].dropna(subset=x)
+    series = [key for key in series if rows[key].nunique(dropna=False) > 1]
+    items: list[Curve | Histogram | Marks] = []
+    for values, group in rows.groupby(series, sort=False, dropna=False) if series else [((), rows)]:
+        at_x = group.groupby(x, sort=pd.api.types.is_numeric_dtype(rows[x]))
+        mean, error = at_x[list(ROLES)].mean(), at_x.measured.sem().to_numpy()
+        name = describe(dict(zip(series, values, strict=True)))
+        for role in (role for role in ROLES if mean[role].notna().any()):
+            bars = error if role == "measured" else None
+            items.append(Curve(mean.index.to_numpy(), mean[role].to_numpy(), role, name, bars))
+    return Panel(title, x, quantity.replace("_", " "), items, log_x, log_y)
+
+
+def describe(values: dict[str, object]) -> str:
+    """Column values for a title or a legend, as in "NTK, n = 500"."""
+
+    def one(key: str, value: object) -> str:
+        if key == "kernel":
+            return str(value).upper().replace("PSI", "Ψ").replace("_", ", layer ")
+        if isinstance(value, float):
+            value = int(value) if value.is_integer() else f"{value:g}"
+        return str(value) if key in _SELF_EVIDENT else f"{key} = {value}"
+
+    return ", ".join(one(key, value) for key, value in values.items() if not pd.isna(value))

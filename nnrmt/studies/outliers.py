@@ -1,0 +1,140 @@
+"""The spectrum of M = YYᵀ/n at linear width, and the eigenvalues that leave its bulk: [BP]."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from nnrmt.activations import Activation
+from nnrmt.data.sources import Synthetic
+from nnrmt.empirical.precision import plan_precision
+from nnrmt.empirical.stream import Stream
+from nnrmt.numerics.entries import Entries, Neurons
+from nnrmt.numerics.progress import progress_bar
+from nnrmt.numerics.seeds import derive
+from nnrmt.numerics.spectra import eigenvalues, rounding_floor
+from nnrmt.numerics.tensors import require_memory
+from nnrmt.studies.charts import Figure, Marks, spectrum_panel
+from nnrmt.studies.models import TwoLayer
+from nnrmt.studies.report import Report
+from nnrmt.studies.setup import NotApplicable, Setup
+from nnrmt.theory.laws import ks_distance
+from nnrmt.theory.linear_width import PenningtonWorah, Thetas, linear_equivalent, thetas
+
+_TOP = 3
+
+
+def outliers(setup: Setup) -> Report:
+    """Each trial has new weights and new data. No n × n matrix is formed, and X is never whole."""
+    data, n, dim = _checked(setup)
+    width, kurtoses = setup.width, (setup.weights.kurtosis, data.kurtosis)
+    report = Report("outliers", ("ks_distance", *(f"eigenvalue_{k + 1}" for k in range(_TOP))))
+    sigma = _centred(setup.activation, math.sqrt(setup.weights.variance * data.variance), report)
+    constants = thetas(sigma)
+    law = PenningtonWorah(constants.theta1, constants.theta2, dim / n, dim / width)
+    spikes = [constants.spike(kurtosis, dim / width) for kurtosis in kurtoses]
+    limits, edge = law.top_eigenvalues(spikes, _TOP), law.support()[1]
+
+    with report.measuring():
+        spectra, error = _measure(setup, sigma, replace(data, variance=1.0), n, dim, report)
+    seeds = [derive(setup.seed, "equivalent", trial) for trial in range(setup.trials)]
+    draws = (
+        linear_equivalent(constants, n, dim, width, kurtoses, s, device=setup.device) for s in seeds
+    )
+    equivalents = np.stack([eigenvalues(draw)[::-1][:_TOP] for draw in draws])
+
+    resolution = max(error, rounding_floor(spectra.max(), width))
+    for trial, values in enumerate(spectra):
+        where = {"width": width, "trial": trial}
+        report.add("ck", "ks_distance", ks_distance(values, law, resolution), **where)
+        for k, predicted in enumerate(equivalents.mean(0)):
+            report.add("ck", f"eigenvalue_{k + 1}", values[-1 - k], predicted, limits[k], **where)
+
+    shown = max(sum(limit > edge for limit in limits), 1)
+    panel = spectrum_panel("", "eigenvalue of M", spectra, {"limit": law}, resolution)
+    marks = [
+        Marks(spectra.mean(0)[-shown:].tolist(), "measured", "largest, measured"),
+        Marks(equivalents.mean(0)[:shown].tolist(), "predicted", "linear equivalent"),
+        Marks([limit for limit in limits if limit > edge], "limit", "predicted outlier"),
+    ]
+    panel = replace(panel, items=[*panel.items, *marks], names={"limit": "Pennington–Worah law"})
+    report.figures["outliers"] = Figure([panel])
+    report.spectra["ck", width] = spectra
+    report.arrays = {
+        "thetas": np.array(constants),
+        "spikes": np.array(spikes),
+        "threshold": np.array(law.threshold),
+        "edges": np.array(law.support()),
+        "linear_equivalent": equivalents,
+    }
+    report.note(*_standing(constants, spikes, law), *setup.single_width_notes("outliers"))
+    return report
+
+
+def _checked(setup: Setup) -> tuple[Entries, int, int]:
+    source = setup.data.source
+    if not isinstance(setup.model, TwoLayer) or "ck" not in setup.kernels:
+        raise NotApplicable(
+            "study=outliers is about the CK of one random layer: use model=two_layer and "
+            "kernels=[ck], or study=kernels."
+        )
+    if type(source) is not Synthetic or setup.data.preprocess or not (setup.n and setup.dim):
+        raise NotApplicable(
+            "study=outliers needs data with independent entries, n, dim and no preprocessing: "
+            "use data=gaussian, rademacher, uniform or gaussian_rademacher, or study=kernels."
+        )
+    sizes = f"width={setup.width} with dim={setup.dim}"
+    require_memory(8 * setup.width * (6 * setup.width + 3 * setup.dim), sizes, setup.device)
+    return source.entries, setup.n, setup.dim
+
+
+def _centred(activation: Activation, scale: float, report: Report) -> Activation:
+    """z ↦ σ(scale·z) less its mean, which takes the variances over from the weights and data."""
+    scaled = activation
+    if scale != 1:
+        scaled = Activation(lambda z: activation(scale * z), normalize=False)
+    mean = float(scaled.hermite(0)[0])
+    if abs(mean) < 1e-9:
+        return scaled
+    report.note(
+        f"The theory needs a centred activation, so its mean on these inputs, {mean:.4g}, is "
+        "subtracted from Y. Otherwise the top eigenvalue would be about width·mean²."
+    )
+    return Activation(lambda z: activation(scale * z) - mean, normalize=False)
+
+
+def _measure(
+    setup: Setup, sigma: Activation, data: Entries, n: int, dim: int, report: Report
+) -> tuple[np.ndarray, float]:
+    """M is the CK with the roles swapped: W's rows are the inputs, and the samples the neurons."""
+    spectra, weights = [], replace(setup.weights, variance=1.0)
+    with progress_bar(setup.trials * n, "outliers", "samples", setup.progress) as bar:
+        for trial in range(setup.trials):
+            w = Neurons(dim, setup.weight_seed(trial), weights, setup.device).draw(0, setup.width)[
+                0
+            ]
+            stream = Stream(sigma, w.double() / math.sqrt(dim), entries=data, backend=setup.backend)
+            if trial == 0:
+                plan = plan_precision(stream, [n], setup.precision, ["ck"])
+            (drawn,) = stream.run(plan.precisions, derive(setup.seed, "data", trial), bar.update)
+            spectra.append(eigenvalues(drawn.ck))
+    report.precision = str(plan)
+    return np.stack(spectra), plan.errors["ck", n]
+
+
+def _standing(constants: Thetas, spikes: list[float], law: PenningtonWorah) -> list[str]:
+    theta1, theta2, theta3 = constants
+    if not theta3:
+        proof = "that no eigenvalue leaves the bulk when θ3 = 0."
+    elif not theta2:
+        proof = "the limit of eigenvalue_1 when θ2 = 0, and only propose those of the others."
+    else:
+        proof = "no outlier's position when θ2 ≠ 0: each `limit` here is only proposed."
+    return [
+        f"θ1 = {theta1:.4g}, θ2 = {theta2:.4g} and θ3 = {theta3:.4g}. The spikes of the weights "
+        f"and the data are {spikes[0]:.4g} and {spikes[1]:.4g}; one above {law.threshold:.4g} "
+        f"leaves the bulk, which ends at {law.support()[1]:.4g}.",
+        "`predicted` is the mean over draws of the linear equivalent. For analytic activations, "
+        "Benigni and Péché prove the bulk's law and that the top eigenvalues agree. "
+        f"They prove {proof}",
+    ]

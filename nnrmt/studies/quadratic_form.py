@@ -1,0 +1,98 @@
+"""The nonlinear Hanson–Wright inequality for one neuron's row y = σ(Xw): [WZ] Corollary 3.5."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nnrmt.numerics.checks import one_of, positive, several
+from nnrmt.numerics.entries import Neurons
+from nnrmt.numerics.progress import progress_bar
+from nnrmt.numerics.seeds import gaussian
+from nnrmt.studies.charts import Figure, trend_panel
+from nnrmt.studies.models import TwoLayer
+from nnrmt.studies.report import Report
+from nnrmt.studies.setup import NotApplicable, Setup
+from nnrmt.theory.hanson_wright import TailBound
+
+MATRICES = ("identity", "projection", "resolvent")
+_BLOCK = 2048
+
+
+def quadratic_form(
+    setup: Setup, *, matrices: Sequence[str] = MATRICES, shift: float = 1.0
+) -> Report:
+    """yᵀAy over `width` neurons, on the first n/8, n/4, n/2 and n rows (the column `size`).
+
+    A is the identity, the projection on a random half of the space, or (Φ + shift·I)⁻¹.
+    """
+    names = several("study.matrices", matrices, partial(one_of, names=MATRICES))
+    shift = positive("study.shift", shift)
+    if not isinstance(setup.model, TwoLayer) or "ck" not in setup.kernels or setup.width < 2:
+        raise NotApplicable(
+            "study=quadratic_form samples the neurons of one random layer: use model=two_layer, "
+            "kernels=[ck] and a width of at least 2."
+        )
+    theory, phi = setup.theory, setup.theory.square.phi
+    sizes = sorted({max(len(phi) // part, 1) for part in (8, 4, 2, 1)})
+    forms = {
+        (name, size): _matrix(name, phi[:size, :size], shift, setup.seed)
+        for name, size in itertools.product(names, sizes)
+    }
+    report = Report("quadratic_form", ("mean", "spread", "constant"))
+    with report.measuring():
+        samples = _sample(setup, list(forms.values()))
+
+    for ((name, size), matrix), trials in zip(forms.items(), samples, strict=True):
+        trace = float((matrix * phi[:size, :size]).sum())
+        bound = TailBound.of(setup.activation, theory.x[:size], matrix)
+        scale = bound.scale if math.isfinite(bound.scale) else math.nan
+        for trial, values in enumerate(trials):
+            add = partial(report.add, "ck", width=setup.width, trial=trial, matrix=name, size=size)
+            add("mean", values.mean(), trace)
+            add("spread", values.std(ddof=1), limit=scale)
+            add("constant", bound.smallest_constant(values - trace))
+        report.arrays[f"{name}/{size}"] = trials
+
+    table = report.table()
+    panels = [trend_panel(table, quantity, "size", ["matrix"]) for quantity in report.headline]
+    mean, spread, constant = (replace(panel, x_label="n") for panel in panels)
+    report.figures["quadratic_form"] = Figure([
+        replace(mean, y_label="mean of yᵀAy", names={"predicted": "Tr AΦ"}),
+        replace(spread, y_label="standard deviation", names={"limit": "scale of the bound"}),
+        replace(constant, y_label="smallest constant C", log_y=False),
+    ])  # fmt: skip
+    if math.isinf(setup.activation.lipschitz):
+        report.note(f"{setup.activation.name} is not Lipschitz, so the bound does not apply to it.")
+    report.note(*setup.model.weight_notes(setup), *setup.single_width_notes("quadratic_form"))
+    return report
+
+
+def _matrix(name: str, phi: Tensor, shift: float, seed: int) -> Tensor:
+    size = len(phi)
+    if name == "projection":
+        basis = torch.linalg.qr(gaussian((size, (size + 1) // 2), seed, "projection", size)).Q
+        return basis @ basis.T
+    identity = torch.eye(size, dtype=torch.float64)
+    return identity if name == "identity" else torch.linalg.inv(phi + shift * identity)
+
+
+def _sample(setup: Setup, matrices: list[Tensor]) -> np.ndarray:
+    """yᵀAy in float64, of shape (matrices, trials, width)."""
+    x, matrices = setup.task.x.to(setup.device), [matrix.to(setup.device) for matrix in matrices]
+    samples = x.new_empty(len(matrices), setup.trials, setup.width)
+    with progress_bar(setup.trials * setup.width, "forms", "neurons", setup.progress) as bar:
+        for trial, start in itertools.product(range(setup.trials), range(0, setup.width, _BLOCK)):
+            neurons = Neurons(x.shape[1], setup.weight_seed(trial), setup.weights, setup.device)
+            stop = min(start + _BLOCK, setup.width)
+            y = setup.activation(neurons.draw(start, stop)[0].double() @ x.T)
+            for index, matrix in enumerate(matrices):
+                part = y[:, : len(matrix)]
+                samples[index, trial, start:stop] = ((part @ matrix) * part).sum(1)
+            bar.update(stop - start)
+    return samples.cpu().numpy()

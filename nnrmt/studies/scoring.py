@@ -1,0 +1,64 @@
+"""The errors and the accuracy of a regression, as measured or as forecast, trial by trial."""
+
+from collections.abc import Sequence
+
+import torch
+
+from nnrmt.data.labels import accuracy
+from nnrmt.empirical.stream import Kernels
+from nnrmt.numerics.seeds import gaussian
+from nnrmt.ridge import ridge_path
+from nnrmt.studies.setup import Setup
+from nnrmt.theory.ridge import Forecast
+
+Scores = dict[str, float]  # by quantity
+_OUTPUTS_DRAWN = 10**6  # for a forecast of the accuracy
+
+
+class Scorer:
+    """Holds the labels of all the trials side by side, so that one solve serves them all."""
+
+    def __init__(self, setup: Setup) -> None:
+        task = setup.task
+        self._distinct = setup.trials if task.teacher else 1
+        train, test = zip(*(task.labels(setup.seed, t) for t in range(self._distinct)), strict=True)
+        self.y, self._targets = torch.cat(train, dim=1), test
+        self._setup, self._columns = setup, train[0].shape[1]
+
+    def regress(
+        self, kernels: Kernels, name: str, trials: Sequence[int], resolution: float = 0.0
+    ) -> dict[float, list[Scores]]:
+        """The scores of the named kernel, by ridge, in each of these trials."""
+        y = torch.cat([self.y[:, self._of(trial)] for trial in trials], dim=1)
+        scores = {}
+        for fit in ridge_path(getattr(kernels, name), y, self._setup.ridges, resolution=resolution):
+            outputs = getattr(kernels.cross, name).T @ fit.coefficients
+            pieces = (part.cpu().split(self._columns, dim=1) for part in (fit.residuals, outputs))
+            scores[fit.ridge] = [self._score(*case) for case in zip(trials, *pieces, strict=True)]
+        return scores
+
+    def expect(self, forecast: Forecast) -> list[Scores]:
+        """The scores that a forecast for `y` gives, in every trial."""
+        found = []
+        for trial, target in enumerate(self._targets):
+            own = forecast.columns(self._of(trial))
+            found.append(dict(zip(("train_error", "test_error"), own.errors(target), strict=True)))
+            if self._setup.task.is_classification:
+                draws = min(_OUTPUTS_DRAWN // target.numel() + 1, 1000)
+                outputs = own.outputs(gaussian((draws, *target.shape), 0, "accuracy"))
+                found[-1]["test_accuracy"] = accuracy(outputs, target)
+        return found * (self._setup.trials // self._distinct)
+
+    def _score(self, trial: int, residuals: torch.Tensor, outputs: torch.Tensor) -> Scores:
+        target = self._targets[trial % self._distinct]
+        scores = {
+            "train_error": float(residuals.square().mean()),
+            "test_error": float((outputs - target).square().mean()),
+        }
+        if self._setup.task.is_classification:
+            scores["test_accuracy"] = accuracy(outputs, target)
+        return scores
+
+    def _of(self, trial: int) -> slice:
+        start = trial % self._distinct * self._columns
+        return slice(start, start + self._columns)
