@@ -1,0 +1,1 @@
+"""Views of a study's report: files, figures, TensorBoard and the terminal."""

@@ -1,0 +1,2 @@
+name: abs
+normalize: true

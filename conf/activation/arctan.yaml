@@ -1,0 +1,2 @@
+name: arctan
+normalize: true

@@ -1,0 +1,3 @@
+name: cos
+normalize: true
+frequency: 1.0

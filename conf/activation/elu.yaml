@@ -1,0 +1,3 @@
+name: elu
+normalize: true
+alpha: 1.0

@@ -1,0 +1,2 @@
+name: erf
+normalize: true

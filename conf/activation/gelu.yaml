@@ -1,0 +1,2 @@
+name: gelu
+normalize: true

@@ -1,0 +1,3 @@
+name: leaky_relu
+normalize: true
+negative_slope: 0.01

@@ -1,0 +1,2 @@
+name: quadratic
+normalize: true

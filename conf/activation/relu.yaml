@@ -1,0 +1,2 @@
+name: relu
+normalize: true

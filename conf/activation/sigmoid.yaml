@@ -1,0 +1,2 @@
+name: sigmoid
+normalize: true

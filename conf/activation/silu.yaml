@@ -1,0 +1,2 @@
+name: silu
+normalize: true

@@ -1,0 +1,2 @@
+name: softplus
+normalize: true

@@ -1,0 +1,2 @@
+name: tanh
+normalize: true

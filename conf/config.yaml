@@ -1,0 +1,44 @@
+# docs/configuration.md explains every key. Each entry below may change the sizes of those above it.
+defaults:
+  - _self_
+  - study: default
+  - activation: relu
+  - weights: gaussian
+  - model: two_layer
+  - data: gaussian
+  - experiment: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+n: 500
+n_test: 1000
+dim: 500
+width: 32000
+widths: null
+ridges: [0.001, 0.1]
+kernels: [ck, ntk]
+trials: 3
+seed: 0
+scale: 1
+
+device: auto
+precision: auto
+backend: auto
+figures: auto
+progress: true
+
+panels: null
+figure: null
+
+hydra:
+  job:
+    name: nnrmt
+    chdir: false
+  run:
+    dir: outputs/${nnrmt_stamp:}
+  sweep:
+    dir: outputs/${nnrmt_stamp:}
+    subdir: ${nnrmt_job:}
+  callbacks:
+    launch:
+      _target_: nnrmt.sweeps.launch.RecordLaunch

@@ -1,0 +1,8 @@
+name: gaussian_mixture
+components: 2
+separation: 2.0
+preprocess: []
+target: auto
+signal: 2.0
+noise: 1.0
+link: tanh

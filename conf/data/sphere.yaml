@@ -1,0 +1,6 @@
+name: sphere
+preprocess: []
+target: auto
+signal: 2.0
+noise: 1.0
+link: tanh

@@ -1,0 +1,7 @@
+# @package _global_
+model:
+  name: mlp
+  depth: 3
+  checkpoint: null
+
+width: 2000

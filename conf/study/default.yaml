@@ -1,0 +1,1 @@
+name: [spectrum, concentration, ridge]

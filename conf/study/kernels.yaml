@@ -1,0 +1,5 @@
+# @package _global_
+study:
+  name: kernels
+
+width: 2000

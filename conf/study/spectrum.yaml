@@ -1,0 +1,2 @@
+name: spectrum
+centring: exact # or hermite, hermite_no_mu, linear, or a list of them

@@ -1,0 +1,2 @@
+name: gaussian
+variance: 1.0

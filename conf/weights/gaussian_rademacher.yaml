@@ -1,0 +1,3 @@
+name: gaussian_rademacher
+variance: 1.0
+gaussian_share: 0.5

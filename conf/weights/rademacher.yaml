@@ -1,0 +1,2 @@
+name: rademacher
+variance: 1.0

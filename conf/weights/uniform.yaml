@@ -1,0 +1,2 @@
+name: uniform
+variance: 1.0

@@ -1,0 +1,3 @@
+from nnrmt.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,98 @@
+"""What makes two jobs the same: their config, and the content of the files that it names."""
+
+import ast
+import functools
+import hashlib
+import json
+import os
+import site
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from nnrmt.config import Config
+
+_WITHOUT_EFFECT = ("progress", "figures")  # on the numbers
+_PLAIN_WORDS = ("name", "target", "task", "link", "preprocess")  # never paths
+
+
+def fingerprint(config: Config, cwd: Path) -> str:
+    relevant = {key: value for key, value in config.items() if key not in _WITHOUT_EFFECT}
+    text = json.dumps([_canonical(relevant), digests(config, cwd)], sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:10]
+
+
+def digests(config: Config, cwd: Path) -> dict[str, str]:
+    """The SHA-256 of each data file, checkpoint and plug-in source, by its path from `cwd`."""
+    paths: set[Path] = set()
+    for key, text in _strings([config.get(group) for group in ("activation", "model", "data")]):
+        if key == "_target_":
+            _add_sources(text, _import_roots(cwd), paths)
+        elif key not in _PLAIN_WORDS:
+            paths.add(cwd / (Path(text).expanduser() if text.startswith("~/") else text))
+    files = (path for path in sorted(paths) if os.access(path, os.R_OK) and path.is_file())
+    return {os.path.relpath(path, cwd): _digest(path, path.stat().st_ctime_ns) for path in files}
+
+
+def _canonical(value: Any) -> Any:
+    """1e3 is 1000."""
+    if isinstance(value, dict):
+        return {str(key): _canonical(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_canonical, value))
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _strings(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    if isinstance(value, dict | list):
+        items = value.items() if isinstance(value, dict) else ((key, item) for item in value)
+        for inner, item in items:
+            yield from _strings(item, inner)
+    elif isinstance(value, str):
+        yield key, value
+
+
+def _import_roots(cwd: Path) -> list[Path]:
+    """Where the user's own code is: everywhere but in Python itself and its installed packages."""
+    installed = (sys.prefix, sys.base_prefix, site.getusersitepackages())
+    folders = [Path(entry) for entry in sys.path if entry]
+    return [cwd, *(f for f in folders if not any(map(f.is_relative_to, installed)))]
+
+
+def _add_sources(name: str, roots: list[Path], found: set[Path]) -> None:
+    """The files behind a dotted name, and those of the user's that they import in turn."""
+    parts = name.split(".")
+    if parts[0] == "nnrmt" or not all(part.isidentifier() for part in parts):
+        return
+    for count in range(1, len(parts) + 1):
+        stems = (root.joinpath(*parts[:count]) for root in roots)
+        files = (file for stem in stems for file in (stem / "__init__.py", stem.with_suffix(".py")))
+        path = next(filter(Path.is_file, files), None)
+        if path is not None and path not in found:
+            found.add(path)
+            package = parts[: count if path.name == "__init__.py" else count - 1]
+            for imported in _imports(path, package):
+                _add_sources(imported, roots, found)
+
+
+def _imports(path: Path, package: list[str]) -> Iterator[str]:
+    try:
+        tree = ast.parse(path.read_bytes())
+    except (SyntaxError, ValueError, OSError):
+        return  # the job itself will report it
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = package[: len(package) + 1 - node.level] if node.level else []
+            base = [*base, node.module] if node.module else base
+            yield ".".join(base)
+            yield from (".".join([*base, alias.name]) for alias in node.names)
+
+
+@functools.lru_cache(maxsize=256)
+def _digest(path: Path, changed: int) -> str:
+    """Cached by the time of the last change, so that a sweep reads a large file once."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,88 @@
+"""TensorBoard events, built in memory so that they can be written as one whole file."""
+
+import io
+import re
+import struct
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import pandas as pd
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
+from torch.utils.tensorboard import summary as summaries
+
+from nnrmt.reporting.table import COLUMNS, cell_of
+from nnrmt.studies.charts import ROLES
+
+EVENTS = "events.out.tfevents.0.nnrmt"
+
+
+class Events:
+    """Tags read study/kernel/quantity[/key=value…]/role, and hold the mean over the trials."""
+
+    def __init__(self) -> None:
+        self._buffer = io.BytesIO()
+        self._writer = RecordWriter(self._buffer)
+        self._write(Event(file_version="brain.Event:2"))
+
+    def content(self) -> bytes:
+        return self._buffer.getvalue()
+
+    def add_table(self, table: pd.DataFrame) -> None:
+        """Each quantity's three roles, and a custom chart that shows them together."""
+        layout: dict[str, dict[str, list[object]]] = defaultdict(dict)
+        for (study, kernel, *rest), means in _series(table):
+            roles = [role for role in ROLES if np.isfinite(means[role]).any()]
+            tags = {role: "/".join([study, kernel, *rest, role]) for role in roles}
+            for role, tag in tags.items():
+                for step, value in means[role][np.isfinite(means[role])].items():
+                    value = Summary.Value(tag=tag, simple_value=value)
+                    self._add(Summary(value=[value]), int(step))
+            patterns = [f"^{re.escape(tag)}$" for tag in tags.values()]
+            layout[f"{study}/{kernel}"][", ".join(rest)] = ["Multiline", patterns]
+        self._add(summaries.custom_scalars(layout))
+
+    def add_histogram(self, tag: str, values: np.ndarray, step: int) -> None:
+        self._add(summaries.histogram(tag, values.ravel(), bins=60), step)
+
+    def add_png(self, tag: str, png: bytes) -> None:
+        width, height = struct.unpack(">II", png[16:24])
+        image = Summary.Image(height=height, width=width, colorspace=4, encoded_image_string=png)
+        self._add(Summary(value=[Summary.Value(tag=tag, image=image)]))
+
+    def add_card(self, tag: str, sections: Mapping[str, str]) -> None:
+        """Each section is an indented block, in which neither Markdown nor HTML is read."""
+        blocks = (
+            f"### {title}\n\n" + "\n".join(f"    {line}" for line in text.splitlines())
+            for title, text in sections.items()
+        )
+        self._add(summaries.text(tag, "\n\n".join(blocks)))
+
+    def add_hparams(self, values: Mapping[str, object]) -> None:
+        """Only the session's start and end. TensorBoard then finds every run's metrics itself."""
+        _, start, end = summaries.hparams({key: cell_of(v) for key, v in values.items()}, {})
+        self._add(start)
+        self._add(end)
+
+    def _add(self, summary: Summary, step: int = 0) -> None:
+        self._write(Event(step=step, summary=summary))
+
+    def _write(self, event: Event) -> None:
+        event.wall_time = time.time()
+        self._writer.write(event.SerializeToString())
+
+
+def _series(table: pd.DataFrame) -> Iterator[tuple[list[str], pd.DataFrame]]:
+    """The parts of each tag, with its means by step: the training step, the size or the width."""
+    own = [column for column in table if column not in COLUMNS]
+    for name, rows in table.groupby(["study", "kernel", "quantity"], sort=False):
+        filled = [key for key in ["width", "ridge", "step", *own] if rows[key].notna().any()]
+        axis = next((key for key in ("step", "size", "width") if key in filled), None)
+        apart = [key for key in filled if key != axis and (key != "width" or axis == "step")]
+        for values, group in rows.groupby(apart, sort=False) if apart else [((), rows)]:
+            parts = [f"{key}={cell_of(value)}" for key, value in zip(apart, values, strict=True)]
+            steps = group[axis] if axis else np.zeros(len(group))
+            yield [*name, *parts], group.groupby(steps)[list(ROLES)].mean()

@@ -1,0 +1,177 @@
+"""Draws the figures that studies describe. No pyplot, so no global state and no window."""
+
+import io
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib import figure, ticker
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+
+from nnrmt.studies.charts import Curve, Figure, Histogram, Marks, Panel, Role
+
+_PANEL_INCHES = (3.5, 2.8)
+_STYLE: Any = {
+    "font.size": 8.5,
+    "axes.titlesize": 9,
+    "legend.fontsize": 7.5,
+    "legend.frameon": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
+    "text.parse_math": False,  # a user's "$" is text
+    "text.usetex": False,
+}
+# Okabe and Ito's colours, which stay apart under colour blindness.
+_SERIES = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
+_ALONE: dict[Role, str] = {"measured": "#0072B2", "predicted": "#D55E00", "limit": "#222222"}
+_BARS = "#A9CCE6"
+_LINES: dict[Role, dict[str, Any]] = {
+    "measured": {"marker": "o", "markersize": 3.5, "linestyle": "none"},
+    "predicted": {"linewidth": 1.3},
+    "limit": {"linewidth": 1.0, "linestyle": (0, (4, 2))},
+}
+_MARKS: dict[Role, tuple[str, float]] = {
+    "measured": ("v", 0.05),
+    "predicted": ("D", 0.12),
+    "limit": ("|", 0.0),
+}
+_MOST_MARKERS, _MOST_NAMED = 40, 16
+_SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
+
+
+def render(description: Figure, formats: Sequence[str] = ("png", "pdf")) -> dict[str, bytes]:
+    """The figure's file in each format."""
+    count = len(description.panels)
+    columns = min(description.columns, count)
+    rows = math.ceil(count / columns)
+    with matplotlib.rc_context(_STYLE):
+        inches = (
+            columns * _PANEL_INCHES[0] + (count == 1),
+            rows * _PANEL_INCHES[1] + 0.4 * (count == 1),
+        )
+        canvas = figure.Figure(inches, dpi=150, layout="constrained")
+        for index, panel in enumerate(description.panels, start=1):
+            _draw(canvas.add_subplot(rows, columns, index), panel)
+        files = {}
+        for suffix in formats:
+            canvas.savefig(buffer := io.BytesIO(), format=suffix)
+            canvas.set_layout_engine(None)  # the first format has settled the layout
+            files[suffix] = buffer.getvalue()
+    return files
+
+
+def _draw(axes: Axes, panel: Panel) -> None:
+    curves = [item for item in panel.items if isinstance(item, Curve)]
+    colours = _colours(list(dict.fromkeys(curve.series for curve in curves if curve.series)))
+    axes.set(title=panel.title, xlabel=panel.x_label, ylabel=panel.y_label)
+    for name, is_log in [("x", panel.log_x), ("y", panel.log_y)]:
+        if is_log and any(np.any(_positive(getattr(curve, name))) for curve in curves):
+            _log_axis(axes, name)
+
+    legend: dict[str, Any] = {}
+    for item in panel.items:
+        if isinstance(item, Histogram):
+            legend["measured"] = axes.stairs(item.density, item.edges, fill=True, color=_BARS)
+        elif isinstance(item, Curve):
+            _curve(axes, item, colours.get(item.series, _ALONE[item.role]))
+            key = "#555555" if colours else _ALONE[item.role]
+            name = panel.names.get(item.role, item.role)
+            legend[name] = Line2D([], [], color=key, **_LINES[item.role])
+        elif len(item.x):
+            legend[item.label] = _marks(axes, item)
+    if len(colours) <= _MOST_NAMED:
+        legend |= {name: Line2D([], [], color=hue, linewidth=5) for name, hue in colours.items()}
+
+    heights = [item.density.max() for item in panel.items if isinstance(item, Histogram)]
+    if panel.y_range:
+        axes.set_ylim(*panel.y_range)
+    elif heights:  # a density may be unbounded, and the legend needs room
+        axes.set_ylim(0, 1.35 * max(heights))
+    elif axes.get_yscale() == "log":
+        _frame_the_measurements(axes, curves)
+    place: Any = "upper right" if heights else "best"
+    columns = 1 + (len(legend) > 8)
+    axes.legend(
+        legend.values(), legend, loc=place, ncols=columns, handlelength=1.8, labelspacing=0.3
+    )
+    if panel.remark:
+        axes.set_xlabel(f"{panel.x_label}\n({panel.remark})")
+
+
+def _curve(axes: Axes, curve: Curve, colour: Any) -> None:
+    y = np.where(np.isfinite(curve.y), curve.y, np.nan)
+    if axes.get_yscale() == "log":
+        y = np.where(y > 0, y, np.nan)
+    style: dict[str, Any] = {**_LINES[curve.role], "color": colour}
+    if curve.role != "measured":
+        if np.isfinite(y).sum() == 1 or curve.x.dtype == object:  # nothing lies in between
+            style |= {"linestyle": "none", "marker": "_" if curve.role == "predicted" else "x"}
+        axes.plot(curve.x, y, markersize=12 if curve.role == "predicted" else 4, **style)
+    elif curve.error is None:
+        style["markersize"] = 2
+        axes.plot(curve.x, y, **style)
+    else:
+        some = slice(None, None, math.ceil(len(y) / _MOST_MARKERS))
+        error = np.nan_to_num(curve.error[some], posinf=0)
+        axes.errorbar(curve.x[some], y[some], error, elinewidth=0.8, capsize=1.5, zorder=3, **style)
+
+
+def _marks(axes: Axes, marks: Marks) -> Line2D:
+    colour, (marker, height) = _ALONE[marks.role], _MARKS[marks.role]
+    if marks.role == "limit":
+        lines = [axes.axvline(x, ymax=0.3, color=colour, linewidth=0.8) for x in marks.x]
+        return lines[0]
+    style: dict[str, Any] = {
+        "marker": marker,
+        "markersize": 4,
+        "linestyle": "none",
+        "color": colour,
+    }
+    return axes.plot(
+        marks.x, [height] * len(marks.x), transform=axes.get_xaxis_transform(), **style
+    )[0]
+
+
+def _frame_the_measurements(axes: Axes, curves: list[Curve]) -> None:
+    """Theory that lies decades away from every measurement is cut off, lest it flatten them."""
+    values = [curve.y[_positive(curve.y)] for curve in curves if curve.role == "measured"]
+    if values and (measured := np.concatenate(values)).size:
+        low, high = axes.get_ylim()
+        axes.set_ylim(max(low, measured.min() / 300), min(high, measured.max() * 300))
+
+
+def _positive(values: np.ndarray) -> np.ndarray:
+    return np.isfinite(values) & (values > 0)
+
+
+def _colours(series: list[str]) -> dict[str, Any]:
+    shades: Iterator[Any] = iter(_SERIES)
+    if len(series) > len(_SERIES):
+        shades = iter(matplotlib.colormaps["turbo"](np.linspace(0.05, 0.95, len(series))))
+    return dict(zip(series, shades, strict=False))
+
+
+def _log_axis(axes: Axes, name: str) -> None:
+    """Tick labels as plain text, which is also several times quicker than matplotlib's own."""
+    axes.set(**{f"{name}scale": "log"})
+    axis = getattr(axes, f"{name}axis")
+
+    def minor(value: float, _: int) -> str:
+        low, high = axis.get_view_interval()
+        decades, digit = math.log10(high / low), int(f"{value:e}"[0])
+        return _tick(value) if decades < 0.5 or (decades < 1.8 and digit in (2, 5)) else ""
+
+    axis.set_major_formatter(ticker.FuncFormatter(lambda value, _: _tick(value)))
+    axis.set_minor_formatter(ticker.FuncFormatter(minor))
+
+
+def _tick(value: float) -> str:
+    if 1e-2 <= value < 1e5:
+        return f"{value:g}"
+    mantissa, exponent = f"{value:e}".split("e")
+    power = "10" + str(int(exponent)).translate(_SUPERSCRIPTS)
+    return power if float(mantissa) == 1 else f"{float(mantissa):g}×{power}"

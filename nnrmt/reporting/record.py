@@ -1,0 +1,50 @@
+"""run.json, which says what a folder holds and whether it is whole: see docs/outputs.md."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from nnrmt.errors import InputError
+from nnrmt.reporting.atomic import write_atomically
+
+FORMAT_VERSION = 1
+RECORD = "run.json"
+
+Record = dict[str, Any]
+
+
+def write_record(folder: Path, record: Record) -> None:
+    content = {"format_version": FORMAT_VERSION, **record}
+    write_atomically(folder / RECORD, json.dumps(content, indent=2, default=str) + "\n")
+
+
+def read_record(folder: Path) -> Record:
+    """A record that is missing or damaged reads as that of a run that never finished."""
+    try:
+        record = json.loads((folder / RECORD).read_bytes())
+    except (FileNotFoundError, ValueError):
+        return {"status": "running", "files": {}}
+    if record.get("format_version", 0) > FORMAT_VERSION:
+        raise InputError(
+            f"{folder} has format version {record['format_version']}, and this nnrmt reads up to "
+            f"{FORMAT_VERSION}: upgrade it."
+        )
+    return record
+
+
+def is_complete(folder: Path, record: Record) -> bool:
+    """Whether the run finished, and its data files still have the sizes that it gave them."""
+    return record.get("status") == "complete" and all(
+        (folder / name).is_file() and (folder / name).stat().st_size == size
+        for name, size in record["sizes"].items()
+    )
+
+
+def look_up(record: Record, key: str) -> Any:
+    """The value that a run had for a command-line key: a group's option, or a config value."""
+    if key in record.get("choices", {}):
+        return record["choices"][key]
+    value = record.get("config")
+    for part in key.split("."):
+        value = value.get(part) if isinstance(value, dict) else None
+    return value

@@ -1,0 +1,1 @@
+"""Sweeps that can be resumed, and summed up from the disk alone."""

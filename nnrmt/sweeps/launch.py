@@ -1,0 +1,84 @@
+"""What Hydra is given so that it names folders safely and a sweep can resume."""
+
+import math
+import re
+import secrets
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, ClassVar
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, ValueType
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig, OmegaConf
+
+from nnrmt.config import Config
+from nnrmt.config.fingerprint import fingerprint
+from nnrmt.reporting.record import look_up
+from nnrmt.reporting.results import Launch
+from nnrmt.reporting.table import RESULTS, cell_of
+
+_LONGEST_VALUE, _LONGEST_LABEL = 32, 120
+
+
+def register_resolvers() -> str:
+    """Returns the name of this command's own folder, which its random end keeps from any other."""
+    stamp = f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(3)}"
+    OmegaConf.register_new_resolver("nnrmt_stamp", lambda: stamp, replace=True)
+    OmegaConf.register_new_resolver("nnrmt_job", _job_folder, replace=True)
+    return stamp
+
+
+class RecordLaunch(Callback):
+    """Tells the jobs what is swept, through the disk, and tells the command where the sweep is."""
+
+    folder: ClassVar[Path | None] = None
+
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        preset = [f"{k}={v}" for k, v in (config.hydra.sweeper.get("params") or {}).items()]
+        overrides = {o.key_or_group: o for o in parse([*preset, *config.hydra.overrides.task])}
+        sizes = {key: _size(o) for key, o in overrides.items() if o.is_sweep_override()}
+        launch = Launch(datetime.now(UTC).isoformat(), tuple(sizes), math.prod(sizes.values()))
+        RecordLaunch.folder = folder = Path(config.hydra.sweep.dir).absolute()
+        (folder / RESULTS).unlink(missing_ok=True)  # it is no longer the whole sweep's
+        launch.write(folder)
+
+
+def parse(overrides: list[str]) -> list[Override]:
+    return OverridesParser.create().parse_overrides(overrides)
+
+
+def task_config(root: DictConfig) -> Config:
+    """The job's own keys, resolved, as plain values."""
+    keys = (str(key) for key in root if key != "hydra")
+    nodes = {key: OmegaConf.select(root, key, default=None) for key in keys}
+    return {
+        key: OmegaConf.to_container(node, resolve=True) if OmegaConf.is_config(node) else node
+        for key, node in nodes.items()
+    }
+
+
+def _size(override: Override) -> int:
+    """A glob or an interval has no size of its own, and counts as one job."""
+    if override.value_type in (ValueType.GLOB_CHOICE_SWEEP, ValueType.INTERVAL_SWEEP):
+        return 1
+    return len(set(override.sweep_string_iterator()))
+
+
+def _job_folder(*, _root_: DictConfig) -> str:
+    """The swept values, for the reader, and then the fingerprint, which identifies the job."""
+    config, hydra = task_config(_root_), _root_.hydra
+    sweep, identity = (
+        Path(hydra.runtime.cwd, hydra.sweep.dir),
+        fingerprint(config, Path(hydra.runtime.cwd)),
+    )
+    if earlier := next(sweep.glob(f"*-{identity}"), None):
+        return earlier.name
+    record = {"config": config, "choices": dict(hydra.runtime.choices)}
+    pairs = (f"{_safe(key)}={_safe(look_up(record, key))}" for key in Launch.read(sweep).swept)
+    return f"{','.join(pairs)[:_LONGEST_LABEL] or 'job'}-{identity}"
+
+
+def _safe(value: Any) -> str:
+    text = re.sub(r"[^A-Za-z0-9_.+-]+", "_", str(cell_of(value)).strip("[]"))
+    return text[-_LONGEST_VALUE:].lstrip(".")
