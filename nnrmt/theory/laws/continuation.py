@@ -37,13 +37,14 @@ def invert(chart: Chart, z: np.ndarray, start: Start, height: float) -> np.ndarr
 
 def _walk(chart: Chart, z: np.ndarray, start: Start, height: float) -> np.ndarray:
     heights = np.maximum(height, 2 * np.abs(z))
-    w, stride = start(z.real + 1j * heights), np.ones(len(z))
-    w, stride = _newton(chart, z.real + 1j * heights, w, steps=20, accuracy=1e-3)[0], 0.2 * stride
+    top, stride = z.real + 1j * heights, np.full(len(z), 0.2)
+    w = _newton(chart, top, start(top), steps=20, accuracy=1e-3)[0]
     for _ in range(400):
         (active,) = np.nonzero(heights > z.imag)
         if not active.size:
-            polished, kept = _newton(chart, z, w, steps=6, accuracy=1e-14)
-            return np.where(kept, polished, w)
+            # Rounding may keep the last digits out of reach, but the others are worth keeping.
+            polished = _newton(chart, z, w, steps=8, accuracy=1e-14)[0]
+            return np.where(_newton(chart, z, polished, steps=1, accuracy=1e-2)[1], polished, w)
         lower = np.maximum(heights[active] * stride[active], z.imag[active])
         moved, arrived = _newton(chart, z.real[active] + 1j * lower, w[active], 6, accuracy=1e-2)
         w[active[arrived]], heights[active[arrived]] = moved[arrived], lower[arrived]

@@ -25,11 +25,10 @@ class DeformedLaw(Law):
         self.ratio = ratio
         if not isinstance(population, Law):
             self._nu: Population = Eigenvalues.of(population)
-        elif (least := population.extremes()[0]) < 0:
+        elif (least := population.extremes()[0]) < -1e-14 * population.extremes()[1]:
             raise InputError(f"population reaches down to {least:.3g}: give a law on [0, ∞).")
         else:
             self._nu = population._as_population()
-        self._scale = self._nu.mean * (1 + math.sqrt(ratio))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(ratio={self.ratio:g})"
@@ -70,12 +69,7 @@ class DeformedLaw(Law):
         return m.reshape(np.shape(z))[()]
 
     def pdf(self, t: ArrayLike) -> np.ndarray:
-        def density(z: np.ndarray) -> np.ndarray:
-            m = self._transform(z) - sum(mass / (x - z) for x, mass in self.atoms)
-            # In a gap, all that is left is of the order of the height above the axis.
-            return np.where(m.imag * self._scale > 1e-9, m.imag / math.pi, 0)
-
-        return self._on_support(t, density, beyond=0)[()]
+        return self._on_support(t, self._density, beyond=0)[()]
 
     def cdf(self, t: ArrayLike) -> np.ndarray:
         continuous = self._on_support(t, self._continuous_cdf, beyond=self._continuous_mass)
@@ -91,58 +85,94 @@ class DeformedLaw(Law):
         return values
 
     def _height(self, t: np.ndarray) -> np.ndarray:
-        return 1e-12 * (self._scale + np.abs(t))
+        return 1e-12 * (self._nu.grain + np.abs(t))
 
     def _just_above(self, t: np.ndarray) -> np.ndarray:
-        """Points that stand for t + i0, and keep clear of the poles of the atoms."""
-        clearance = 1e-8 * self._scale
+        """Points that stand for t + i0, and keep clear of the rounding in the atoms' places."""
         for x, _ in self.atoms:
-            t = np.where(np.abs(t - x) < clearance, x + np.copysign(clearance, t - x), t)
+            t = step_off(t, x, 1e-8 * abs(x))
         return t + 1j * self._height(t)
 
-    def _image(self, w: np.ndarray) -> Image:
-        s = self._nu.at(w)
+    def _deformed(self, s: Point) -> tuple[Image, np.ndarray, np.ndarray]:
+        """The image of the population's point s, with e and de/dw."""
         e, de = self._factor(s)
         z, dz = s.z * e, s.dz * e + s.z * de
-        return Image(z, dz, s.physical & self._is_physical(s, z, dz))
+        return Image(z, dz, s.physical & self._is_physical(s, z, dz)), e, de
+
+    def _image(self, w: np.ndarray) -> Image:
+        return self._deformed(self._nu.at(w))[0]
+
+    def _point(self, w: np.ndarray) -> Point:
+        """This law's own transforms, at z(w). Its g is the population's."""
+        s = self._nu.at(w)
+        (z, dz, physical), e, de = self._deformed(s)
+        return Point(z, s.m / e, s.g, dz, (s.dm - s.m * de / e) / e, s.dg, physical)
 
     def _solve(self, z: np.ndarray) -> np.ndarray:
         height = 8 * self._nu.bound * (2 + self.ratio)
         return invert(self._image, z, lambda z: self._nu.far_parameter(self._far_point(z)), height)
 
     def _transform(self, z: np.ndarray) -> np.ndarray:
-        s = self._nu.at(self._solve(z))
-        return s.m / self._factor(s)[0]
+        return self._point(self._solve(z)).m
 
     def _phase(self, w: np.ndarray) -> np.ndarray:
         e = self._factor(self._nu.at(w))[0]
         return self._nu.phase(w) + np.angle(e) + self._excess_phase(e)
 
+    def _density(self, z: np.ndarray) -> np.ndarray:
+        s = self._nu.at(self._solve(z))
+        (z, dz, _), e, de = self._deformed(s)
+        m = s.m / e - sum(mass / (x - z) for x, mass in self.atoms)
+        # In a gap e is real on the axis, so that its slope accounts for all of Im e above it.
+        in_gap = np.abs(e.imag) < 2 * z.imag * np.abs(de / dz)
+        return np.where(in_gap, 0, m.imag.clip(0) / math.pi)
+
     def _continuous_cdf(self, z: np.ndarray) -> np.ndarray:
+        w = self._solve(z)
+        z = self._image(w).z  # with the same rounding as the phase, so that the atoms cancel
         of_atoms = sum(mass * np.angle(x - z) for x, mass in self.atoms)
-        return (of_atoms - self._phase(self._solve(z))) / math.pi
+        return (of_atoms - self._phase(w)) / math.pi
 
     @property
     def _continuous_mass(self) -> float:
         return 1 - sum(mass for _, mass in self.atoms)
 
+    def _snapped(self, gaps: np.ndarray, cut: np.ndarray) -> np.ndarray:
+        """The gaps, with the ends that stand for an atom or a hard edge made exact."""
+        marks = np.array([0.0, *(x for x, _ in self.atoms)])
+        nearest = marks[np.abs(gaps[..., None] - marks).argmin(axis=-1)]
+        near = np.abs(gaps - nearest) <= 1e-6 * (np.abs(nearest) + self._nu.grain)
+        return np.where((cut & near) | (np.abs(gaps) < 1e-20 * self._nu.grain), nearest, gaps)
+
+    def _pieces_from(self, intervals: np.ndarray) -> list[Interval]:
+        return between(self._gaps_from(intervals))
+
     @cached_property
     def _pieces(self) -> list[Interval]:
-        return between(self._gaps_from(self._nu.free_intervals()), self._scale)
+        self.support()
+        return self._pieces_from(self._nu.free_intervals())
 
     @cached_property
     def _support(self) -> Interval:
         """The outer edges, checked: between them must lie all the mass that the atoms leave."""
-        outer = self._nu.free_intervals()[[0, -1]]
-        pieces = self._pieces if self.atoms else between(self._gaps_from(outer), self._scale)
+        free = self._nu.free_intervals()
+        # They come from the outer intervals, or from the one after an atom at 0.
+        pieces = self._pieces_from(free[sorted({0, 1, len(free) - 1})])
+        if pieces and any(0 != x == pieces[0][0] for x, _ in self.atoms):
+            pieces = self._pieces_from(free)
         mass = 0.0
         if pieces:
             left, right = pieces[0][0], pieces[-1][1]
-            margin = 1e-6 * (right - left) * np.array([-1, 1])
-            mass = np.ptp(self._continuous_cdf(self._just_above(margin + [left, right])))
+            edges = np.array([left, right])
+            outside = edges + 1e-6 * (np.abs(edges) + self._nu.grain) * np.array([-1, 1])
+            mass = float(np.ptp(self._continuous_cdf(self._just_above(outside))))
         if not pieces or not abs(mass - self._continuous_mass) < 1e-6:
             raise AccuracyError(
                 f"the density of {self} has mass {mass:.6f} where {self._continuous_mass:.6f} is "
                 "due: the ratio, or the range of the population, is too extreme to resolve."
             )
         return left, right
+
+
+def step_off(t: np.ndarray, x: float, clearance: float) -> np.ndarray:
+    return np.where(np.abs(t - x) < clearance, x + np.copysign(clearance, t - x), t)

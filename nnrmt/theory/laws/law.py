@@ -9,11 +9,11 @@ import torch
 from numpy.typing import ArrayLike
 
 from nnrmt.errors import AccuracyError, InputError
-from nnrmt.numerics.checks import finite, whole
+from nnrmt.numerics.checks import finite, non_negative, whole
 from nnrmt.numerics.quadrature import legendre_rule
 from nnrmt.numerics.spectra import rounding_floor
 from nnrmt.numerics.tensors import as_real
-from nnrmt.theory.laws.population import Atoms, Eigenvalues, Population, Shifted
+from nnrmt.theory.laws.population import Atoms, Population, Shifted
 
 Interval = tuple[float, float]
 
@@ -82,13 +82,13 @@ class Law(ABC):
         if abs(weights.sum() - 1) > 1e-4:
             raise AccuracyError(
                 f"the law's quadrature rule has mass {weights.sum():.6f}, not 1: its density "
-                "has details too fine for the rule. Use its cdf, or pass eigenvalues in its place."
+                "has details too fine for the rule. Integrate against its cdf instead."
             )
         order = nodes.argsort()
         return nodes[order], weights[order] / weights.sum()
 
-    def _as_population(self) -> Population:
-        return Eigenvalues(*self.quadrature())
+    @abstractmethod
+    def _as_population(self) -> Population: ...
 
 
 @dataclass(frozen=True)
@@ -123,9 +123,7 @@ class _Affine(Law):
         return sorted(map(self._forth, self.base.pieces()))
 
     def _as_population(self) -> Population:
-        if self.scale < 0:
-            return super()._as_population()
-        return Shifted(self.base._as_population(), self.scale, self.shift)
+        return Shifted(self.base._as_population(), self.scale, self.shift, self.extremes()[1])
 
     def _back(self, t: ArrayLike) -> np.ndarray:
         return (np.asarray(t) - np.float64(self.shift)) / self.scale
@@ -143,15 +141,21 @@ def ks_distance(eigenvalues: ArrayLike, law: Law, resolution: float = 0.0) -> fl
     """The Kolmogorov distance between the empirical law of `eigenvalues` and `law`.
 
     An eigenvalue counts as on an atom if it is within rounding of it, or within `resolution`.
+    So does whatever mass the law has that near to the atom.
     """
     given = as_real(eigenvalues, "eigenvalues").cpu()
+    if not given.numel():
+        raise InputError("eigenvalues=[] is not allowed: give at least one.")
     values = np.sort(given.double().numpy().ravel())
     rounding = rounding_floor(np.abs(values).max(), len(values), torch.finfo(given.dtype).eps)
-    jumps = np.zeros_like(values)
-    for location, mass in law.atoms:
-        near = np.abs(values - location) <= max(resolution, rounding)
-        values[near], jumps[near] = location, mass
-    predicted = law.cdf(values)
+    blur = max(non_negative("resolution", resolution), rounding)
+    upper = law.cdf(values)
+    lower = upper.copy()
+    for location, _ in law.atoms:
+        near = np.abs(values - location) <= blur
+        values[near] = location
+        window = np.nextafter(location - blur, -np.inf), location + blur
+        lower[near], upper[near] = law.cdf(window)
     at_most = np.searchsorted(values, values, side="right") / len(values)
     below = np.searchsorted(values, values, side="left") / len(values)
-    return float(max(np.abs(at_most - predicted).max(), np.abs(below - predicted + jumps).max()))
+    return float(max(np.abs(at_most - upper).max(), np.abs(below - lower).max()))

@@ -7,11 +7,11 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nnrmt.numerics.checks import positive
+from nnrmt.numerics.checks import finite, positive
 from nnrmt.numerics.roots import bisect
 from nnrmt.theory.laws.deformed import DeformedLaw
-from nnrmt.theory.laws.edges import stable_intervals
-from nnrmt.theory.laws.law import Law
+from nnrmt.theory.laws.edges import Stable, stable_intervals
+from nnrmt.theory.laws.law import Interval, Law
 from nnrmt.theory.laws.population import Atoms, Point, Population
 
 
@@ -40,7 +40,7 @@ class DeformedMarchenkoPastur(DeformedLaw):
 
         It is z(s) at the s > s* with α ∫ dν/(s − x) = 1: the D-transform rule of [BP].
         """
-        if spike <= self.threshold:
+        if finite("spike", spike) <= self.threshold:
             return None
         far = self._nu.far_parameter(np.array([4 * (spike + self._nu.bound)])) + self._nu.bound
         w = bisect(lambda w: -spike * self._nu.at(w).m.real > 1, self._right_edge, far)
@@ -60,9 +60,13 @@ class DeformedMarchenkoPastur(DeformedLaw):
         return z - self.ratio * self._nu.mean
 
     def _gaps_from(self, intervals: np.ndarray) -> np.ndarray:
-        return self._image(self._stable(intervals).ravel()).z.real.reshape(-1, 2)
+        return self._gaps_of(self._stable(intervals))
 
-    def _stable(self, intervals: np.ndarray) -> np.ndarray:
+    @np.errstate(all="ignore")  # dz/ds is 0/0 at the hard edge of a population
+    def _gaps_of(self, stable: Stable) -> np.ndarray:
+        return self._snapped(self._image(stable.ends.ravel()).z.real.reshape(-1, 2), stable.cut)
+
+    def _stable(self, intervals: np.ndarray) -> Stable:
         def instability(w: np.ndarray) -> np.ndarray:  # γ ∫ x² dν/(s − x)², which is 1 − dz/ds
             s = self._nu.at(w)
             return -self.ratio * (s.g + s.z * s.dg / s.dz).real
@@ -72,7 +76,7 @@ class DeformedMarchenkoPastur(DeformedLaw):
     @cached_property
     def _right_edge(self) -> np.ndarray:
         """The parameter w of s*."""
-        return self._stable(self._nu.free_intervals()[-1:])[-1, :1]
+        return self._stable(self._nu.free_intervals()[-1:]).ends[-1, :1]
 
     def _as_population(self) -> Population:
         return _Chart(self)
@@ -84,9 +88,12 @@ class MarchenkoPastur(DeformedMarchenkoPastur):
     def __init__(self, ratio: float) -> None:
         super().__init__([1.0], ratio)
 
-    def support(self) -> tuple[float, float]:
+    def support(self) -> Interval:
         root = math.sqrt(self.ratio)
-        return (1 - root) ** 2, (1 + root) ** 2
+        return ((1 - self.ratio) / (1 + root)) ** 2, (1 + root) ** 2
+
+    def pieces(self) -> list[Interval]:
+        return [self.support()]
 
 
 @dataclass(frozen=True)
@@ -107,12 +114,12 @@ class _Chart:
     def bound(self) -> float:
         return self.law.support()[1]
 
+    @property
+    def grain(self) -> float:
+        return self.mean
+
     def at(self, w: np.ndarray) -> Point:
-        s = self.law._nu.at(w)
-        e, de = self.law._factor(s)
-        z, dz = s.z * e, s.dz * e + s.z * de
-        physical = s.physical & self.law._is_physical(s, z, dz)
-        return Point(z, s.m / e, s.g, dz, (s.dm - s.m * de / e) / e, s.dg, physical)
+        return self.law._point(w)
 
     def phase(self, w: np.ndarray) -> np.ndarray:
         return self.law._phase(w)
@@ -125,8 +132,8 @@ class _Chart:
 
     @cached_property
     def _free_intervals(self) -> np.ndarray:
-        ends = self.law._stable(self.law._nu.free_intervals())
-        z = self.at(ends.ravel()).z.real.reshape(-1, 2)
+        stable = self.law._stable(self.law._nu.free_intervals())
+        z, ends = self.law._gaps_of(stable), stable.ends
         ends[0, 0], ends[-1, 1] = -math.inf, math.inf
         # An atom at 0 that comes from γ > 1 lies inside a gap, and splits it.
         (around,) = np.nonzero((z[:, 0] < 0) & (z[:, 1] > 0))
@@ -134,5 +141,5 @@ class _Chart:
             return ends
         low, high = ends[around[0]]
         low = max(low, high - 4 * self.bound - 4 * abs(high))
-        zero = bisect(lambda w: self.at(w).z.real < 0, [low], [high])
+        zero = bisect(lambda w: self.law._image(w).z.real < 0, [low], [high])
         return np.sort(np.r_[ends.ravel(), zero, zero]).reshape(-1, 2)

@@ -44,6 +44,10 @@ class Population(Protocol):
     def bound(self) -> float:
         """A number above the support."""
 
+    @property
+    def grain(self) -> float:
+        """The finest scale near 0 that the law has, and that its chart resolves to rounding."""
+
     def at(self, w: np.ndarray) -> Point: ...
 
     def phase(self, w: np.ndarray) -> np.ndarray:
@@ -64,6 +68,7 @@ class Eigenvalues:
         self._weights = np.stack([weights, weights * values], axis=1)
         self.atoms: Atoms = list(zip(values.tolist(), weights.tolist(), strict=True))
         self.mean, self.bound = float(weights @ values), float(values[-1])
+        self.grain = float(values[values > 0][0])
 
     @classmethod
     def of(cls, eigenvalues: ArrayLike) -> "Eigenvalues":
@@ -114,11 +119,12 @@ class Eigenvalues:
 
 @dataclass(frozen=True)
 class Shifted:
-    """The law of scale·x + shift, for a positive scale."""
+    """The law of scale·x + shift. A negative scale negates w too, so that z still grows with it."""
 
     base: Population
     scale: float
     shift: float
+    bound: float
 
     @property
     def atoms(self) -> Atoms:
@@ -129,19 +135,26 @@ class Shifted:
         return self.scale * self.base.mean + self.shift
 
     @property
-    def bound(self) -> float:
-        return self.scale * self.base.bound + max(self.shift, 0)
+    def grain(self) -> float:
+        return self.mean
 
     def at(self, w: np.ndarray) -> Point:
-        z, m, g, dz, dm, dg, physical = self.base.at(w)
-        a, b = self.scale, self.shift
+        a, b, sign = self.scale, self.shift, np.sign(self.scale)
+        z, m, g, dz, dm, dg, physical = self.base.at(sign * w)
+        dz, dm, dg = sign * dz, sign * dm, sign * dg
         return Point(a * z + b, m / a, g - b * m / a, a * dz, dm / a, dg - b * dm / a, physical)
 
     def phase(self, w: np.ndarray) -> np.ndarray:
-        return self.base.phase(w)
+        if self.scale > 0:
+            return self.base.phase(w)
+        # Half a turn, back into (−π, π). A phase near 0 may have the wrong sign from rounding.
+        phase = self.base.phase(-w)
+        side = np.where(np.abs(phase) > 1, phase, -self.base.at(-w).z.imag)
+        return phase - np.copysign(np.pi, side)
 
     def far_parameter(self, z: np.ndarray) -> np.ndarray:
-        return self.base.far_parameter((z - self.shift) / self.scale)
+        return np.sign(self.scale) * self.base.far_parameter((z - self.shift) / self.scale)
 
     def free_intervals(self) -> np.ndarray:
-        return self.base.free_intervals()
+        intervals = self.base.free_intervals()
+        return intervals if self.scale > 0 else -intervals[::-1, ::-1]

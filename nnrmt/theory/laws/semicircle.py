@@ -1,16 +1,17 @@
 """The deformed semicircle of [WZ] Theorems 2.1 and 4.1, and its form at a finite width."""
 
 import math
+from dataclasses import dataclass
 from functools import cached_property, partial
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from nnrmt.numerics.checks import non_negative
-from nnrmt.theory.laws.deformed import DeformedLaw
+from nnrmt.theory.laws.deformed import DeformedLaw, step_off
 from nnrmt.theory.laws.edges import stable_intervals
-from nnrmt.theory.laws.law import Law
-from nnrmt.theory.laws.population import Atoms, Point
+from nnrmt.theory.laws.law import Interval, Law
+from nnrmt.theory.laws.population import Atoms, Point, Population
 
 
 class DeformedSemicircle(DeformedLaw):
@@ -30,8 +31,17 @@ class DeformedSemicircle(DeformedLaw):
     def atoms(self) -> Atoms:
         """0 where Φ vanishes, and −x/√γ where K vanishes on an eigenspace of Φ."""
         atoms = [(0.0, mass) for x, mass in self._nu.atoms if x == 0]
-        crowded = [(x, mass) for x, mass in self._nu.atoms if x > 0 and mass * self.ratio > 1]
-        return sorted(atoms + [(-x / self._root, mass - 1 / self.ratio) for x, mass in crowded])
+        atoms += [
+            (-x / self._root, mass - 1 / self.ratio)
+            for x, mass in self._nu.atoms
+            if x > 0 and mass * self.ratio > 1 + 1e-12
+        ]
+        return sorted(atoms)
+
+    def pdf(self, t: ArrayLike) -> np.ndarray:
+        # An atom at 0 lies inside the bulk, where its pole would drown the density.
+        clearance = 1e-8 * self._nu.grain if 0 in dict(self.atoms) else 0
+        return super().pdf(step_off(np.asarray(t, dtype=float), 0, clearance))
 
     def _factor(self, s: Point) -> tuple[np.ndarray, np.ndarray]:
         root = 1j * np.sqrt(-self.ratio - 4 / s.g)  # the one of the two that has Im e < 0
@@ -64,7 +74,64 @@ class DeformedSemicircle(DeformedLaw):
 
         gaps = []
         for sign in (-1, 1):
-            w = stable_intervals(partial(instability, sign), intervals, self._nu.bound)
+            w, cut = stable_intervals(partial(instability, sign), intervals, self._nu.bound)
             s = self._nu.at(w.ravel())
-            gaps.append((s.z.real * solution(sign, s)).reshape(-1, 2))
+            gaps.append(self._snapped((s.z.real * solution(sign, s)).reshape(-1, 2), cut))
         return np.concatenate(gaps)
+
+    def _pieces_from(self, intervals: np.ndarray) -> list[Interval]:
+        # Where a gap passes from one root to the other, rounding leaves a speck between them.
+        pieces = super()._pieces_from(intervals)
+        return [(left, right) for left, right in pieces if right - left > 1e-6 * abs(left)]
+
+    def _as_population(self) -> Population:
+        return _SolvedChart(self)
+
+
+@dataclass(frozen=True)
+class _SolvedChart:
+    """A deformed semicircle, to be shifted into the population of another law.
+
+    Its own parameter is two-valued on the real line, so here w is z, and each point takes a solve.
+    """
+
+    law: DeformedSemicircle
+    mean: float = 0.0
+
+    @property
+    def atoms(self) -> Atoms:
+        return self.law.atoms
+
+    @property
+    def bound(self) -> float:
+        return self.law.support()[1]
+
+    @property
+    def grain(self) -> float:
+        return self.bound
+
+    def at(self, w: np.ndarray) -> Point:
+        z = self._above_axis(w)
+        point = self.law._point(self.law._solve(z))
+        dm, dg = point.dm / point.dz, point.dg / point.dz
+        descent = 1j * (np.abs(w.imag) - z.imag)
+        m, g, dm, dg = (
+            np.where(w.imag < 0, value.conj(), np.where(w.imag == 0, value.real, value))
+            for value in (point.m + descent * dm, point.g + descent * dg, dm, dg)
+        )
+        return Point(w + 0j, m, g, np.ones_like(m), dm, dg, np.isfinite(w))
+
+    def phase(self, w: np.ndarray) -> np.ndarray:
+        return np.copysign(1, w.imag) * self.law._phase(self.law._solve(self._above_axis(w)))
+
+    def far_parameter(self, z: np.ndarray) -> np.ndarray:
+        return z
+
+    def free_intervals(self) -> np.ndarray:
+        pieces = self.law.pieces()
+        apart = [(x, x) for x, _ in self.atoms if not any(a <= x <= b for a, b in pieces)]
+        return np.r_[-math.inf, np.ravel(sorted(pieces + apart)), math.inf].reshape(-1, 2)
+
+    def _above_axis(self, w: np.ndarray) -> np.ndarray:
+        w = np.where(np.isfinite(w), w, 1j * self.bound)
+        return w.real + 1j * np.maximum(np.abs(w.imag), self.law._height(w.real))
