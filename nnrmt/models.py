@@ -1,13 +1,13 @@
 """Networks in the NTK parametrisation: N(0, 1) weights, no biases, and 1/√width in the forward."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from nnrmt.activations import ActivationLike, as_activation
+from nnrmt.activations import ActivationLike, as_activation, as_floating
 from nnrmt.errors import InputError
 from nnrmt.numerics.checks import whole
 from nnrmt.numerics.entries import Entries, Neurons, as_entries
@@ -22,6 +22,7 @@ def _draw_layer(
     fan_in: int, width: int, seed: int, entries: Entries, device: Device
 ) -> tuple[nn.Parameter, nn.Parameter]:
     require_memory(8 * fan_in * width, f"width={width} on {fan_in} inputs", torch.device(device))
+    seed = whole("seed", seed, least=0)
     w, a = Neurons(fan_in, seed, entries, torch.device(device)).draw(0, width)
     dtype = torch.get_default_dtype()
     return nn.Parameter(w.to(dtype, copy=True)), nn.Parameter(a.to(dtype, copy=True))
@@ -31,14 +32,15 @@ def _draw_stack(
     fans_in: Sequence[int], widths: Sequence[int], seed: int, device: Device
 ) -> list[tuple[nn.Parameter, nn.Parameter]]:
     """The first layer takes the seed itself, so that a stack of one is the `TwoLayerNet`."""
+    seed = whole("seed", seed, least=0)
     seeds = [seed, *(derive(seed, "layer", index) for index in range(1, len(widths)))]
     layers = zip(fans_in, widths, seeds, strict=True)
     return [_draw_layer(*layer, Entries(), device) for layer in layers]
 
 
 def _layer_widths(widths: Sequence[int]) -> list[int]:
-    if not len(widths):
-        raise InputError("widths=[] is not allowed: give the width of each hidden layer.")
+    if not isinstance(widths, Sized) or not len(widths):
+        raise InputError(f"widths={widths} is not allowed: list the width of each hidden layer.")
     return [whole("widths", width) for width in widths]
 
 
@@ -69,7 +71,7 @@ class TwoLayerNet(nn.Module):
         self.W, self.a = _draw_layer(self.dim, self.width, seed, as_entries(weights), device)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = torch.as_tensor(x)
+        x = as_floating(x)
         hidden = self.activation(functional.linear(x, self.W.to(x.dtype)))
         return functional.linear(hidden, self.a.to(x.dtype)) / math.sqrt(self.width)
 
@@ -119,7 +121,7 @@ class MLP(nn.Module):
         self.a = layers[-1][1]
 
     def forward(self, x: Tensor) -> Tensor:
-        h, scale = torch.as_tensor(x), 1.0
+        h, scale = as_floating(x), 1.0
         for w in self.W:
             h = self.activation(functional.linear(h, w.to(h.dtype)) * scale)
             scale = 1 / math.sqrt(len(w))
@@ -187,7 +189,7 @@ class CNN(nn.Module):
         self.a = _draw_layer(1, features, derive(seed, "read-out"), Entries(), device)[1]
 
     def forward(self, x: Tensor) -> Tensor:
-        h, scale = x, math.sqrt(self.pixels) / 3
+        h, scale = as_floating(x), math.sqrt(self.pixels) / 3
         for w in self.W:
             padded = functional.pad(h, (1, 1, 1, 1), mode="circular")
             h = self.activation(functional.conv2d(padded, w.to(h.dtype)) * scale)

@@ -27,10 +27,10 @@ class RidgeFit(NamedTuple):
 def ridge_path(
     kernel: Rows, y: Rows, ridges: Sequence[float], *, resolution: float = 0.0
 ) -> list[RidgeFit]:
-    """(K + λI)⁻¹y for each ridge λ, in float64, from one factorisation of the (n, n) kernel K.
+    """(K + λI)⁻¹y for each distinct ridge λ, in float64, from one factorisation of K.
 
-    y has shape (n,) or (n, k). Directions in which K + λI is singular, to within rounding in
-    K's dtype or the larger `resolution`, are left out, which gives the minimum-norm answer.
+    K is (n, n), and y is (n,) or (n, k). Directions in which K + λI is singular, to within rounding
+    in K's dtype or the larger `resolution`, are left out, which gives the minimum-norm answer.
     """
     kernel, ridges = as_rows(kernel, "kernel"), several("ridges", ridges, non_negative)
     y = as_real(y, "y").to(kernel.device, torch.float64)
@@ -41,9 +41,14 @@ def ridge_path(
             "pass an (n, n) kernel with n labels."
         )
     kernel, columns = kernel.double(), y.reshape(n, -1)
+    largest_entry = float(kernel.diagonal().abs().max())
+    if (kernel - kernel.T).abs_().max() > max(1e-4, 4 * eps) * largest_entry:
+        raise InputError("kernel is not symmetric: pass the kernel of the training rows alone.")
+    # Rounding the entries scatters the eigenvalues on the scale of an entry, not of the norm.
+    noise = max(non_negative("resolution", resolution), rounding_floor(4 * largest_entry, n, eps))
 
     # One ridge that is well clear of rounding needs only a Cholesky factor, 20 times cheaper.
-    clear = 1e3 * max(resolution, rounding_floor(float(kernel.norm()), n, eps))
+    clear = 1e3 * max(noise, rounding_floor(float(kernel.norm()), n))
     if len(ridges) == 1 and ridges[0] > clear:
         shifted = kernel.clone()
         shifted.diagonal().add_(ridges[0])
@@ -53,9 +58,10 @@ def ridge_path(
             return [RidgeFit(ridges[0], coefficients, ridges[0] * coefficients)]
 
     values, vectors = torch.linalg.eigh(kernel)
-    floor = max(resolution, rounding_floor(float(values[-1]), n, eps))
+    floor = max(noise, rounding_floor(float(values[-1]), n))
     if values[0] < -max(100 * floor, 1e-4 * float(values[-1])):
         raise InputError(f"kernel has the eigenvalue {values[0]:.3g}: pass a Gram matrix.")
+    floor = max(floor, -2 * float(values[0]))  # a negative one shows how far the zeros scatter
     projected = vectors.T @ columns
 
     def filtered(gains: Tensor) -> Tensor:

@@ -1,5 +1,5 @@
 """The activation σ and its Gaussian constants."""
 
-from nnrmt.activations.activation import Activation, ActivationLike, as_activation
+from nnrmt.activations.activation import Activation, ActivationLike, as_activation, as_floating
 
-__all__ = ["Activation", "ActivationLike", "as_activation"]
+__all__ = ["Activation", "ActivationLike", "as_activation", "as_floating"]

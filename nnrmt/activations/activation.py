@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -23,7 +24,8 @@ class Activation(nn.Module):
     """σ(z) = (f(z) − E f(ξ)) / std f(ξ) for ξ ~ N(0, 1), or f itself if `normalize` is false.
 
     `function` is a built-in name, an entrywise callable or an `nn.Module`, and further keywords
-    are passed to it. Kinks and jumps are found numerically; `kinks` only says where to look.
+    are passed to it. Kinks and jumps are found numerically; `kinks` only says where to look,
+    which matters for a bump less than 0.002 wide.
 
     Attributes:
         raw_mean, raw_std: the mean and the standard deviation of f(ξ).
@@ -41,7 +43,7 @@ class Activation(nn.Module):
         super().__init__()
         self.name = _name_of(function)
         self.normalize = flag("normalize", normalize)
-        self._kinks = [finite("kinks", kink) for kink in kinks]
+        self._kinks = [finite("kinks", kink) for kink in np.ravel(kinks).tolist()]
         self._is_builtin = isinstance(function, str)
         if isinstance(function, str):
             function = BUILTIN[one_of("activation", function, BUILTIN)]
@@ -49,6 +51,7 @@ class Activation(nn.Module):
         checked = CustomFunction(bound, self.name)
         self._raw: Function = bound if self._is_builtin else checked
         self._breaks: dict[tuple[bool, int], tuple[Tensor, Tensor, float]] = {}
+        self._error_reported = 1e-5
 
         self._shift, self._gain = 0.0, 1.0
         self.raw_mean, self.raw_std = self._mean_and_std()
@@ -60,12 +63,12 @@ class Activation(nn.Module):
         return self.name if self.normalize else f"{self.name}, normalize=False"
 
     def forward(self, z: Tensor) -> Tensor:
-        return self._normalized(self._raw(torch.as_tensor(z)))
+        return self._normalized(self._raw(as_floating(z)))
 
     def derivative(self, z: Tensor) -> Tensor:
         """σ′(z), by autograd. Refused if σ jumps, since σ′ is then not a function."""
         self._piecewise(derivative=True)
-        return self._slope(torch.as_tensor(z))
+        return self._slope(as_floating(z))
 
     def hermite(self, degree: int) -> Tensor:
         """ζ_0, …, ζ_degree in float64, where ζ_k = E σ(ξ)He_k(ξ)/√k!."""
@@ -116,9 +119,14 @@ class Activation(nn.Module):
     def _slope(self, z: Tensor) -> Tensor:
         return self._value_and_slope(z, z.new_ones(()))[1].contiguous()
 
+    def _defined_slope(self, z: Tensor) -> Tensor:
+        """σ′ with 0 for an undefined σ′(0). Only a zero row meets it, and that has no gradient."""
+        slope = self._slope(z)
+        return slope.masked_fill((z == 0) & ~slope.isfinite(), 0)
+
     def _piecewise(self, norm: float = 1.0, derivative: bool = False) -> Piecewise:
         """σ or σ′, ready to be integrated over inputs of up to this norm."""
-        function = self._slope if derivative else self.forward
+        function = self._defined_slope if derivative else self.forward
         name = f"{'the derivative of ' * derivative}activation={self.name}"
         try:
             radius = gaussian_radius(function, norm, name)
@@ -126,7 +134,7 @@ class Activation(nn.Module):
             if (derivative, reach) not in self._breaks:
                 found = find_breaks(function, reach, self._kinks, name)
                 if derivative:
-                    self._check_derivative(found[0], self._piecewise(norm).breaks, radius * norm)
+                    self._check_derivative(found[0], self._piecewise(norm), reach)
                 self._breaks[derivative, reach] = found
         except InputError as error:
             remedy = " It has no NTK; the CK alone (kernels=[ck]) needs no derivative."
@@ -139,7 +147,8 @@ class Activation(nn.Module):
                 "write it with differentiable torch operations, or use kernels=[ck]."
             ) from error
         breaks, spans, accuracy = self._breaks[derivative, reach]
-        if accuracy > 1e-5:
+        if accuracy > self._error_reported:
+            self._error_reported = accuracy
             message = f"{name} is noisy or singular: its integrals may err by {accuracy:.0e}."
             warnings.warn(message, AccuracyWarning, stacklevel=2)
         return Piecewise(function, breaks, spans, radius, accuracy)
@@ -157,10 +166,10 @@ class Activation(nn.Module):
             )
         return (0.0 if abs(mean) < 1e-14 * std else mean), std
 
-    def _check_derivative(self, slope_breaks: Tensor, value_breaks: Tensor, reach: float) -> None:
+    def _check_derivative(self, slope_breaks: Tensor, f: Piecewise, reach: float) -> None:
         """Autograd's σ′ must integrate back to σ. It does not at a jump, or past a detach()."""
         regular = torch.linspace(-reach, reach, 65, dtype=torch.float64)
-        edges = torch.cat([slope_breaks, value_breaks, regular]).clamp(-reach, reach).unique()
+        edges = torch.cat([slope_breaks, f.breaks, regular]).clamp(-reach, reach).unique()
         # Comparing from the middle of one piece to the next keeps clear of the jumps themselves.
         middles = (edges[:-1] + edges[1:]) / 2
         rise = torch.zeros(len(middles) - 1, dtype=torch.float64)
@@ -170,7 +179,7 @@ class Activation(nn.Module):
         values = self(middles)
         size = values.abs()[1:] + self._gain * self.raw_std
         missed = (values.diff() - rise).abs() / size
-        if missed.max() > 1e-5:
+        if missed.max() > max(1e-5, 4 * f.error):
             where = round(float(edges[1 + missed.argmax()]), 3) + 0.0
             raise InputError(
                 f"activation={self.name} jumps near z = {where:g}, or autograd misses its slope "
@@ -182,6 +191,12 @@ def as_activation(activation: ActivationLike) -> Activation:
     if isinstance(activation, Activation):
         return activation
     return _named(activation) if isinstance(activation, str) else Activation(activation)
+
+
+def as_floating(z: Tensor) -> Tensor:
+    """A tensor, still on the autograd tape, with whole numbers in the default dtype."""
+    z = torch.as_tensor(z)
+    return z if z.is_floating_point() else z.to(torch.get_default_dtype())
 
 
 @functools.cache

@@ -21,9 +21,10 @@ Function = Callable[[Tensor], Tensor]
 _POINTS = -np.cos(np.linspace(0, np.pi, 33))
 _BASIS = chebyshev.chebvander(_POINTS, 15)
 _FIT = np.linalg.pinv(_BASIS)
-_TOLERANCES = (1e-12, 1e-9, 1e-6, 1e-3)  # the later ones are for functions with rounding noise
+_TOLERANCES = (1e-12, 1e-9, 1e-6, 1e-3, 1e-2)  # the later ones are for rounding noise
 _NARROWEST = 2.0**-46
-_MOST_UNRESOLVED = 2**13
+_MOST_UNRESOLVED = 2**14
+_MOST_JUMPS = 2**9  # any more are the steps of a low precision, and count as noise
 _LEAST_RADIUS = 8.5
 
 
@@ -76,14 +77,14 @@ def find_breaks(
             return breaks, spans, max(tolerance, resolver.lost_mass)
     raise InputError(
         f"{name} is too rough to integrate on ±{reach:g}: it has thousands of kinks or "
-        "oscillations there, or rounding noise above 1e-3. Smooth it, or scale the data down."
+        "oscillations there, or rounding noise above 1e-2. Smooth it, or scale the data down."
     )
 
 
 def _first_edges(reach: float, hints: Sequence[float]) -> np.ndarray:
-    """Steps of 1/4 up to 8, then 16 to the octave. With 33 points a piece, little can hide."""
+    """Steps of 1/32 up to 8, where only a bump under 0.002 wide can hide, then 16 to the octave."""
     octaves = [np.linspace(2**k, 2 ** (k + 1), 17) for k in range(3, math.ceil(math.log2(reach)))]
-    right = np.concatenate([np.linspace(0, 8, 33), *octaves])
+    right = np.concatenate([np.linspace(0, 8, 257), *octaves])
     return np.unique(np.r_[-right, right, [hint for hint in hints if abs(hint) < reach]]) + 0.0
 
 
@@ -109,8 +110,11 @@ class _Resolver:
         """Edges between which every piece is resolved or negligible; None if too many."""
         found, low, high = [edges], edges[:-1], edges[1:]
         while low.size:
-            if low.size > 2 * _MOST_UNRESOLVED:
+            if low.size > _MOST_UNRESOLVED:
                 return None
+            # A narrow peak comes into view only now, and its rounding noise with it.
+            mass = self._mass(low, high) * np.exp(-(low**2) / 4)
+            self._size = max(self._size, math.sqrt(mass.max()))
             rough = ~self._resolved(low, high)
             vanished = rough & (high - low <= _NARROWEST * np.maximum(1, np.abs(low)))
             if vanished.any():
@@ -119,7 +123,8 @@ class _Resolver:
             middle = (low + high) / 2
             found.append(middle)
             low, high = np.r_[low, middle], np.r_[middle, high]
-        return np.unique(np.concatenate(found))
+        edges = np.unique(np.concatenate(found))
+        return edges if self._count_jumps(edges) <= _MOST_JUMPS else None
 
     def join(self, edges: np.ndarray) -> np.ndarray:
         """The fewest of `edges` that keep each piece resolved, at every point sampled so far."""
@@ -176,9 +181,20 @@ class _Resolver:
         blur = 4 * np.ptp(values, axis=1) * np.spacing(np.abs(low)) / (high - low)
         return misfit <= self._allowance(values) + np.minimum(blur, 1e-3 * np.ptp(values, axis=1))
 
+    def _count_jumps(self, edges: np.ndarray) -> int:
+        """Both those on an edge and those inside a piece that has vanished."""
+        values = self._sample(edges[:-1], edges[1:])[1]
+        on_edges = np.abs(values[1:, 0] - values[:-1, -1]) > self._allowance(values[1:])
+        return int(on_edges.sum() + (~self._resolved(edges[:-1], edges[1:])).sum())
+
+    def _mass(self, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+        """Roughly ∫ f² on each piece, short of overflow."""
+        typical = np.median(np.abs(self._sample(low, high)[1]), axis=1)
+        return typical.clip(0, 1e150) ** 2 * (high - low)
+
     def _write_off(self, low: np.ndarray, high: np.ndarray) -> None:
         """Count the share of E f² on pieces too narrow to split. It is large only at a pole."""
-        mass = np.median(self._sample(low, high)[1] ** 2, axis=1) * (high - low)
+        mass = self._mass(low, high)
         self.lost_mass += mass.sum() / self._size**2 if self._size else 0.0
         if self.lost_mass > 1e-3:
             raise InputError(

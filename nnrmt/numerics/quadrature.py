@@ -108,8 +108,9 @@ def _project(f: Piecewise, scales: Tensor, edges: Tensor) -> tuple[Tensor, Tenso
     last = first.roll(-1)
     low = torch.cat([torch.where(first, edges[panel], cut.roll(1)), cut[last]])
     high = torch.cat([cut, edges[panel[last] + 1]])
-    row, panel = torch.cat([row, row[last]])[high > low], torch.cat([panel, panel[last]])[high > low]
-    nodes, weights = legendre_rule(low[high > low], high[high > low])
+    wide = high > low
+    row, panel = torch.cat([row, row[last]])[wide], torch.cat([panel, panel[last]])[wide]
+    nodes, weights = legendre_rule(low[wide], high[wide])
     pieces = f.function(scales[row, None] * nodes)
     squares.index_add_(0, row, (pieces.square() * weights * density(nodes)).sum(1))
 

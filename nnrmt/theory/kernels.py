@@ -59,8 +59,7 @@ def expected_kernels(
         norm = pairs.largest_scale
         if theta is not None:
             slopes = pair_means(activation._piecewise(norm, derivative=True), pairs, final).matrix
-            # A zero row has no first-layer gradient, even where σ′(0) is undefined.
-            psi = slopes.nan_to_num_(0).mul_(theta)
+            psi = slopes.mul_(theta)
         tolerance = final if layer == depth else _HIDDEN_TOLERANCE
         phi = pair_means(activation._piecewise(norm), pairs, tolerance)
         if layer < depth:

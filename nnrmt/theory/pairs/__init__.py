@@ -20,11 +20,11 @@ _SERIES_LENGTHS = (16, 64, 256, 1024, 4096, 8192)
 
 
 def pair_means(f: Piecewise, pairs: Pairs, tolerance: float) -> PairMeans:
-    """Each entry errs by at most `tolerance` times the root of its two diagonal entries."""
+    """Each entry errs by at most `tolerance`, or f's own error, relative to the diagonal."""
     if half_lines := HalfLines.fit(f):
         means = half_lines.pair_means(pairs)
     else:
-        means = _by_series(f, pairs, tolerance)
+        means = _by_series(f, pairs, max(tolerance, f.error))
     if pairs.symmetric:
         mirror_(means.matrix)
     # Exact equality matters at depth, where a kink turns an error δ in a cosine into √δ.

@@ -5,6 +5,7 @@ import itertools
 import torch
 from torch import Tensor
 
+from nnrmt.errors import InputError
 from nnrmt.numerics.piecewise import Piecewise
 from nnrmt.numerics.quadrature import hermite_coefficients
 from nnrmt.theory.pairs.geometry import PairMeans, Pairs
@@ -22,6 +23,11 @@ class MehlerSeries:
     def __init__(self, f: Piecewise, pairs: Pairs, length: int, tolerance: float) -> None:
         scales, index = torch.cat([pairs.left, pairs.right]).unique(return_inverse=True)
         self._coefficients, self._squares = hermite_coefficients(f, scales, length)
+        if not (finite := self._squares.isfinite()).all():
+            raise InputError(
+                f"the activation is NaN or overflows on a row of norm {scales[~finite][0]:.3g}: "
+                "drop or rescale that row, or define the activation there."
+            )
         self._left, self._right = index.split([len(pairs.left), len(pairs.right)])
         self._pairs = pairs
 
