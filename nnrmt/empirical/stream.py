@@ -92,16 +92,15 @@ class Stream:
         for width in sorted(precisions):
             precision = precisions[width]
             products = arithmetic[precision]
-            while start < width:
-                stop = min(width, (start // self.block_size + 1) * self.block_size)
+            for w, a in neurons.blocks(start, width, self.block_size):
                 with torch.autocast(device.type, enabled=False):  # it would lower the precision
-                    y, s = self._features(inputs[precision], *neurons.draw(start, stop), products)
+                    y, s = self._features(inputs[precision], w, a, products)
                     values.add(products.operand(y), products)
                     if slopes is not None and s is not None:
                         slopes.add(products.operand(s), products)
                 del y, s  # the next block then reuses their memory
-                advance(stop - start)
-                start = stop
+                advance(len(a))
+            start = width
             psi = None if slopes is None or overlaps is None else slopes.mean(width).mul_(overlaps)
             yield self._snapshot(width, values.mean(width), psi, precision)
 
@@ -115,7 +114,7 @@ class Stream:
             # On AMD processors torch's tanh takes a tenth of the whole pass; fused, it is free.
             raw = products.multiply_tanh(*operands)
             gain = 1 / sigma.raw_std if sigma.normalize else 1.0  # tanh has no mean to remove
-            slope = raw.square().sub_(1).mul_(-gain * a) if self.ntk else None
+            slope = torch.ops.aten.tanh_backward(gain * a, raw) if self.ntk else None
             return raw.mul_(gain), slope
         z = products.multiply(*operands)
         return sigma._value_and_slope(z, a) if self.ntk else (sigma(z), None)

@@ -39,7 +39,7 @@ def stream_kernels(
             below 1% of the sampling noise. By default, that of x.
         backend: "torch" or "onednn", for float32 products on a CPU. "auto" times both, once, if
             the work is large enough to repay that.
-        block: how many neurons are held at once. It changes the result only by rounding.
+        block: how many neurons are multiplied at once. It changes the result only by rounding.
     """
     x = as_rows(x)
     widths, seed = several("widths", widths, whole), whole("seed", seed, least=0)

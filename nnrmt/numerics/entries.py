@@ -1,6 +1,7 @@
 """Laws for the independent entries of weights and data, and seeded rows drawn from them."""
 
 import math
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -79,15 +80,34 @@ class Neurons:
 
     def draw(self, start: int, stop: int) -> tuple[Tensor, Tensor]:
         """W of shape (stop − start, dim) and a of shape (stop − start,)."""
-        pages = range(start // self._page, -(-stop // self._page))
-        w = torch.empty(len(pages), self._page, self.dim, dtype=torch.float32, device=self.device)
-        a = w.new_empty(len(pages), self._page)
+        return self._draw(start, stop, *self._store(len(self._pages(start, stop))))
+
+    def blocks(self, start: int, stop: int, size: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """The same neurons, cut at the multiples of `size`. Later blocks overwrite earlier ones."""
+        # After a product torch's idle threads spin for some milliseconds, and hold back those
+        # that draw. So a few blocks are drawn at a time.
+        stretch = size * min(max(2**25 // (size * self.dim), 1), 8)
+        store = self._store(min(stretch, stop - start) // self._page + 2)
+        for first, last in _cut(start, stop, stretch):
+            w, a = self._draw(first, last, *store)
+            sizes = [right - left for left, right in _cut(first, last, size)]
+            yield from zip(w.split(sizes), a.split(sizes), strict=True)
+
+    def _pages(self, start: int, stop: int) -> range:
+        return range(start // self._page, -(-stop // self._page))
+
+    def _store(self, pages: int) -> tuple[Tensor, Tensor]:
+        w = torch.empty(pages, self._page, self.dim, dtype=torch.float32, device=self.device)
+        return w, w.new_empty(pages, self._page)
+
+    def _draw(self, start: int, stop: int, w: Tensor, a: Tensor) -> tuple[Tensor, Tensor]:
+        pages = self._pages(start, stop)
 
         def fill(index: int) -> None:
             with torch.inference_mode(w.is_inference()):  # a new thread does not inherit it
                 self._fill_page(pages[index], w[index], a[index])
 
-        if self.device.type == "cpu" and w.numel() > 2**19:
+        if self.device.type == "cpu" and len(pages) * w[0].numel() > 2**20:
             # A CPU generator runs on one core, so the pages are shared among the cores.
             with ThreadPoolExecutor(torch.get_num_threads()) as pool:
                 list(pool.map(fill, range(len(pages))))
@@ -122,3 +142,8 @@ def _box_muller(out: np.ndarray, variance: float, bits: np.random.BitGenerator) 
     rest = len(out) - half
     np.multiply(np.cos(angle, out=out[:half]), radius, out=out[:half])
     np.multiply(np.sin(angle[:rest], out=out[half:]), radius[:rest], out=out[half:])
+
+
+def _cut(start: int, stop: int, size: int) -> Iterator[tuple[int, int]]:
+    for multiple in range(start - start % size, stop, size):
+        yield max(multiple, start), min(multiple + size, stop)

@@ -1,5 +1,6 @@
 """Gram matrices at half the cost of a general product: only one triangle is computed."""
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -15,7 +16,7 @@ def lower_tiles(start: int, stop: int, leaf: int) -> Iterator[tuple[slice, slice
     if stop - start <= leaf:
         yield slice(start, stop), slice(start, stop)
         return
-    middle = start + ((stop - start) // 2 + 8) // 16 * 16  # aligned for the vector units
+    middle = start + ((stop - start) // 2 + 32) // 64 * 64  # whole panels of a GEMM kernel
     yield from lower_tiles(start, middle, leaf)
     yield slice(middle, stop), slice(start, middle)
     yield from lower_tiles(middle, stop, leaf)
@@ -48,17 +49,21 @@ class GramSum:
 
     def __init__(self, rows: int, n: int, device: torch.device) -> None:
         self._total = torch.zeros(rows, n, dtype=torch.float64, device=device)
-        self._recent = torch.zeros(rows, n, dtype=torch.float32, device=device)
+        self._tiles = [*lower_tiles(0, n, _leaf(device)), (slice(n, rows), slice(0, n))]
+        # In float32 the products are so fast that their number counts, and so does the layout
+        # of what they are added to. Hence a few strips, each with a contiguous sum.
+        self._recent = [
+            (strip, torch.zeros(self._total[strip].shape, dtype=torch.float32, device=device))
+            for strip in _lower_strips(n, device)
+        ]
         self._pending = 0
-        self._tiles = list(lower_tiles(0, n, _leaf(device)))
-        if rows > n:
-            self._tiles.append((slice(n, rows), slice(0, n)))
 
     def add(self, block: Operand, products: Products) -> None:
-        out = self._total if products.dtype == torch.float64 else self._recent
-        for rows, columns in self._tiles:
-            products.accumulate(out[rows, columns], block.rows(rows), block.rows(columns))
-        self._pending += out is self._recent
+        wide = products.dtype == torch.float64
+        sums = [(tile, self._total[tile]) for tile in self._tiles] if wide else self._recent
+        for (rows, columns), out in sums:
+            products.accumulate(out, block.rows(rows), block.rows(columns))
+        self._pending += not wide
         if self._pending == _BLOCKS_BETWEEN_FLUSHES:
             self._flush()
 
@@ -71,11 +76,19 @@ class GramSum:
 
     def _flush(self) -> None:
         if self._pending:
-            self._total += self._recent
-            self._recent.zero_()
+            for strip, recent in self._recent:
+                self._total[strip].add_(recent)
+                recent.zero_()
             self._pending = 0
+
+
+def _lower_strips(n: int, device: torch.device) -> Iterator[tuple[slice, slice]]:
+    """At most 16 strips of columns, each from the diagonal down to the last row."""
+    breadth = max(_leaf(device), 128 * math.ceil(n / 2048))
+    for left in range(0, n, breadth):
+        yield slice(left, None), slice(left, min(left + breadth, n))
 
 
 def _leaf(device: torch.device) -> int:
     # Smaller tiles waste less above the diagonal; a GPU needs large ones to stay busy.
-    return 144 if device.type == "cpu" else 1024
+    return 128 if device.type == "cpu" else 1024

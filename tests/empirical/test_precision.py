@@ -1,5 +1,7 @@
 """Half precision, and the rule of `precision=auto`, against the formulas in float64."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 import torch
@@ -18,6 +20,13 @@ DATA = {
     "correlated": 0.3 * data(64, 64) + data(1, 64, seed=1),
     "large": 300 * data(64, 16),  # its squares overflow half
 }
+
+
+@cache
+def exact_kernels(name, rows, device="cpu"):
+    """At each width, of the network with seed 1, which is not the one that the pilot sees."""
+    x = DATA[rows].to(device)
+    return {w: dict(zip(KERNELS, plain_kernels(name, x, w, seed=1), strict=True)) for w in WIDTHS}
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -51,9 +60,8 @@ def test_the_error_of_half_averages_out_over_the_blocks(device):
 def test_auto_keeps_rounding_below_a_hundredth_of_the_noise_and_the_margin(
     name, rows, ridge, device
 ):
-    x = DATA[rows].to(device)
+    x, exact = DATA[rows].to(device), exact_kernels(name, rows, device)
     expected = {"ck": expected_ck(name, x).cpu(), "ntk": expected_ntk(name, x).cpu()}
-    exact = {w: dict(zip(KERNELS, plain_kernels(name, x, w, seed=1), strict=True)) for w in WIDTHS}
 
     def margin(kernel, width):
         smallest = max(np.linalg.eigvalsh(exact[width][kernel].numpy())[0], 0)
@@ -108,7 +116,7 @@ def test_a_named_precision_is_kept_and_its_error_is_bounded(name, precision):
     plan = plan_precision(stream, WIDTHS, precision, KERNELS, lambda *_: 0.0)
     assert plan.precisions == dict.fromkeys(WIDTHS, precision)
     for k in stream.run(plan.precisions, seed=1):
-        for kernel, exact in zip(KERNELS, plain_kernels(name, stream.x, k.width, 1), strict=True):
+        for kernel, exact in exact_kernels(name, "gaussian")[k.width].items():
             error = norm(getattr(k, kernel) - exact)
             assert error < plan.errors[kernel, k.width] < 30 * error
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from nnrmt import Activation, Entries, InputError, TwoLayerNet, stream_kernels
-from nnrmt.numerics.entries import ENTRY_LAWS, Neurons
+from nnrmt.numerics.entries import ENTRY_LAWS
 from nnrmt.numerics.products import PRECISIONS, available_backends
 from tests.empirical.two_layer_oracle import FUNCTIONS, assert_close, data, plain_kernels
 
@@ -128,11 +128,13 @@ def test_a_kernel_is_the_callers_to_change():
             kernel.zero_()
 
 
-def test_no_more_than_a_block_of_neurons_is_drawn_at_once(monkeypatch):
-    stretches, draw = [], Neurons.draw
-    monkeypatch.setattr(Neurons, "draw", lambda n, *ends: stretches.append(ends) or draw(n, *ends))
-    list(stream_kernels("relu", X, [100, 250], block=64))
-    assert stretches == [(0, 64), (64, 100), (100, 128), (128, 192), (192, 250)]
+def test_memory_does_not_grow_with_the_width():
+    def largest_allocation(width):
+        with torch.profiler.profile(profile_memory=True) as profile:
+            list(stream_kernels("relu", X, [width], ntk=True, block=256))
+        return max(event.self_cpu_memory_usage for event in profile.events())
+
+    assert 0 < largest_allocation(8192) == largest_allocation(2048)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])

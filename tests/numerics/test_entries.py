@@ -52,6 +52,33 @@ def test_a_neuron_does_not_depend_on_the_stretch_it_is_drawn_in(dim, name, devic
         assert torch.equal(part_w, w[start:stop]) and torch.equal(part_a, a[start:stop])
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("start", "stop", "size"), [(0, 1, 64), (5, 40, 1), (1023, 1025, 2), (700, 9000, 300)]
+)
+def test_blocks_are_the_same_neurons(start, stop, size, device):
+    neurons = Neurons(3, 7, device=torch.device(device))
+    w, a = neurons.draw(0, stop)
+    for block_w, block_a in neurons.blocks(start, stop, size):
+        end = min(stop, (start // size + 1) * size)
+        assert torch.equal(block_w, w[start:end]) and torch.equal(block_a, a[start:end])
+        start = end
+    assert start == stop
+
+
+def test_neurons_larger_than_a_page_and_of_odd_dimension():
+    w, a = Neurons(2**19 + 1, 0).draw(0, 3)
+    assert a.unique().numel() == 3
+    assert (w.double().square().mean(1) - 1).abs().max() < 4 * (2 / 2**19) ** 0.5
+
+
+def test_the_two_gaussians_of_a_pair_are_independent():
+    """They share a radius, and lie half a page apart. A wrong radius would tie their squares."""
+    left, right = Neurons(512, 0).draw(0, 1024)[0].double().numpy().reshape(2, -1)
+    for f in (np.positive, np.square):
+        assert abs(np.corrcoef(f(left), f(right))[0, 1]) < 4 / len(left) ** 0.5
+
+
 def test_no_two_neurons_or_seeds_are_correlated():
     seeds = 0, 1, 2**32  # torch's own CPU generator would take the last for the first
     w = torch.cat([Neurons(2000, seed).draw(0, 520)[0] for seed in seeds])

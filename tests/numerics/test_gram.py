@@ -14,8 +14,8 @@ def features(*shape, seed=0):
     return torch.from_numpy(np.random.default_rng(seed).standard_normal(shape))
 
 
-@pytest.mark.parametrize("n", [1, 32, 33, 100, 145, 1001])
-@pytest.mark.parametrize("leaf", [32, 144])
+@pytest.mark.parametrize("n", [1, 64, 65, 128, 129, 1001])
+@pytest.mark.parametrize("leaf", [64, 128])
 def test_tiles_cover_the_lower_triangle_once(n, leaf):
     count = np.zeros((n, n), int)
     for rows, columns in lower_tiles(0, n, leaf):
