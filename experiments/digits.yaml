@@ -1,15 +1,13 @@
 # Real images, far outside the papers' assumptions (needs scikit-learn)
 defaults:
-  - override /study: default
   - override /data: digits
 
-study:
-  name: [concentration, ridge]
 data:
   preprocess: [centre, unit_norm]
 kernels: [ck]
 trials: 20
 n: 600
+width: 19200
 widths: [150, 300, 450, 600, 800, 1200, 2400, 4800, 9600, 19200]
 ridges: [0.01]
 figure:

@@ -1,8 +1,8 @@
 # @package _global_
 study:
   name: training
-  steps: 200
-  every: 20
+  steps: 100
+  every: 10
   learning_rate: null
 
 n: 100

@@ -3,12 +3,14 @@
 import argparse
 import contextlib
 import os
+import shlex
 import shutil
 import sys
 import time
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 from unittest.mock import patch
 
 import hydra
@@ -25,6 +27,13 @@ from nnrmt.errors import AccuracyError, InputError
 from nnrmt.reporting.results import Launch
 from nnrmt.sweeps.launch import RecordLaunch, parse, register_resolvers, task_config
 
+if TYPE_CHECKING:
+    from nnrmt.config.job import Job
+
+
+class _Escape(BaseException):
+    """Carries a single run's error past Hydra, which would print a line of its own about it."""
+
 
 def launch(arguments: list[str]) -> int:
     for name, path in options("experiment").items():
@@ -40,12 +49,10 @@ def launch(arguments: list[str]) -> int:
         raise error if isinstance(error, InputError) else explain(error, arguments) from None
     except KeyboardInterrupt:
         if RecordLaunch.folder:
-            print(
-                f"\nTo resume, add hydra.sweep.dir={_shown(RecordLaunch.folder)}", file=sys.stderr
-            )
+            print(f"\nTo resume: hydra.sweep.dir={_shown(RecordLaunch.folder)}", file=sys.stderr)
         raise
     except Exception as error:
-        if RecordLaunch.folder is None:
+        if RecordLaunch.folder is None or isinstance(error, OSError):
             raise
         # A worker died, or the scheduler failed. The other jobs' results stand.
         print(f"nnrmt: the launcher stopped: {error}", file=sys.stderr)
@@ -56,41 +63,51 @@ def launch(arguments: list[str]) -> int:
 
 def task(config: DictConfig) -> None:
     """What Hydra runs for each job, perhaps in another process."""
-    from nnrmt.config.job import Job
-
-    settings = HydraConfig.get()
-    folder, cwd = Path(settings.runtime.output_dir), Path(settings.runtime.cwd)
-    choices = {group: settings.runtime.choices.get(group) for group in (*GROUPS, "experiment")}
-    overridden = tuple(override.key_or_group for override in parse(list(settings.overrides.task)))
-    arguments = (
-        task_config(config),
-        folder,
-        cwd,
-        {g: c for g, c in choices.items() if c},
-        overridden,
-    )
-    if settings.mode != RunMode.MULTIRUN:
-        print(Job(*arguments).run(), closing_lines(folder), sep="\n\n")
+    if HydraConfig.get().mode == RunMode.MULTIRUN:
+        _run_in_sweep(_job(config))
         return
-
-    sweep = Launch.read(cwd / settings.sweep.dir)
-    job, start = Job(*arguments, sweep, settings.job.num), time.perf_counter()
-    sweep.write(folder)
-    outcome = "kept"
-    if not job.is_done:
-        try:
-            job.run()
-            outcome = f"done in {time.perf_counter() - start:.1f} s"
-        except Exception as error:  # run.json has the cause, and the other jobs go on
-            if not isinstance(error, InputError | AccuracyError | OSError):
-                traceback.print_exc()
-            outcome = "failed"
-    number = settings.job.num + 1
-    print(f"[{number}/{max(sweep.jobs, number)}] {folder.name}: {outcome}", flush=True)
+    try:
+        job = _job(config)
+        print(job.run(), closing_lines(job.folder), sep="\n\n")
+    except Exception as error:
+        raise _Escape(error) from None
 
 
 def closing_lines(folder: Path) -> str:
     return f"Results are in {_shown(folder)}\nTo see them: tensorboard --logdir {_shown(folder)}"
+
+
+def _job(config: DictConfig) -> "Job":
+    from nnrmt.config.job import Job
+
+    settings = HydraConfig.get()
+    cwd, chosen = Path(settings.runtime.cwd), settings.runtime.choices
+    is_swept = settings.mode == RunMode.MULTIRUN
+    return Job(
+        task_config(config),
+        Path(settings.runtime.output_dir),
+        cwd,
+        {group: chosen[group] for group in (*GROUPS, "experiment") if chosen.get(group)},
+        tuple(override.key_or_group for override in parse(list(settings.overrides.task))),
+        Launch.read(cwd / settings.sweep.dir) if is_swept else Launch(),
+        settings.job.num if is_swept else 0,
+    )
+
+
+def _run_in_sweep(job: "Job") -> None:
+    """A failure goes to run.json and no further, so that the other jobs go on."""
+    job.launch.write(job.folder)
+    start, outcome = time.perf_counter(), "kept"
+    if not job.is_done:
+        try:
+            job.run()
+            outcome = f"done in {time.perf_counter() - start:.1f} s"
+        except Exception as error:
+            if not isinstance(error, InputError | AccuracyError | OSError):
+                traceback.print_exc()
+            outcome = "failed"
+    number = job.number + 1
+    print(f"[{number}/{max(job.launch.jobs, number)}] {job.folder.name}: {outcome}", flush=True)
 
 
 def _summarise(folder: Path) -> int:
@@ -101,8 +118,9 @@ def _summarise(folder: Path) -> int:
     return 0 if is_whole else 1
 
 
-def _shown(folder: Path) -> Path:
-    return folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
+def _shown(folder: Path) -> str:
+    is_below = folder.is_relative_to(Path.cwd())
+    return shlex.quote(str(folder.relative_to(Path.cwd()) if is_below else folder))
 
 
 @contextlib.contextmanager
@@ -114,4 +132,7 @@ def _hydra_environment(arguments: list[str]) -> Iterator[None]:
         # Python 3.14 refuses the lazy help text of one of Hydra's own flags.
         patch.object(argparse.ArgumentParser, "_check_help", lambda *_: None, create=True),
     ):
-        yield
+        try:
+            yield
+        except _Escape as escape:
+            raise escape.args[0] from escape.args[0].__cause__

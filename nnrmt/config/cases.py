@@ -35,8 +35,9 @@ def cases_of(config: Config, overridden: Collection[str] = (), job: int = 0) -> 
     groups.refuse_unknown("", config, KEYS)
     for group in (group for group in GROUPS if not isinstance(config.get(group), dict)):
         raise InputError(f"{group}={config.get(group)} is no option of that group: see --help.")
-    for key in _unset(config):
-        raise InputError(f"{key} has no default: set {key}=.")
+    absent = [key for key in KEYS if key not in config and key != "experiment"]
+    for key in [*absent, *_unset(config)]:
+        raise InputError(f"{key} has no value: give it one, as in {key}=….")
     panels = config["panels"] or {}
     for key in panels:
         if clash := {key, key.split(".")[0]} & set(overridden):

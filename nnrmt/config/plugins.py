@@ -2,11 +2,12 @@
 
 import functools
 import inspect
+import pydoc
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from hydra.utils import get_object, instantiate
+from hydra.utils import instantiate
 
 from nnrmt.config import Config
 from nnrmt.errors import InputError
@@ -16,18 +17,20 @@ def resolve(group: str, config: Config) -> tuple[Callable[..., Any], Config]:
     """The target, and the other keys as its arguments. Those may have targets of their own."""
     name = config["_target_"]
     try:
-        target = get_object(str(name))
+        target = pydoc.locate(str(name))
         arguments = {key: value for key, value in config.items() if key != "_target_"}
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             arguments = instantiate(arguments, _convert_="all") if arguments else {}
     except Exception as error:
         raise InputError(
-            f"{group}._target_={name} cannot be loaded ({_cause(error)}): "
-            "give file.name, for a file.py in the current folder or an installed module."
+            f"{group}._target_={name} fails to load ({_cause(error)}): mend it or its arguments."
         ) from error
     if not callable(target):
-        raise InputError(f"{group}._target_={name} is not callable: name a function or a class.")
+        raise InputError(
+            f"{group}._target_={name} names no function or class: "
+            "give file.name, for a file.py in the current folder or an installed module."
+        )
     return target, arguments
 
 

@@ -1,19 +1,24 @@
 """Draws the figures that studies describe. No pyplot, so no global state and no window."""
 
 import io
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import matplotlib
 import numpy as np
 from matplotlib import figure, ticker
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
 from matplotlib.lines import Line2D
 
 from nnrmt.studies.charts import Curve, Figure, Histogram, Marks, Panel, Role
 
-_PANEL_INCHES = (3.5, 2.8)
+Legend = dict[tuple[str, str], Artist]  # by label and colour
+
+_PANEL_INCHES, _SINGLE_INCHES = (3.5, 2.6), (4.8, 3.2)
 _STYLE: Any = {
     "font.size": 8.5,
     "axes.titlesize": 9,
@@ -30,7 +35,7 @@ _SERIES = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#0
 _ALONE: dict[Role, str] = {"measured": "#0072B2", "predicted": "#D55E00", "limit": "#222222"}
 _BARS = "#A9CCE6"
 _LINES: dict[Role, dict[str, Any]] = {
-    "measured": {"marker": "o", "markersize": 3.5, "linestyle": "none"},
+    "measured": {"marker": "o", "markersize": 4, "linestyle": "none"},
     "predicted": {"linewidth": 1.3},
     "limit": {"linewidth": 1.0, "linestyle": (0, (4, 2))},
 }
@@ -48,14 +53,15 @@ def render(description: Figure, formats: Sequence[str] = ("png", "pdf")) -> dict
     count = len(description.panels)
     columns = min(description.columns, count)
     rows = math.ceil(count / columns)
+    breadth, height = _PANEL_INCHES if count > 1 else _SINGLE_INCHES
     with matplotlib.rc_context(_STYLE):
-        inches = (
-            columns * _PANEL_INCHES[0] + (count == 1),
-            rows * _PANEL_INCHES[1] + 0.4 * (count == 1),
-        )
+        inches = columns * breadth, rows * height + 0.3
         canvas = figure.Figure(inches, dpi=150, layout="constrained")
-        for index, panel in enumerate(description.panels, start=1):
+        legends = [
             _draw(canvas.add_subplot(rows, columns, index), panel)
+            for index, panel in enumerate(description.panels, start=1)
+        ]
+        _add_legends(canvas, legends)
         files = {}
         for suffix in formats:
             canvas.savefig(buffer := io.BytesIO(), format=suffix)
@@ -64,60 +70,74 @@ def render(description: Figure, formats: Sequence[str] = ("png", "pdf")) -> dict
     return files
 
 
-def _draw(axes: Axes, panel: Panel) -> None:
+def _add_legends(canvas: figure.Figure, legends: list[Legend]) -> None:
+    """One legend above the panels, where it hides nothing, if the longest serves them all."""
+    longest = max(legends, key=len)
+    if all(legend.keys() <= longest.keys() for legend in legends) and longest:
+        labels = [label for label, _ in longest]
+        room = int(15 * canvas.get_figwidth() / (max(map(len, labels)) + 7))
+        columns = math.ceil(len(labels) / math.ceil(len(labels) / max(room, 1)))
+        canvas.legend(longest.values(), labels, loc="outside upper center", ncols=columns)
+        return
+    for axes, legend in zip(canvas.axes, legends, strict=True):
+        if legend:
+            labels = [label for label, _ in legend]
+            axes.legend(legend.values(), labels, ncols=1 + (len(legend) > 8), labelspacing=0.3)
+
+
+def _draw(axes: Axes, panel: Panel) -> Legend:
     curves = [item for item in panel.items if isinstance(item, Curve)]
-    colours = _colours(list(dict.fromkeys(curve.series for curve in curves if curve.series)))
-    axes.set(title=panel.title, xlabel=panel.x_label, ylabel=panel.y_label)
+    looks = _looks(list(dict.fromkeys(curve.series for curve in curves if curve.series)))
+    remark = f"\n({panel.remark})" if panel.remark else ""
+    axes.set(title=panel.title, xlabel=panel.x_label + remark, ylabel=panel.y_label)
     for name, is_log in [("x", panel.log_x), ("y", panel.log_y)]:
         if is_log and any(np.any(_positive(getattr(curve, name))) for curve in curves):
             _log_axis(axes, name)
 
-    legend: dict[str, Any] = {}
+    legend: Legend = {}
     for item in panel.items:
         if isinstance(item, Histogram):
-            legend["measured"] = axes.stairs(item.density, item.edges, fill=True, color=_BARS)
-        elif isinstance(item, Curve):
-            _curve(axes, item, colours.get(item.series, _ALONE[item.role]))
-            key = "#555555" if colours else _ALONE[item.role]
-            name = panel.names.get(item.role, item.role)
-            legend[name] = Line2D([], [], color=key, **_LINES[item.role])
-        elif len(item.x):
-            legend[item.label] = _marks(axes, item)
-    if len(colours) <= _MOST_NAMED:
-        legend |= {name: Line2D([], [], color=hue, linewidth=5) for name, hue in colours.items()}
+            bars = axes.stairs(item.density, item.edges, fill=True, color=_BARS)
+            legend["measured", _BARS] = bars
+        elif isinstance(item, Marks):
+            if item.x:
+                legend[item.label, item.role] = _marks(axes, item)
+        elif _curve(axes, item, *looks.get(item.series, (_ALONE[item.role], "o"))):
+            colour = "#555555" if looks else _ALONE[item.role]
+            key = Line2D([], [], color=colour, **_LINES[item.role])
+            legend[panel.names.get(item.role, item.role), colour] = key
+    for name, (colour, marker) in looks.items() if len(looks) <= _MOST_NAMED else ():
+        legend[name, colour] = Line2D([], [], color=colour, marker=marker, markersize=4)
 
     heights = [item.density.max() for item in panel.items if isinstance(item, Histogram)]
     if panel.y_range:
         axes.set_ylim(*panel.y_range)
-    elif heights:  # a density may be unbounded, and the legend needs room
-        axes.set_ylim(0, 1.35 * max(heights))
+    elif heights:  # a density may be unbounded
+        axes.set_ylim(0, 1.2 * max(heights))
     elif axes.get_yscale() == "log":
         _frame_the_measurements(axes, curves)
-    place: Any = "upper right" if heights else "best"
-    columns = 1 + (len(legend) > 8)
-    axes.legend(
-        legend.values(), legend, loc=place, ncols=columns, handlelength=1.8, labelspacing=0.3
-    )
-    if panel.remark:
-        axes.set_xlabel(f"{panel.x_label}\n({panel.remark})")
+    return legend
 
 
-def _curve(axes: Axes, curve: Curve, colour: Any) -> None:
-    y = np.where(np.isfinite(curve.y), curve.y, np.nan)
-    if axes.get_yscale() == "log":
-        y = np.where(y > 0, y, np.nan)
+def _curve(axes: Axes, curve: Curve, colour: str, marker: str) -> bool:
+    """Returns whether there was anything to draw."""
+    is_shown = _positive(curve.y) if axes.get_yscale() == "log" else np.isfinite(curve.y)
+    y = np.where(is_shown, curve.y, np.nan)
     style: dict[str, Any] = {**_LINES[curve.role], "color": colour}
     if curve.role != "measured":
-        if np.isfinite(y).sum() == 1 or curve.x.dtype == object:  # nothing lies in between
+        if is_shown.sum() == 1 or curve.x.dtype == object:  # nothing lies in between
             style |= {"linestyle": "none", "marker": "_" if curve.role == "predicted" else "x"}
         axes.plot(curve.x, y, markersize=12 if curve.role == "predicted" else 4, **style)
     elif curve.error is None:
         style["markersize"] = 2
         axes.plot(curve.x, y, **style)
     else:
+        # Open markers let one series show through another.
+        style |= {"marker": marker, "markerfacecolor": colour if marker == "o" else "none"}
         some = slice(None, None, math.ceil(len(y) / _MOST_MARKERS))
         error = np.nan_to_num(curve.error[some], posinf=0)
         axes.errorbar(curve.x[some], y[some], error, elinewidth=0.8, capsize=1.5, zorder=3, **style)
+    return bool(is_shown.any())
 
 
 def _marks(axes: Axes, marks: Marks) -> Line2D:
@@ -148,11 +168,13 @@ def _positive(values: np.ndarray) -> np.ndarray:
     return np.isfinite(values) & (values > 0)
 
 
-def _colours(series: list[str]) -> dict[str, Any]:
-    shades: Iterator[Any] = iter(_SERIES)
-    if len(series) > len(_SERIES):
-        shades = iter(matplotlib.colormaps["turbo"](np.linspace(0.05, 0.95, len(series))))
-    return dict(zip(series, shades, strict=False))
+def _looks(series: list[str]) -> dict[str, tuple[str, str]]:
+    """The colour and the marker of each series."""
+    colours = list(_SERIES)
+    if len(series) > len(colours):
+        shades = matplotlib.colormaps["turbo"](np.linspace(0.05, 0.95, len(series)))
+        colours = [to_hex(shade) for shade in shades]
+    return dict(zip(series, zip(colours, itertools.cycle("os^Dv"), strict=False), strict=False))
 
 
 def _log_axis(axes: Axes, name: str) -> None:
@@ -170,7 +192,7 @@ def _log_axis(axes: Axes, name: str) -> None:
 
 
 def _tick(value: float) -> str:
-    if 1e-2 <= value < 1e5:
+    if 1e-3 <= value < 1e5:
         return f"{value:g}"
     mantissa, exponent = f"{value:e}".split("e")
     power = "10" + str(int(exponent)).translate(_SUPERSCRIPTS)

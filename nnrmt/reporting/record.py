@@ -15,7 +15,9 @@ Record = dict[str, Any]
 
 def write_record(folder: Path, record: Record) -> None:
     content = {"format_version": FORMAT_VERSION, **record}
-    write_atomically(folder / RECORD, json.dumps(content, indent=2, default=str) + "\n")
+    write_atomically(
+        folder / RECORD, json.dumps(content, indent=2, ensure_ascii=False, default=str) + "\n"
+    )
 
 
 def read_record(folder: Path) -> Record:

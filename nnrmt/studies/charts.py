@@ -11,6 +11,19 @@ from nnrmt.theory.laws import Law
 
 Role = Literal["measured", "predicted", "limit"]
 ROLES: tuple[Role, ...] = ("measured", "predicted", "limit")
+_LABELS = {
+    "ks_distance": "KS distance to the predicted law",
+    "ks_distance_limit": "KS distance to the limit",
+    "spectral_error": "spectral distance to the mean",
+    "frobenius_error": "Frobenius distance to the mean",
+    "hermite_error": "distance to the Hermite kernel",
+    "lambda_min": "smallest eigenvalue",
+    "lambda_max": "largest eigenvalue",
+    "eigenvalue_1": "largest eigenvalue",
+    "train_error": "training error",
+    "loss_gap": "largest gap in loss / initial loss",
+    "drift": "drift of the kernel",
+}
 _SELF_EVIDENT = ("activation", "activation.name", "matrix")
 
 
@@ -107,7 +120,7 @@ def trend_panel(
         for role in (role for role in ROLES if mean[role].notna().any()):
             bars = error if role == "measured" else None
             items.append(Curve(mean.index.to_numpy(), mean[role].to_numpy(), role, name, bars))
-    return Panel(title, x, quantity.replace("_", " "), items, log_x, log_y)
+    return Panel(title, x, _LABELS.get(quantity, quantity.replace("_", " ")), items, log_x, log_y)
 
 
 def describe(values: dict[str, object]) -> str:

@@ -3,12 +3,13 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from torch import Tensor
 
 from nnrmt.numerics.spectra import eigenvalues, spectral_norm
-from nnrmt.studies.charts import Figure, trend_panel
+from nnrmt.studies.charts import Figure, describe, trend_panel
 from nnrmt.studies.models import TwoLayer
 from nnrmt.studies.models.base import Reference
 from nnrmt.studies.report import Report
@@ -64,9 +65,14 @@ def concentration(setup: Setup) -> Report:
         trend_panel(table, quantity, log_y=quantity != "lambda_min")
         for quantity in quantities + ["hermite_error"] * bool(hermite)
     ]
+    rates = table[table.quantity == "rate"].groupby("kernel").measured.mean()
+    fitted = ", ".join(
+        f"{describe({'kernel': kernel})} {rate:.2f}" for kernel, rate in rates.items()
+    )
+    panels[0] = replace(panels[0], remark=f"fitted rate: {fitted}" * bool(fitted))
     report.figures["concentration"] = Figure(panels, columns=2 if hermite else 3)
     report.precision = draws.precision
-    report.note(*setup.model.notes(setup), *rounding_notes(draws, report.spectra))
+    report.note(*setup.model.notes(setup, widths), *rounding_notes(draws, report.spectra))
     return report
 
 

@@ -111,7 +111,7 @@ def _theory(setup: Setup, labels: list[Tensor], report: Report) -> _Theory:
         _add_two_layer(theory, setup)
         report.note(*model.weight_notes(setup))
     elif isinstance(model, Mlp):
-        report.note(*model.notes(setup))
+        report.note(*model.notes(setup, [setup.width]))
         if "ck" in setup.kernels:
             _add_depth(theory, setup, model.depth, report)
     return theory

@@ -69,7 +69,7 @@ def ridge(setup: Setup) -> Report:
 
     report.figures["ridge"] = _figure(report, setup)
     report.precision = draws.precision
-    report.note(*setup.model.notes(setup))
+    report.note(*setup.model.notes(setup, setup.ladder))
     return report
 
 

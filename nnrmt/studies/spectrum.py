@@ -63,13 +63,15 @@ def spectrum(setup: Setup, *, centring: str | Sequence[str] = "exact") -> Report
                 add(quantity, values[end], *(law.extremes()[end] for law in laws.values()))
         report.spectra["/".join([kernel, *own.values()]), width] = np.stack(trials)
         title = f"{describe({'kernel': kernel})} − {_CENTRES[way]}"
-        panels.append(_panel(title, np.stack(trials), laws, resolution))
+        panel = spectrum_panel(title, "eigenvalue × √(width/n)", np.stack(trials), laws, resolution)
+        # The draw of ‖a‖² shifts the NTK's whole spectrum, which would pass for outliers.
+        panels.append(_marked(panel, np.stack(trials), laws) if kernel == "ck" else panel)
 
     grid = np.linspace(*laws["predicted"].support(), 400)
     report.arrays = {"grid": grid, **{f"{role}_pdf": law.pdf(grid) for role, law in laws.items()}}
     report.figures["spectrum"] = Figure(panels, columns=max(len(centrings), 2))
     report.precision = draws.precision
-    report.note(*setup.model.notes(setup), *setup.single_width_notes("spectrum"))
+    report.note(*setup.model.notes(setup, [width]), *setup.single_width_notes("spectrum"))
     if width < 10 * n:
         report.note(f"The spectrum's `limit` needs width ≫ n, and width/n is {width / n:.3g}.")
     return report
@@ -82,8 +84,7 @@ def _distance(law: Law, other: Law) -> float:
     return float(np.abs(law.cdf(t) - other.cdf(t)).max())
 
 
-def _panel(title: str, spectra: np.ndarray, laws: dict[Role, Law], resolution: float) -> Panel:
-    panel = spectrum_panel(title, "eigenvalue × √(width/n)", spectra, laws, resolution)
+def _marked(panel: Panel, spectra: np.ndarray, laws: dict[Role, Law]) -> Panel:
     left, right = laws["predicted"].extremes()
     slack = 0.02 * (right - left)  # an edge itself fluctuates
     outliers = spectra[(spectra < left - slack) | (spectra > right + slack)]

@@ -21,16 +21,16 @@ from nnrmt.studies.report import Report
 from nnrmt.studies.setup import NotApplicable, Setup
 from nnrmt.theory.training import LinearisedDescent
 
-_SHARE_OF_CRITICAL = 0.25
+_SHARE_OF_CRITICAL = 0.1
 _DIVERGED = 1e6  # times the initial loss
 
 
 def training(
-    setup: Setup, *, steps: int = 200, every: int = 20, learning_rate: float | None = None
+    setup: Setup, *, steps: int = 100, every: int = 10, learning_rate: float | None = None
 ) -> Report:
     """Descends half the mean squared error; `loss` is the whole of it.
 
-    The kernels are measured `every` so many steps. The learning rate is by default a quarter of
+    The kernels are measured `every` so many steps. The learning rate is by default a tenth of
     the largest that is stable for each network's own NTK.
     """
     steps, every = whole("study.steps", steps), whole("study.every", every)
@@ -56,10 +56,7 @@ def training(
     loss = trend_panel(some, "loss", "step", ["width"], log_x=False)
     panels = [replace(loss, names={"predicted": "initial NTK"})]
     if len(widths) > 1:
-        panels += [
-            replace(trend_panel(table, "loss_gap"), y_label="largest gap / initial loss"),
-            replace(trend_panel(last, "drift"), y_label="drift of the kernel"),
-        ]
+        panels += [trend_panel(table, "loss_gap"), trend_panel(last, "drift")]
     report.figures["training"] = Figure(panels)
     report.precision = str(module_dtype(setup)).removeprefix("torch.")
     if isinstance(setup.model, Custom):

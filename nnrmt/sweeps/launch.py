@@ -38,7 +38,9 @@ class RecordLaunch(Callback):
         preset = [f"{k}={v}" for k, v in (config.hydra.sweeper.get("params") or {}).items()]
         overrides = {o.key_or_group: o for o in parse([*preset, *config.hydra.overrides.task])}
         sizes = {key: _size(o) for key, o in overrides.items() if o.is_sweep_override()}
-        launch = Launch(datetime.now(UTC).isoformat(), tuple(sizes), math.prod(sizes.values()))
+        launch = Launch(
+            datetime.now(UTC).isoformat(), tuple(sorted(sizes)), math.prod(sizes.values())
+        )
         RecordLaunch.folder = folder = Path(config.hydra.sweep.dir).absolute()
         (folder / RESULTS).unlink(missing_ok=True)  # it is no longer the whole sweep's
         launch.write(folder)

@@ -1,6 +1,5 @@
 """A sweep's table, figures and list of jobs, built from what its jobs left on the disk."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +9,6 @@ from nnrmt.reporting.atomic import write_atomically
 from nnrmt.reporting.outputs import remove_figures, write_figures
 from nnrmt.reporting.results import Sweep
 from nnrmt.reporting.table import COLUMNS, RESULTS, column_of, to_csv
-from nnrmt.studies import STUDIES
 from nnrmt.studies.charts import ROLES, Figure, Panel, describe, trend_panel
 
 
@@ -20,10 +18,8 @@ def summarise(folder: Path) -> tuple[str, bool]:
     table, text = sweep.table(), _account(sweep)
     write_atomically(folder / "summary.txt", text + "\n")
     write_atomically(folder / RESULTS, to_csv(table))
-    headlines = {s: q for record in sweep.finished.values() for s, q in record["headlines"].items()}
-    remove_figures(folder, [f"summary_{study}" for study in STUDIES])
-    figures = {f"summary_{s}": _figure(table[table.study == s], q) for s, q in headlines.items()}
-    write_figures(folder, {name: figure for name, figure in figures.items() if figure.panels})
+    remove_figures(folder, [path.stem for path in folder.glob("figures/summary_*.png")])
+    write_figures(folder, _figures(sweep, table))
     return text, not sweep.unfinished and not sweep.not_begun
 
 
@@ -52,44 +48,45 @@ def _account(sweep: Sweep) -> str:
     return "\n".join(lines)
 
 
-def _figure(table: pd.DataFrame, quantities: Sequence[str]) -> Figure:
-    """A row for each kernel, and a column for each of the study's main quantities."""
-    shown = [q for q in quantities if (table.quantity == q).any()]
-    panels = [
-        replace(_panel(rows, quantity), title=describe({"kernel": kernel}))
-        for kernel, of_kernel in table.groupby("kernel", sort=False)
-        for quantity in shown
-        if len(rows := of_kernel[of_kernel.quantity == quantity])
-    ]
-    return Figure(panels, columns=len(shown))
+def _figures(sweep: Sweep, table: pd.DataFrame) -> dict[str, Figure]:
+    """One for each main quantity, with a row for each kernel and a column for each ridge."""
+    headlines = {s: q for record in sweep.finished.values() for s, q in record["headlines"].items()}
+    figures = {}
+    for (study, quantity), rows in table.groupby(["study", "quantity"], sort=False):
+        if quantity in headlines[study]:
+            parts = rows.groupby(["kernel", "ridge"], dropna=False)
+            panels = [
+                replace(_panel(part, quantity), title=describe({"kernel": kernel, "ridge": ridge}))
+                for (kernel, ridge), part in parts
+            ]
+            figures[f"summary_{study}_{quantity}"] = Figure(
+                panels, min(max(rows.ridge.nunique(), 2), 4)
+            )
+    return figures
 
 
 def _panel(rows: pd.DataFrame, quantity: str) -> Panel:
     """The error bars are over the seeds if there are several, and otherwise over the trials."""
     if rows.step.nunique() > 1 and rows.width.nunique() > 1:
         rows = rows[rows.step == rows.step.max()]
-    own = [key for key in rows if key not in COLUMNS and key != "seed"]
-    varied = [
-        key
-        for key in ("step", "size", "width", *own, "ridge")
-        if key in rows and rows[key].nunique() > 1
-    ]
-    if "width" in varied and column_of("width") in varied:
-        varied.remove(column_of("width"))
-    varied = list(dict.fromkeys(varied))
+    own = [key for key in rows if key not in (*COLUMNS, "seed", "size", column_of("width"))]
+    ranged = [key for key in ("step", "size", "width") if key in rows and rows[key].nunique() > 1]
+    if not rows.width.notna().any() and column_of("width") in rows:
+        own.append(column_of("width"))
+    varied = ranged + [key for key in own if rows[key].nunique() > 1]
     numeric = [key for key in varied if rows[key].dtype.kind in "if" and rows[key].notna().all()]
     x = next(iter(numeric + varied), "kernel")
     repeat = "seed" if "seed" in rows and rows.seed.nunique() > 1 else "trial"
-    by = list(dict.fromkeys(["quantity", x, *varied, repeat]))
-    means = rows.groupby(by, sort=False, dropna=False)[list(ROLES)].mean().reset_index()
+    by = list(dict.fromkeys(["quantity", *varied, x, repeat]))
+    means = rows.groupby(by, dropna=False)[list(ROLES)].mean().reset_index()
     if x not in numeric:
         means[x] = means[x].astype(str).astype(object)
-    log_x = x in numeric and _spans_decades(means[x], 0.9)
     series = [key for key in varied if key != x]
+    log_x, log_y = x in numeric and _spans_a_decade(means[x]), _spans_a_decade(means.measured)
     return trend_panel(
-        means, quantity, x, series, log_x=log_x, log_y=_spans_decades(means.measured, 1)
+        means.sort_values([*series, x]), quantity, x, series, log_x=log_x, log_y=log_y
     )
 
 
-def _spans_decades(values: pd.Series, count: float) -> bool:
-    return bool(values.min() > 0 and values.max() > 10**count * values.min())
+def _spans_a_decade(values: pd.Series) -> bool:
+    return bool(0 < 8 * values.min() <= values.max())

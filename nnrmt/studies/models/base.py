@@ -104,7 +104,7 @@ class Model(ABC):
         """The expected kernels by width, to be asked for in the order of `draws`."""
 
     @abstractmethod
-    def notes(self, setup: Setup) -> list[str]:
+    def notes(self, setup: Setup, widths: Sequence[int]) -> list[str]:
         """What a reader of the comparison with `references` must know."""
 
     def inputs(self, setup: Setup, module: nn.Module, rows: Tensor) -> Tensor:

@@ -40,7 +40,7 @@ class Mlp(ModuleModel):
         reference = Reference.exact(of(), of(setup.task.x_test) if test else None, setup.device)
         return lambda width: reference
 
-    def notes(self, setup: Setup) -> list[str]:
+    def notes(self, setup: Setup, widths: Sequence[int]) -> list[str]:
         return [
             f"For model=mlp, `limit` comes from the infinite-width kernels at depth {self.depth}."
         ]

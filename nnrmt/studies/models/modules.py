@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import pickle
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -98,7 +97,7 @@ class ModuleModel(Model):
 
         return at
 
-    def notes(self, setup: Setup) -> list[str]:
+    def notes(self, setup: Setup, widths: Sequence[int]) -> list[str]:
         return [
             f"Φ has no formula for model={self.name}. The expected kernel at each width is the "
             f"mean over {self.initialisations} other initialisations; the rows named "
@@ -140,11 +139,12 @@ def given_shape(shape: Sequence[int] | None, setup: Setup) -> tuple[int, ...] | 
 def _load_checkpoint(module: nn.Module, path: Path) -> None:
     try:
         state = torch.load(path, map_location="cpu", weights_only=True)
-        nested = (state[key] for key in _STATE_KEYS if isinstance(state.get(key), Mapping))
-        module.load_state_dict(next(nested, state))
-    except (pickle.UnpicklingError, AttributeError, EOFError) as error:
+        state = next((state[k] for k in _STATE_KEYS if isinstance(state.get(k), Mapping)), state)
+    except Exception as error:  # the unpickler raises whatever a foreign file leads it to
         remedy = "save it with torch.save(model.state_dict(), path)."
         raise InputError(f"model.checkpoint={path} is not a plain state dict: {remedy}") from error
+    try:
+        module.load_state_dict(state)
     except RuntimeError as error:
         cause = " ".join(str(error).split())[:240]
         raise InputError(

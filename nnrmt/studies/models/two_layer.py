@@ -62,10 +62,15 @@ class TwoLayer(Model):
         reference = Reference.exact(theory.square, theory.cross if test else None, setup.device)
         return lambda width: reference
 
-    def notes(self, setup: Setup) -> list[str]:
+    def notes(self, setup: Setup, widths: Sequence[int]) -> list[str]:
         reasons = ", and ".join(setup.theory.objections())
         caveat = f"`limit` does not apply: {reasons}. `predicted` does not assume this."
-        return [caveat] * bool(reasons) + self.weight_notes(setup)
+        narrow = (
+            "The NTK's `predicted` takes its first-layer part Ψ as fixed, so it is loose below "
+            "width 2n, and on data with few directions."
+        )
+        is_narrow = setup.needs_ntk and min(widths) < 2 * len(setup.task.x)
+        return [caveat] * bool(reasons) + [narrow] * is_narrow + self.weight_notes(setup)
 
     def weight_notes(self, setup: Setup) -> list[str]:
         if setup.weights.kurtosis == 3:
