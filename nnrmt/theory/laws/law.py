@@ -21,6 +21,8 @@ Interval = tuple[float, float]
 class Law(ABC):
     """A probability law on the line with a bounded support: a density, and perhaps atoms."""
 
+    _GRADES = 4  # how many times the panels of `quadrature` shrink fourfold towards an edge
+
     @property
     @abstractmethod
     def atoms(self) -> Atoms:
@@ -70,22 +72,41 @@ class Law(ABC):
 
     def quadrature(self) -> tuple[np.ndarray, np.ndarray]:
         """Sorted nodes, and weights with which a sum over them is the integral under this law."""
-        # Under x = −cos θ a square-root edge is smooth; the grading serves sharper ones.
-        graded = np.r_[0, np.geomspace(1e-3, 1 / 48, 6)[:-1], np.arange(1, 24) / 48]
-        angles = torch.from_numpy(np.pi * np.r_[graded, 0.5, 1 - graded[::-1]])
-        theta, dtheta = (part.numpy().ravel() for part in legendre_rule(angles[:-1], angles[1:]))
-        left, right = np.array(self.pieces()).T[:, :, None]
-        nodes = (left + (right - left) * np.sin(theta / 2) ** 2).ravel()
-        weights = ((right - left) / 2 * np.sin(theta) * dtheta).ravel() * self.pdf(nodes)
-        nodes = np.r_[nodes, [x for x, _ in self.atoms]]
-        weights = np.r_[weights, [mass for _, mass in self.atoms]]
-        if abs(weights.sum() - 1) > 1e-4:
+        parts = [self._rule_on(*piece) for piece in self.pieces()]
+        nodes, weights = np.hstack([*parts, np.reshape(self.atoms, (-1, 2)).T])
+        if abs(weights.sum() - 1) > 1e-5:
             raise AccuracyError(
-                f"the law's quadrature rule has mass {weights.sum():.6f}, not 1: its density "
+                f"the law's quadrature rule has mass {weights.sum():.8f}, not 1: its density "
                 "has details too fine for the rule. Integrate against its cdf instead."
             )
         order = nodes.argsort()
         return nodes[order], weights[order] / weights.sum()
+
+    def _rule_on(self, left: float, right: float) -> np.ndarray:
+        """Nodes over weights, on panels that are halved until that no longer changes their mass."""
+
+        def rule(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+            # Under x = −cos θ, a square-root edge is smooth.
+            theta, step = map(np.asarray, legendre_rule(torch.tensor(low), torch.tensor(high)))
+            nodes = left + (right - left) * np.sin(theta / 2) ** 2
+            return np.stack([nodes, (right - left) / 2 * np.sin(theta) * step * self.pdf(nodes)])
+
+        # The grading serves integrands with a pole just beyond an edge.
+        graded = np.r_[0, 0.25 ** np.arange(self._GRADES, 1, -1), np.arange(2, 8) / 16]
+        angles = np.pi * np.r_[graded, 0.5, 1 - graded[::-1]]
+        low, high = angles[:-1], angles[1:]
+        coarse, settled = rule(low, high), []
+        for _ in range(16):
+            points = np.stack([low, (low + high) / 2, high], axis=1)
+            low, high = points[:, :2].ravel(), points[:, 1:].ravel()
+            halves = rule(low, high)
+            change = halves[1].reshape(len(low) // 2, -1).sum(1) - coarse[1].sum(1)
+            rough = np.repeat(np.abs(change) > 1e-9, 2)
+            settled.append(halves[:, ~rough])
+            low, high, coarse = low[rough], high[rough], halves[:, rough]
+            if not rough.any():
+                break
+        return np.concatenate([*settled, coarse], axis=1).reshape(2, -1)
 
     @abstractmethod
     def _as_population(self) -> Population: ...

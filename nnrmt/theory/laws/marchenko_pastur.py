@@ -85,8 +85,16 @@ class DeformedMarchenkoPastur(DeformedLaw):
 class MarchenkoPastur(DeformedMarchenkoPastur):
     """The spectrum of XXᵀ for X of shape (n, dim) with entries of variance 1/dim, at n/dim."""
 
+    _GRADES = 14  # its density is exact however near to an edge
+
     def __init__(self, ratio: float) -> None:
         super().__init__([1.0], ratio)
+
+    def pdf(self, t: ArrayLike) -> np.ndarray:
+        t, (left, right) = np.asarray(t, dtype=float), self.support()
+        t = t.clip(left, right)
+        root = np.sqrt((right - t) * (t - left))
+        return root / (2 * math.pi * self.ratio * np.where(t > 0, t, 1))
 
     def support(self) -> Interval:
         root = math.sqrt(self.ratio)
