@@ -1,0 +1,30 @@
+import numpy as np
+import pytest
+import torch
+
+from nnrmt import InputError
+from nnrmt.numerics.piecewise import find_breaks, gaussian_radius
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_planted_kinks_and_jumps_are_found(seed):
+    kink, jump = np.random.default_rng(seed).uniform(-15, 15, 2)
+    breaks, spans, error = find_breaks(lambda z: (z - kink).abs() + (z > jump), 16, [], "f")
+    assert error < 1e-11
+    sharp = breaks[spans < 1e-6].numpy()
+    distances = np.abs(sharp[:, None] - [kink, jump])
+    assert distances.min(axis=0).max() < 1e-9
+
+
+def test_a_polynomial_is_one_piece():
+    assert not len(find_breaks(lambda z: z**3 - z, 16, [0.5], "f")[0])
+
+
+def test_the_radius_follows_the_mass():
+    assert gaussian_radius(torch.tanh, 1, "f") == pytest.approx(8.6, abs=0.2)
+    assert gaussian_radius(torch.exp, 5, "f") == pytest.approx(10 + 8.6, abs=0.2)
+
+
+def test_too_rough_a_function_is_refused():
+    with pytest.raises(InputError, match="too rough"):
+        find_breaks(lambda z: torch.sin(1e6 * z), 16, [], "f")
