@@ -3,16 +3,21 @@
 The pilot sums the first block of neurons in float64 and in each faster precision. The difference
 is the rounding error on this data, activation and hardware, and the spread between the block's
 two halves is the sampling noise. Both are then carried to the widths beyond the block.
+
+Where σ or σ′ jumps, rounding now and then carries a pre-activation across the jump. That is too
+rare for a pilot to see and too large to ignore, so one such flip is always allowed for.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from nnrmt.empirical.stream import Kernels, OverflowInKernel, Stream
 from nnrmt.numerics.checks import one_of
+from nnrmt.numerics.gram import gram
 from nnrmt.numerics.products import PRECISIONS
 from nnrmt.numerics.spectra import rough_norm
 
@@ -77,6 +82,7 @@ class _Pilot:
         self._exact = self._run("float64")
         half, full = self._exact[self._size // 2], self._exact[self._size]
         self._noise = {k: rough_norm(getattr(full, k) - getattr(half, k)) for k in kernels}
+        self._flips = {k: _flip(self._stream, k, full.ck) for k in kernels}
 
     def noise(self, kernel: str, width: int) -> float:
         """An estimate of ‖K − EK‖ from below."""
@@ -103,11 +109,32 @@ class _Pilot:
                 if precision == "half" and width > self._size:
                     # Half rounds each block afresh, so all but a bias averages out.
                     error = error * math.sqrt(self._size / width) + bias
-                errors[kernel, width] = _SAFETY * error
+                errors[kernel, width] = _SAFETY * (error + self._flips[kernel] / width)
         return errors
 
     def _run(self, precision: str) -> dict[int, Kernels]:
         return {k.width: k for k in self._stream.run(dict.fromkeys(self._stops, precision), seed=0)}
+
+
+def _flip(stream: Stream, kernel: str, ck: Tensor) -> float:
+    """The change in norm of the sum over neurons, if one pre-activation crosses a jump."""
+    sigma, variance = stream.activation, stream.entries.variance
+    reach = 6 * math.sqrt(variance) * float(stream.x.norm(dim=1).max())
+    z = torch.linspace(-reach, reach, 2**14, dtype=torch.float64, device="cpu")
+    if kernel == "ck":
+        return _largest_jump(sigma(z)) * math.sqrt(float(ck.trace()))
+    slopes = sigma.derivative(z)
+    if not (jump := _largest_jump(slopes)):
+        return 0.0
+    # It scales with the neuron's a², which is taken at 8 times its mean.
+    return 8 * variance * jump * float(slopes.abs().max()) * float(gram(stream.x).norm(dim=1).max())
+
+
+def _largest_jump(values: Tensor) -> float:
+    """The largest step on a fine grid that dwarfs both its neighbours and rounding, or 0."""
+    steps = values.diff().abs()
+    usual = torch.maximum(steps[:-2], steps[2:]) + 1e-9 * values.abs().max()
+    return float(torch.where(steps[1:-1] > 4 * usual, steps[1:-1], 0).max())
 
 
 def _diagonal_bias(rounded: Tensor, exact: Tensor) -> float:

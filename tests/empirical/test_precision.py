@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from nnrmt import Activation, InputError, expected_ck, expected_ntk, stream_kernels
+from nnrmt import Activation, InputError, TwoLayerNet, expected_ck, expected_ntk, stream_kernels
 from nnrmt.empirical.precision import Plan, plan_precision
 from nnrmt.empirical.stream import Stream
 from nnrmt.numerics.products import PRECISIONS
@@ -71,12 +71,13 @@ def test_auto_keeps_rounding_below_a_hundredth_of_the_noise_and_the_margin(
     plan = plan_precision(stream, WIDTHS, "auto", KERNELS, margin, emulate_half=True)
     ranks = [PRECISIONS.index(plan.precisions[width]) for width in WIDTHS]
     assert ranks == sorted(ranks)
-    assert plan.precisions[WIDTHS[-1]] != "float64"
+    assert name == "relu" or ranks[-1] > 0  # at this small n, a flip of ReLU's slope rules that out
     for k in stream.run(plan.precisions, seed=1):
         for kernel, reference in exact[k.width].items():
             error = norm(getattr(k, kernel).cpu() - reference)
             if plan.precisions[k.width] == "float64":
-                assert error < 1e-13 * norm(reference)
+                # The constant half of a centred ReLU rounds alike in every term of the sum.
+                assert error < (k.width + x.shape[1]) * 2**-53 * norm(reference)
             else:
                 noise = norm(reference - expected[kernel])
                 assert error < 0.01 * min(noise, margin(kernel, k.width))
@@ -89,6 +90,26 @@ def test_auto_takes_the_fastest_that_is_allowed(margin, chosen):
     stream = Stream(Activation("tanh"), DATA["gaussian"])
     plan = plan_precision(stream, [256], "auto", ["ck"], lambda *_: margin, emulate_half=True)
     assert plan.precisions == {256: chosen}
+
+
+@pytest.mark.parametrize(("activation", "kernel"), [("relu", "ntk"), (torch.sign, "ck")], ids=str)
+def test_auto_allows_for_a_flip_that_the_pilot_cannot_see(activation, kernel):
+    sigma, x = Activation(activation), DATA["gaussian"].clone()
+    net = TwoLayerNet(64, 128, sigma, seed=1)
+    for row, w in zip(x[:4], net.W.detach().double(), strict=False):
+        row -= (row @ w - 1e-12) * w / (w @ w)  # float32 cannot tell the sign of wᵀx
+    stream, exact = Stream(sigma, x, ntk=kernel == "ntk"), getattr(net, kernel)(x)
+    margin = float(torch.linalg.eigvalsh(exact)[0])
+
+    def error(precision):
+        plan = plan_precision(stream, [128], precision, [kernel], lambda *_: margin)
+        (k,) = stream.run(plan.precisions, seed=1)
+        return norm(getattr(k, kernel) - exact), plan.errors[kernel, 128]
+
+    measured, bound = error("float32")
+    assert error("auto")[0] < 0.01 * margin < measured < bound
+    wide = plan_precision(stream, [10**6], "auto", [kernel], lambda *_: margin)
+    assert wide.precisions == {10**6: "float32"}
 
 
 def test_auto_minds_that_a_bias_outlasts_the_noise():
