@@ -6,8 +6,9 @@ import pytest
 import torch
 from torch import nn
 
-from nnrmt.empirical.modules import empirical_ck, empirical_ntk, empirical_ntk_by_layer
+from nnrmt.empirical.modules import empirical_ck, empirical_ntk, empirical_ntk_by_layer, features
 from nnrmt.errors import InputError
+from nnrmt.numerics import products
 from tests.empirical.modules.oracle import assert_matches, looped_ntk, summed
 from tests.empirical.modules.zoo import CASES, Net, chain, mlp, randomised, samples
 
@@ -184,3 +185,15 @@ def test_cuda_agrees_with_the_cpu(name):
         on_gpu = kernel(copy.deepcopy(model).cuda(), x.cuda())
         assert on_gpu.is_cuda
         assert_matches(on_gpu.cpu(), kernel(model, x))
+
+
+@pytest.mark.parametrize("outputs", ["sum", "full"])
+@pytest.mark.parametrize("backend", products.available_backends())
+@pytest.mark.parametrize("name", ["mlp", "conv", "transformer"])
+def test_float32_on_each_back_end(name, backend, outputs, monkeypatch):
+    monkeypatch.setattr(features, "_WORTH_A_BACKEND", 0)
+    monkeypatch.setattr(products, "resolve_backend", lambda _: backend)
+    model, x = copy.deepcopy(CASES[name].model).float(), CASES[name].x
+    exact = looped_ntk(CASES[name].model, x)
+    kernel = empirical_ntk(model, x.float(), outputs=outputs)
+    assert_matches(kernel, exact if outputs == "full" else summed(exact), 1e-5)
