@@ -74,7 +74,12 @@ def task(config: DictConfig) -> None:
 
 
 def closing_lines(folder: Path) -> str:
-    return f"Results are in {_shown(folder)}\nTo see them: tensorboard --logdir {_shown(folder)}"
+    return (
+        f"Results are in {_shown(folder)}\n"
+        f"To see them: tensorboard --logdir {_shown(folder)}\n"
+        # TensorBoard's default smoothing would bend curves that have a point for each width.
+        "   and open: http://localhost:6006/?smoothing=0#custom_scalars&_smoothingWeight=0"
+    )
 
 
 def _job(config: DictConfig) -> "Job":

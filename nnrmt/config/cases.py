@@ -13,6 +13,7 @@ from nnrmt.config import GROUPS, Config, groups
 from nnrmt.errors import InputError
 from nnrmt.numerics.checks import positive, several, whole
 from nnrmt.numerics.products import resolve_backend
+from nnrmt.studies.models import Custom
 from nnrmt.studies.report import Report
 from nnrmt.studies.setup import Setup
 
@@ -28,6 +29,18 @@ class Case:
     setup: Setup
     studies: dict[str, Callable[[Setup], Report]]
     keys: Config
+
+    def notes(self, overridden: Collection[str]) -> list[str]:
+        """The keys that were set, and that this model ignores."""
+        model = self.setup.model
+        if not isinstance(model, Custom):
+            return []
+        takes = {"width": model.takes_width, "activation": model.takes_activation}
+        return [
+            f"{key}= has no effect: model=custom does not take it."
+            for key in overridden
+            if not takes.get(key, True)
+        ]
 
 
 def cases_of(config: Config, overridden: Collection[str] = (), job: int = 0) -> list[Case]:

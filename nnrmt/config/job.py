@@ -108,6 +108,7 @@ class Job:
             cases = cases_of(self.config, self.overridden, self.number)
             layout = Layout.of(self.config["figure"]) if self.config["figure"] else None
             device, backend = cases[0].setup.device, cases[0].setup.backend
+            cautions += cases[0].notes(self.overridden)
             with torch.cuda.device(device if device.type == "cuda" else -1):
                 findings = compute(cases, layout)
         findings.notes += cautions
@@ -133,8 +134,10 @@ class Job:
         )
         config = OmegaConf.to_yaml(self.config)
         card = {"Assumptions": notes, "Results": table, "Config": config}
-        hparams = {key: look_up(record, key) for key in (*self.launch.swept, *_HPARAMS)}
-        hparams |= {key: value for key, value in record.get("data", {}).items() if key in hparams}
+        hparams = {key: look_up(record, key) for key in self.launch.swept or _HPARAMS}
+        hparams |= {
+            k: size for k, size in record.get("data", {}).items() if hparams.get(k, 0) is None
+        }
         record["sizes"] = findings.outputs.write(self.folder, card, hparams)
         return f"{table}\n\n{notes}"
 

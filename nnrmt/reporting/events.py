@@ -18,6 +18,12 @@ from nnrmt.reporting.table import COLUMNS, cell_of
 from nnrmt.studies.charts import ROLES
 
 EVENTS = "events.out.tfevents.0.nnrmt"
+# TensorBoard opens on the first tags in the alphabet, and makes them the HParams columns.
+# So these quantities' measurements appear once more, under brief/.
+_BRIEF = (
+    *("ks_distance", "spectral_error", "lambda_min", "test_error", "test_accuracy"),
+    *("eigenvalue_1", "constant", "alignment", "loss_gap"),
+)
 
 
 class Events:
@@ -34,14 +40,15 @@ class Events:
     def add_table(self, table: pd.DataFrame) -> None:
         """Each quantity's three roles, and a custom chart that shows them together."""
         layout: dict[str, dict[str, list[object]]] = defaultdict(dict)
-        for (study, kernel, *rest), means in _series(table):
+        curves_first = sorted(_series(table), key=lambda series: len(series[1]) == 1)
+        for (study, kernel, *rest), means in curves_first:
+            name = "/".join([study, kernel, *rest])
             roles = [role for role in ROLES if np.isfinite(means[role]).any()]
-            tags = {role: "/".join([study, kernel, *rest, role]) for role in roles}
-            for role, tag in tags.items():
-                for step, value in means[role][np.isfinite(means[role])].items():
-                    value = Summary.Value(tag=tag, simple_value=value)
-                    self._add(Summary(value=[value]), int(step))
-            patterns = [f"^{re.escape(tag)}$" for tag in tags.values()]
+            for role in roles:
+                self._add_curve(f"{name}/{role}", means[role])
+            if rest[0] in _BRIEF:
+                self._add_curve(f"brief/{name}", means.measured)
+            patterns = [f"^{re.escape(name)}/{role}$" for role in roles]
             layout[f"{study}/{kernel}"][", ".join(rest)] = ["Multiline", patterns]
         self._add(summaries.custom_scalars(layout))
 
@@ -66,6 +73,10 @@ class Events:
         _, start, end = summaries.hparams({key: cell_of(v) for key, v in values.items()}, {})
         self._add(start)
         self._add(end)
+
+    def _add_curve(self, tag: str, values: pd.Series) -> None:
+        for step, value in values[np.isfinite(values)].items():
+            self._add(Summary(value=[Summary.Value(tag=tag, simple_value=value)]), int(step))
 
     def _add(self, summary: Summary, step: int = 0) -> None:
         self._write(Event(step=step, summary=summary))

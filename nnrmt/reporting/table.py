@@ -13,7 +13,6 @@ COLUMNS = (
     *("measured", "predicted", "limit"),
 )
 RESULTS = "results.csv"
-OWN_COLUMNS = ("centring", "matrix", "size")  # which some studies add
 _COUNTS = ("width", "step", "trial", "size")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
@@ -31,8 +30,7 @@ def to_csv(table: pd.DataFrame) -> str:
 
 
 def from_csv(source: Path | io.StringIO) -> pd.DataFrame:
-    options = {"keep_default_na": False, "na_values": [""], "low_memory": False}
-    return pd.read_csv(source, float_precision="round_trip", **options)
+    return pd.read_csv(source, keep_default_na=False, na_values=[""], low_memory=False)
 
 
 def with_keys(table: pd.DataFrame, values: Mapping[str, Any]) -> pd.DataFrame:

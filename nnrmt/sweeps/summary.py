@@ -19,7 +19,8 @@ def summarise(folder: Path) -> tuple[str, bool]:
     write_atomically(folder / "summary.txt", text + "\n")
     write_atomically(folder / RESULTS, to_csv(table))
     remove_figures(folder, [path.stem for path in folder.glob("figures/summary_*.png")])
-    write_figures(folder, _figures(sweep, table))
+    if any(record["config"]["figures"] for record in sweep.finished.values()):
+        write_figures(folder, _figures(sweep, table))
     return text, not sweep.unfinished and not sweep.not_begun
 
 

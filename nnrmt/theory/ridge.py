@@ -50,11 +50,11 @@ def ridge_limit(
     c1, c0 = hermite_polynomial(as_activation(activation), kernel).linearised()
     if c1 == c0 == 0:
         return Errors(math.nan, math.nan)
-    ridge = max(ridge, 1e-100)  # where the kernel vanishes, λ = 0 means the limit from above
+    ridge = max(ridge, 1e-200)  # where the kernel vanishes, λ = 0 means the limit from above
     d = c1 * x + c0 + ridge
     train = weights @ ((signal**2 * x + noise**2) * (ridge / d) ** 2)
     bias = 1 - c + c * weights @ ((c0 + ridge) / d) ** 2
-    variance = c * weights @ (x * (c1 / d) ** 2)
+    variance = c * weights @ (c1**2 * x / d / d)
     return Errors(float(train), float(signal**2 * bias + noise**2 * variance))
 
 

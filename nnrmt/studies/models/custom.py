@@ -39,6 +39,13 @@ class Custom(ModuleModel):
         return "width" in inspect.signature(self.factory).parameters
 
     @property
+    def takes_activation(self) -> bool:
+        """Only without a default, since the name often means something else, such as a class."""
+        parameter = inspect.signature(self.factory).parameters.get("activation")
+        is_required = parameter is not None and parameter.default is parameter.empty
+        return is_required and "activation" not in self.arguments
+
+    @property
     def fixed_by(self) -> str | None:
         return super().fixed_by if self.takes_width else "it has no argument named width"
 
@@ -66,8 +73,7 @@ class Custom(ModuleModel):
         signature = inspect.signature(self.factory)
         offered: dict[str, Any] = {"width": width, "dim": setup.task.x.shape[1]}
         wanted = {key: value for key, value in offered.items() if key in signature.parameters}
-        activation = signature.parameters.get("activation")
-        if activation is not None and activation.default is activation.empty:
+        if self.takes_activation:
             wanted["activation"] = setup.activation
         try:
             bound = signature.bind(**wanted | dict(self.arguments))

@@ -1,0 +1,86 @@
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from nnrmt.config import EXPERIMENTS
+
+SMALL = "n=20 n_test=20 width=40 trials=1"
+MINE = """
+import torch
+
+def leaky(z, slope):
+    return torch.where(z > 0, z, slope * z)
+
+def make(slope):
+    return lambda z: leaky(z, slope)
+
+def noisy(z):
+    return torch.tanh(z.half())
+"""
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        "mine.leaky activation.slope=0.2",
+        "mine.make +activation.slope=0.2",
+        "torch.nn.LeakyReLU activation.negative_slope=0.2 activation.inplace=true",
+        "torch.nn.PReLU activation.init=0.2 activation.kinks=[0]",
+    ],
+)
+def test_a_custom_activation_gives_the_numbers_of_the_built_in_one(command, here, target):
+    (here / "mine.py").write_text(MINE)
+    line = f"study=concentration dim=10 precision=float64 widths=[40] {SMALL}"
+    custom = command(f"{line} activation=custom activation._target_={target}").table
+    builtin = command(f"{line} activation=leaky_relu activation.negative_slope=0.2").table
+    pd.testing.assert_frame_equal(custom, builtin, rtol=1e-5)
+
+
+def test_a_warning_about_accuracy_stays_with_the_results(command, here):
+    (here / "mine.py").write_text(MINE)
+    line = (
+        f"study=spectrum kernels=ck dim=50 {SMALL} activation=custom activation._target_=mine.noisy"
+    )
+    assert any("may err by" in note for note in command(line).record["notes"])
+
+
+@pytest.mark.parametrize("example", sorted(EXPERIMENTS.glob("*.py")), ids=lambda path: path.stem)
+def test_each_example_runs_from_another_folder_as_its_docstring_says(command, here, example):
+    shutil.copy(example, here)
+    line = example.read_text().split('"""')[1].removeprefix("nnrmt ")
+    outcome = command(f"{line} {SMALL}")
+    assert np.isfinite(outcome.table.measured).all()
+    assert list(outcome.record["files"]) == [example.name]
+
+
+def test_a_custom_model_ranges_over_widths_and_says_what_it_ignores(command, here):
+    shutil.copy(EXPERIMENTS / "my_model.py", here)
+    model = "model=custom model._target_=my_model.ResidualNet model.initialisations=4"
+    outcome = command(f"study=ridge {model} activation=tanh dim=5 widths=[4,8] {SMALL}")
+    assert set(outcome.table.width) == {4, 8} and "activation= has no effect" in outcome.out
+
+
+def test_a_file_gives_the_same_numbers_in_any_format_and_under_any_name(command, here):
+    x, y = np.random.default_rng(0).normal(size=(40, 5)), np.arange(40) % 3
+    np.savez(here / "clean.npz", x=x, y=y)
+    frame = pd.DataFrame(x, columns=list("abcde")).assign(label=y)
+    frame.to_csv(here / "José's (1).csv", sep=";", decimal=",", encoding="utf-8-sig")
+    line = f"study=ridge data=file {SMALL}"
+    clean = command(line, "data.path=clean.npz").table
+    saved = command(line, "data.path=José's (1).csv", "data.label_column=label")
+    pd.testing.assert_frame_equal(saved.table, clean, check_exact=True)
+    assert "test_accuracy" in set(clean.quantity) and "index" in saved.out
+
+
+def test_a_run_repeats_from_its_folder_unless_its_files_changed(command, here, monkeypatch):
+    (here / "mine.py").write_text(MINE)
+    np.save(here / "x.npy", np.random.default_rng(0).normal(size=(40, 5)))
+    plugin = "activation=custom activation._target_=mine.leaky activation.slope=0.1"
+    first = command(f"study=ridge data=file data.path=x.npy {plugin} {SMALL}")
+    monkeypatch.chdir(first.folder)
+    assert command("repeat . ../again", folder=None).status == 0
+    assert (here / "again/results.csv").read_bytes() == (here / "out/results.csv").read_bytes()
+    np.save(here / "x.npy", np.ones((40, 5)))
+    assert "x.npy changed" in command("repeat .", folder=None).err

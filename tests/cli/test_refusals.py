@@ -1,0 +1,65 @@
+import pytest
+import torch
+
+from nnrmt.config.cases import device_of
+from nnrmt.errors import InputError
+
+CASES = {
+    "n=0": "n=0 at least 1",
+    "width=-5": "width=-5 at least 1",
+    "dim=1.5": "dim=1.5 whole",
+    "ridges=[0.1,-1]": "ridges=-1 at least 0",
+    "widths=[]": "widths=[] one value",
+    "activation=nope": "activation=nope softplus",
+    "study=nope": "study=nope quadratic_form",
+    "experiment=nope": "experiment=nope wz_fig1",
+    "kernels=[ck,nope]": "kernels=nope ntk",
+    "typo=3": "typo=3 trials",
+    "+typo=3": "typo=3 trials",
+    "data.typo=3": "data.typo=3 data.noise",
+    "activation.alpha=1": "activation.alpha=1 activation.normalize",
+    "study.centring=nope": "study.centring=nope hermite",
+    "weights.variance=0": "weights.variance=0 above 0",
+    "device=cuda:99": "device=cuda:99 device=cpu",
+    "n=1e7": "n=10000000 GB smaller",
+    "dim=1e11": "dim=100000000000 GB smaller",
+    "n=1,2": "n=1,2 -m",
+    "widths=[1,2": "widths=[1,2 brackets",
+    "~n": "n no value",
+    "spectrum": "spectrum --help",
+    "-m activation=relu,nope": "activation=nope softplus",
+    "data=file": "data.path no value",
+    "data=digits n=5000": "n=5000 1797",
+    "data=digits dim=5": "dim=5 64",
+    "data=digits study=outliers": "independent entries",
+    "data=digits study=training": "data.classes",
+    "model=mlp study=spectrum": "model=mlp study=kernels",
+    "model=mlp weights=uniform": "weights=uniform model=two_layer",
+    "model=mlp model.checkpoint=nowhere.pt": "nowhere.pt path",
+    "model=custom model._target_=torch.nn.Linear study=ridge": "width study=kernels",
+    "activation=custom activation._target_=torch.ones_like": "constant",
+    "activation=custom activation._target_=torch.sign": "jumps kernels=[ck]",
+    "activation=custom activation._target_=nowhere.f": "nowhere.f current folder",
+    "experiment=wz_fig2 n=100": "panel scale=",
+    "experiment=wz_fig2 figure.name=../x": "figure.name=../x",
+    "repeat nowhere": "nowhere run.json",
+    "summarize nowhere": "nowhere no run or sweep",
+}
+
+
+@pytest.mark.parametrize("line", CASES)
+def test_bad_input_gets_one_line_with_the_remedy_and_leaves_no_folder(command, line):
+    outcome = command(line, folder=None)
+    assert (outcome.status, outcome.out, outcome.err.count("\n")) == (2, "", 1)
+    assert all(word in outcome.err for word in CASES[line].split())
+    assert not list(outcome.folder.glob("*"))
+
+
+def test_the_jobs_of_a_sweep_take_the_gpus_in_turn(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    assert [device_of("auto", job).index for job in range(5)] == [0, 1, 2, 0, 1]
+    assert device_of("cuda:0", 2).index == 0 and device_of("cpu", 2).type == "cpu"
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(InputError, match="device=cuda needs a GPU"):
+        device_of("cuda")

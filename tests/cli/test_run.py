@@ -1,0 +1,142 @@
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import nnrmt
+from nnrmt.config import options
+from nnrmt.studies import STUDIES
+
+SMALL = "n=24 dim=16 n_test=20 width=96 trials=2"
+COLUMNS = [
+    "study",
+    "kernel",
+    "quantity",
+    "width",
+    "ridge",
+    "step",
+    "trial",
+    "measured",
+    "predicted",
+    "limit",
+]
+
+
+def test_the_main_job_prints_a_table_and_leaves_every_file(command):
+    outcome = command(SMALL, folder=None)
+    (folder,) = outcome.folder.iterdir()
+    assert (outcome.status, outcome.err) == (0, "")
+    assert "measured" in outcome.out and "nε⁴" in outcome.out and folder.name in outcome.out
+
+    table = pd.read_csv(folder / "results.csv")
+    pd.testing.assert_frame_equal(table, nnrmt.load_results(folder))
+    assert list(table) == COLUMNS and np.isfinite(table.measured).all()
+    expected = {
+        "spectrum": "ks_distance ks_distance_limit left_edge right_edge",
+        "concentration": "spectral_error hermite_error lambda_min",
+        "ridge": "train_error test_error kernel_train_error kernel_test_error",
+    }
+    for (study, _), rows in table.groupby(["study", "kernel"]):
+        assert set(rows.quantity) >= set(expected[study].split())
+        assert (folder / f"figures/{study}.png").read_bytes().startswith(b"\x89PNG")
+        assert (folder / f"figures/{study}.pdf").read_bytes().startswith(b"%PDF")
+    edges = table.query("quantity == 'right_edge' and kernel == 'ntk'").measured
+    assert np.array_equal(
+        np.load(folder / "arrays.npz")["spectrum/ntk/eigenvalues/96"][:, -1], edges
+    )
+
+    record = outcome._replace(folder=folder).record
+    assert (record["format_version"], record["status"], record["config"]["n"]) == (
+        1,
+        "complete",
+        24,
+    )
+    assert record["data"]["epsilon"] > 0 and record["data"]["B"] > 1
+    assert set(record["precision"]) == set(expected) <= set(record["timings"])
+
+
+@pytest.mark.parametrize(
+    "study", ["outliers", "quadratic_form", "kernels", "training study.steps=5"]
+)
+def test_the_other_studies_run_and_draw(command, study):
+    outcome = command(f"study={study} n=16 dim=8 width=3.2e1 trials=2", figures=True)
+    name = study.split()[0]
+    assert set(outcome.table.study) == {name} and (outcome.folder / f"figures/{name}.pdf").exists()
+
+
+@pytest.mark.parametrize("preset", options("experiment"))
+def test_each_preset_runs_small_and_draws_one_figure(command, preset):
+    outcome = command(f"experiment={preset} scale=0.02 trials=1", figures=True)
+    assert np.isfinite(outcome.table.measured).all()
+    assert {path.stem for path in outcome.folder.glob("figures/*")} == {preset}
+    panels = outcome.record["config"]["panels"] or {}
+    assert all(outcome.table.panel.nunique() == len(values) for values in panels.values())
+
+
+CHOICES = [
+    f"{group}={name}"
+    for group in ("activation", "weights", "model", "data")
+    for name in options(group)
+    if name not in ("custom", "file")
+]
+
+
+@pytest.mark.parametrize("choice", CHOICES)
+def test_each_option_of_each_group_runs(command, choice):
+    dim = "null" if "digits" in choice else 9
+    table = command(f"{choice} study=kernels n=10 dim={dim} width=12 trials=1").table
+    assert (table.query("quantity == 'lambda_max'").measured > 0).all() and len(table) >= 8
+
+
+def test_the_seed_fixes_everything_and_the_width_keeps_the_data(command):
+    first, again, other, wider = (
+        command(f"study=ridge {SMALL} {change}", folder=f"out{index}").table
+        for index, change in enumerate(["", "seed=0", "seed=1", "width=192"])
+    )
+    pd.testing.assert_frame_equal(first, again, check_exact=True)
+    assert not np.isclose(first.measured, other.measured).any()
+    assert np.allclose(first.measured, wider[wider.width != 192].measured, rtol=1e-3)
+
+
+def test_the_main_job_leaves_out_a_study_that_has_no_meaning(command):
+    outcome = command(f"model=mlp model.depth=2 {SMALL}")
+    assert set(outcome.table.study) == {"concentration", "ridge"}
+    assert "Left out: study=spectrum" in outcome.out
+
+
+def test_two_runs_in_one_second_have_folders_of_their_own():
+    from nnrmt.sweeps.launch import register_resolvers
+
+    assert len({register_resolvers() for _ in range(50)}) == 50
+
+
+def test_a_second_run_replaces_the_first_and_a_refused_one_does_not(command):
+    first = command(f"study=spectrum {SMALL}", figures=True)
+    (first.folder / "mine.txt").write_text("kept")
+    before = first.table
+    assert command("n=0").status == 2
+    pd.testing.assert_frame_equal(first.table, before)
+    assert set(command(f"study=ridge {SMALL}").table.study) == {"ridge"}
+    assert not list(first.folder.glob("figures/*")) and (first.folder / "mine.txt").exists()
+
+
+def loaded_by(code):
+    report = "import sys; print(*{name.split('.')[0] for name in sys.modules})"
+    done = subprocess.run(
+        [sys.executable, "-c", f"{code}\n{report}"], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout, set(done.stdout.splitlines()[-1].split())
+
+
+def test_help_lists_studies_and_presets_without_loading_torch():
+    text, modules = loaded_by("from nnrmt.cli import main; main(['--help'])")
+    assert all(f"\n  {name} " in text for name in [*STUDIES, *options("experiment")])
+    assert not modules & {"torch", "hydra"}
+
+
+def test_the_library_loads_no_hydra_matplotlib_or_tensorboard():
+    modules = loaded_by("from nnrmt import *")[1]
+    assert "torch" in modules and not modules & {"hydra", "omegaconf", "matplotlib", "tensorboard"}

@@ -1,0 +1,67 @@
+import json
+import os
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+# Threads that spin while they wait make the tests many times slower on a busy machine.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--browser", action="store_true", help="open TensorBoard in Chromium too")
+
+
+def pytest_runtest_setup(item):
+    import torch
+
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("browser") and not item.config.getoption("--browser"):
+        pytest.skip("runs only with --browser")
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+    folder: Path
+
+    @property
+    def table(self):
+        import nnrmt
+
+        assert self.status == 0, self.err
+        return nnrmt.load_results(self.folder)
+
+    @property
+    def record(self):
+        return json.loads((self.folder / "run.json").read_bytes())
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    """A user's folder. The plug-ins that are imported from it are forgotten afterwards."""
+    monkeypatch.chdir(tmp_path)
+    yield tmp_path
+    for name, module in list(sys.modules.items()):
+        if str(vars(module).get("__file__")).startswith(str(tmp_path)):
+            del sys.modules[name]
+
+
+@pytest.fixture
+def command(here, capsys):
+    """Runs `nnrmt` in this process, into a named folder, and by default without figures."""
+    from nnrmt.cli import main
+
+    def run(line, *more, folder="out", figures=False):
+        arguments = [*line.split(), *more]
+        if folder:
+            kind = "sweep" if "-m" in arguments else "run"
+            arguments += [f"hydra.{kind}.dir={folder}", *["figures=false"] * (not figures)]
+        status = main(arguments)
+        return Outcome(status, *capsys.readouterr(), here / (folder or "outputs"))
+
+    return run

@@ -1,0 +1,63 @@
+import pytest
+
+from nnrmt.studies import concentration
+from nnrmt.studies.models import Cnn, Mlp
+from tests.studies.helpers import agree, means, on_digits, setup_of
+
+
+@pytest.fixture(scope="module")
+def report():
+    return concentration(setup_of(n=500, dim=500, widths=[250, 1000, 4000, 16000], trials=4))
+
+
+def test_the_distances_to_the_mean_are_as_predicted(report):
+    assert agree(means(report, "spectral_error"), 0.04)
+    assert agree(means(report, "frobenius_error"), 0.01)
+    assert agree(means(report, "hermite_frobenius_error"), 0.01)
+    assert agree(means(report, "spectral_error", "ntk"), 0.04)
+    assert agree(means(report, "rate", by="kernel"), 0.02)
+    assert means(report, "rate", by="kernel").limit.item() == pytest.approx(-0.5)
+
+
+def test_the_smallest_eigenvalues_are_as_predicted_and_far_above_the_floors(report):
+    ck, ntk = means(report, "lambda_min"), means(report, "lambda_min", "ntk")
+    assert ck.predicted[250] == 0 and abs(ck.measured[250]) < 1e-13
+    assert agree(ck.loc[1000:], 0.015)
+    assert agree(ntk.loc[4000:], 0.01) and agree(ntk.loc[1000:], 0.08) and agree(ntk, 0.2)
+    assert [ck.limit[4000], ntk.limit[4000]] == pytest.approx([0.033057793076, 0.26652889654])
+    assert not agree(ck.loc[4000:].assign(predicted=ck.limit), 0.5)
+
+
+def test_an_unresolved_eigenvalue_is_said_to_be_so(report):
+    assert any("CK at width 250 is below what the precision resolves" in n for n in report.notes)
+    assert report.precision == "float64 to width 250, then float32"
+
+
+def test_on_digits_the_prediction_holds_where_the_limit_does_not():
+    report = concentration(on_digits(n=600, widths=[1200, 4800], trials=5, kernels=["ck"]))
+    assert agree(means(report, "lambda_min"), 0.05, errors=0)
+    assert any("`limit` does not apply" in note for note in report.notes)
+
+
+def test_the_default_ladder_doubles_through_n_and_ends_at_the_width():
+    assert setup_of(n=100, dim=5, width=500).ladder == [25, 50, 100, 200, 400, 500]
+    assert setup_of(model=Cnn(), n=100, dim=4, width=32).ladder == [4, 8, 16, 32]
+
+
+def test_a_deep_network_approaches_its_own_kernels_with_no_two_layer_theory():
+    setup = setup_of("tanh", Mlp(depth=2), n=40, dim=30, widths=[100, 400, 1600])
+    report = concentration(setup)
+    for kernel in ("ck", "ntk"):
+        assert means(report, "rate", kernel, "kernel").measured.item() == pytest.approx(
+            -0.5, abs=0.15
+        )
+    assert report.table().predicted.isna().all()
+
+
+def test_a_sampled_mean_comes_with_its_standard_error():
+    report = concentration(setup_of("tanh", Cnn(depth=1), n=20, dim=16, widths=[4, 64], trials=6))
+    distance, error = means(report, "spectral_error"), means(report, "reference_standard_error")
+    assert distance.measured[64] < distance.measured[4] / 2
+    # One draw lies √17 standard errors from the mean of 16 others.
+    assert (distance.measured / error.measured).between(17**0.5 / 2, 17**0.5 * 2).all()
+    assert any("mean over 16 other initialisations" in note for note in report.notes)

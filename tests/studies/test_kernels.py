@@ -1,0 +1,57 @@
+import pytest
+import torch
+from torch import nn
+
+import nnrmt
+from nnrmt.data.sources import Recorded
+from nnrmt.data.task import Recipe
+from nnrmt.studies import kernels
+from nnrmt.studies.models import Custom, Mlp
+from tests.studies.helpers import agree, means, on_digits, setup_of
+
+
+def test_a_two_layer_network_has_a_prediction_for_each_number():
+    report = kernels(setup_of(n=400, dim=400, width=1600))
+    assert means(report, "ks_distance").measured.item() < 0.015
+    for quantity, share in [("lambda_min", 0.015), ("lambda_max", 0.04), ("effective_rank", 0.01)]:
+        assert agree(means(report, quantity), share)
+    for kernel in ("ck", "ntk"):
+        assert agree(means(report, "alignment", kernel), 0.01)
+        rank = means(report, "effective_rank", kernel)
+        assert agree(rank, 0.01) and not agree(rank.assign(predicted=rank.limit), 0.01)
+
+
+def test_an_mlp_has_a_law_at_each_layer():
+    report = kernels(setup_of("tanh", Mlp(depth=3), n=400, dim=400, width=800, trials=2))
+    for layer in ("ck_1", "ck_2", "ck"):
+        assert means(report, "ks_distance", layer).measured.item() < 0.02
+        assert agree(means(report, "effective_rank", layer), 0.02)
+    assert means(report, "lambda_max", "ntk").limit.notna().all()
+
+
+def test_the_law_at_depth_is_withheld_on_data_that_it_does_not_fit():
+    report = kernels(on_digits(model=Mlp(depth=2), n=100, width=50, trials=1))
+    assert report.table().predicted.isna().all()
+    assert any("law at depth does not apply" in note for note in report.notes)
+
+
+def test_a_checkpoint_gives_that_networks_kernels_and_no_theory(tmp_path):
+    def factory():
+        return nn.Sequential(nn.Linear(5, 30), nn.Dropout(), nn.Tanh(), nn.Linear(30, 2))
+
+    trained = factory().eval()
+    torch.save({"epoch": 3, "state_dict": trained.state_dict()}, tmp_path / "net.pt")
+    setup = setup_of(model=Custom(factory=factory, checkpoint=tmp_path / "net.pt"), n=12, dim=5)
+    report = kernels(setup)
+    expected = torch.linalg.eigvalsh(nnrmt.empirical_ntk(trained, setup.task.x, method="jacobian"))
+    assert report.spectra["ntk", None] == pytest.approx(expected[None].numpy())
+    assert report.table()[["width", "predicted", "limit"]].isna().all(axis=None)
+
+
+def test_a_model_that_starts_with_an_embedding_gets_whole_numbers():
+    def factory(width):
+        return nn.Sequential(nn.Embedding(9, width), nn.Flatten(), nn.Linear(3 * width, 1))
+
+    data = Recipe(Recorded(torch.arange(9).view(3, 3)))
+    report = kernels(setup_of(model=Custom(factory=factory), data=data, n=3, dim=None, width=3000))
+    assert means(report, "effective_rank").measured.item() == pytest.approx(3, rel=0.01)
