@@ -28,7 +28,7 @@ _EXPORTS = {
         "MarchenkoPastur",
         "ks_distance",
     ],
-    "theory.linear_width": ["PenningtonWorah", "thetas"],
+    "theory.linear_width": ["PenningtonWorah", "linear_equivalent", "thetas"],
     "theory.ridge": ["ridge_limit"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
@@ -59,6 +59,7 @@ if TYPE_CHECKING:
     from nnrmt.theory.laws import MarchenkoPastur as MarchenkoPastur
     from nnrmt.theory.laws import ks_distance as ks_distance
     from nnrmt.theory.linear_width import PenningtonWorah as PenningtonWorah
+    from nnrmt.theory.linear_width import linear_equivalent as linear_equivalent
     from nnrmt.theory.linear_width import thetas as thetas
     from nnrmt.theory.ridge import ridge_limit as ridge_limit
 else:

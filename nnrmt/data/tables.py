@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnrmt.data.dialect import find_dialect, is_integer, is_missing, is_number
+from nnrmt.data.dialect import find_dialect, is_integer, is_number
+from nnrmt.data.headers import is_header, is_name, looks_like_index
 from nnrmt.errors import InputError
 
 _SAMPLE_LINES = 100
@@ -101,7 +102,7 @@ class TextTable:
 
         named = bool(self.names) and self.names[0].lower() not in ("id", "idx", "index")
         undecided = index_column is None and not index and self.width > 1
-        if undecided and _looks_like_index(first_cells, any_order=not named and label != [0]):
+        if undecided and looks_like_index(first_cells, any_order=not named and label != [0]):
             raise InputError(
                 f"{self.path}: the first column ({', '.join(first_cells[:3])}, ...) looks like "
                 "row numbers. Set data.index_column=true to leave it out, or false to keep it."
@@ -126,7 +127,7 @@ class TextTable:
         rows = [_Row(line, [cell.strip() for cell in cells]) for line, cells in self._rows()]
         index = self._index_columns(None)
         first_cells = [row.cells[0] for row in rows]
-        if not index and self.width > 1 and len(rows) > 2 and _looks_like_index(first_cells, True):
+        if not index and self.width > 1 and len(rows) > 2 and looks_like_index(first_cells, True):
             index = self._index_columns(True)
         columns = [j for j in range(self.width) if j not in index]
         return self._labels([_Row(i, [cells[j] for j in columns]) for i, cells in rows], columns)
@@ -191,16 +192,16 @@ class TextTable:
 
         In a single column, a title and a header look just like a header and a bad cell.
         """
-        if len(self.head) < 2 or self.width == 1 or not _is_name(self.head[0].cells[0]):
+        if len(self.head) < 2 or self.width == 1 or not is_name(self.head[0].cells[0]):
             return False
         extent, below = _extent(self.head[0].cells), self.head[1].cells
-        header_below = _extent(below) == self.width and all(map(_is_name, below[: self.width]))
+        header_below = _extent(below) == self.width and all(map(is_name, below[: self.width]))
         return extent == 1 or (extent != self.width and header_below)
 
     def _guess_header(self) -> bool | None:
         first = self._fitted(self.head[0]).cells
         body = [row.cells for row in self.head[1:] if len(row.cells) >= self.width]
-        return _is_header(first, [[cells[j] for cells in body] for j in range(self.width)])
+        return is_header(first, [[cells[j] for cells in body] for j in range(self.width)])
 
     def _take_header(self, present: bool) -> None:
         self.names = self._names_in_comment()
@@ -302,7 +303,7 @@ class TextTable:
             else:
                 fault += f"If the column holds the labels, set data.label_column={j}; "
                 fault += "if row names, data.index_column=true." if j == 0 else "if not, remove it."
-        if line == self.head[0].line and self.names and all(map(_is_name, self.head[0].cells)):
+        if line == self.head[0].line and self.names and all(map(is_name, self.head[0].cells)):
             fault += f" If the line above is a title, set data.skip_rows={line - 1}."
         elif line == self.head[0].line and not self.names:
             fault += " If the line is a header, set data.header=true."
@@ -316,51 +317,6 @@ def _is_filler(text: str) -> bool:
     return bool(_EMPTY_ROW.fullmatch(text) or _COMMENT.match(text))
 
 
-def _is_name(cell: str) -> bool:
-    """Text that is neither a missing value nor a mistyped number, such as 1.5x."""
-    return bool(re.match(r"(?![-+.]?\d).*[^\W\d]", cell)) and not is_missing(cell)
-
-
 def _extent(cells: Sequence[str]) -> int:
     """The number of cells up to the last one that is filled."""
     return next((j for j in range(len(cells), 0, -1) if cells[j - 1].strip()), 0)
-
-
-def _counts_from_zero(cells: Sequence[str]) -> bool:
-    """Whether the cells are 0, 1, 2, ..., the header that pandas gives to an unnamed array."""
-    if len(cells) > 3 and cells[-1] == "0":  # An unnamed label series, joined on.
-        cells = cells[:-1]
-    return bool(cells) and all(cell == str(j) for j, cell in enumerate(cells))
-
-
-def _is_header(first: Sequence[str], below: Sequence[Sequence[str]]) -> bool | None:
-    """Whether a first row names the columns below it. None if it may or may not."""
-    pairs = list(zip(first, below, strict=True))
-    if any(_is_name(top) and top in cells for top, cells in pairs):
-        return False  # A class name, since it comes again.
-    numbers = list(filter(is_number, first))
-    numbered = _counts_from_zero(numbers)
-
-    distinct = len(set(below[0])) == len(below[0]) > 0
-    row_names = all(map(is_integer, below[0])) or not any(map(is_number, below[0]))
-    if not first[0] and distinct and row_names and (numbered or all(map(_is_name, first[1:]))):
-        return True  # pandas leaves the index unnamed.
-    if not numbers:
-        return any(_is_name(top) for top, cells in pairs if not cells or any(map(is_number, cells)))
-    if not all(map(is_integer, numbers)):
-        return False
-
-    # Integers above columns that have none: column numbers, years or wavelengths.
-    out_of_place = sum(is_integer(top) and not any(map(is_integer, cells)) for top, cells in pairs)
-    striking = bool(below[0]) and out_of_place >= 3 and len(set(numbers)) >= 3
-    if numbered and striking and not any(map(is_missing, first)):
-        return True
-    return None if numbered or striking else False
-
-
-def _looks_like_index(cells: Sequence[str], any_order: bool) -> bool:
-    """Whether the cells number the rows; with `any_order`, those of a filtered table too."""
-    if not all(map(str.isdecimal, cells)) or len(set(cells)) < len(cells):
-        return False
-    low, high = min(map(int, cells)), max(map(int, cells))
-    return (low <= 1 and high - low + 1 == len(cells) > low + 1) or (any_order and len(cells) >= 8)

@@ -81,7 +81,7 @@ def linear_equivalent(
     kurtoses: tuple[float, float] = (3.0, 3.0),
     seed: int = 0,
     *,
-    device: torch.device = CPU,
+    device: torch.device | str = CPU,
 ) -> Tensor:
     """A draw of M, of shape (width, width), with Y replaced as in [BP] Theorem 2.4.
 
@@ -89,7 +89,7 @@ def linear_equivalent(
     diagonal blocks, of entries √(4θ3(Kurt − 1)/dim) for the `kurtoses` of W and of X. The samples
     are streamed, so memory does not grow with n.
     """
-    theta1, theta2, theta3 = constants
+    (theta1, theta2, theta3), device = constants, torch.device(device)
     n, dim, width = whole("n", n), whole("dim", dim), whole("width", width)
     require_memory(24 * width**2 + 4 * width * dim, f"width={width}", device)
     noise, data, weights = (
