@@ -46,7 +46,8 @@ class Products:
         return self.multiply(a, b).tanh_()
 
     def accumulate(self, out: Tensor, a: Operand, b: Operand) -> None:
-        out.addmm_(a.values, b.values.T)
+        # addmm_ may add the terms to `out` one by one, and the rounding then grows with the width.
+        out += self.multiply(a, b)
 
 
 class OneDnnProducts(Products):
@@ -57,9 +58,6 @@ class OneDnnProducts(Products):
 
     def multiply_tanh(self, a: Operand, b: Operand) -> Tensor:
         return self._linear(a, b, "tanh")
-
-    def accumulate(self, out: Tensor, a: Operand, b: Operand) -> None:
-        out += self.multiply(a, b)
 
     @staticmethod
     def _linear(a: Operand, b: Operand, then: str) -> Tensor:

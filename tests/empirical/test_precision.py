@@ -52,6 +52,15 @@ def test_the_error_of_half_averages_out_over_the_blocks(device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+def test_the_error_of_float32_does_not_grow_beyond_one_block(device):
+    """The pilot relies on it. A centred ReLU has many equal terms, which all round alike."""
+    x, block = data(16, 8).to(device), 4096
+    passed = stream_kernels("relu", x, [block, 16 * block], precision="float32", block=block)
+    one, many = (norm(k.ck.cpu() - plain_kernels("relu", x, k.width)[0]) for k in passed)
+    assert many < 2 * one
+
+
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("ridge", [None, 1e-2, 1e-7])
 @pytest.mark.parametrize(
     ("name", "rows"),
@@ -76,8 +85,7 @@ def test_auto_keeps_rounding_below_a_hundredth_of_the_noise_and_the_margin(
         for kernel, reference in exact[k.width].items():
             error = norm(getattr(k, kernel).cpu() - reference)
             if plan.precisions[k.width] == "float64":
-                # The constant half of a centred ReLU rounds alike in every term of the sum.
-                assert error < (k.width + x.shape[1]) * 2**-53 * norm(reference)
+                assert error < 1e-13 * norm(reference)
             else:
                 noise = norm(reference - expected[kernel])
                 assert error < 0.01 * min(noise, margin(kernel, k.width))
