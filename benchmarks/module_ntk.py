@@ -4,8 +4,6 @@ Everything is timed in float32. Errors are the largest over the kernel's first r
 relative to the largest entry there, against the same call in float64.
 """
 
-import os
-import subprocess
 import tempfile
 import time
 from collections.abc import Callable
@@ -17,13 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from benchmarks.harness import Row, medians, peak_gigabytes, seconds
+from benchmarks.harness import NO_PEER, Arrays, Row, ask_peer, medians, peak_gigabytes, seconds
 from nnrmt.empirical.modules import empirical_ntk
 
-PEER = Path(__file__).parent / "peers" / "neural_tangents_ntk.py"
 CHECKED = 16  # the rows and columns that are compared with float64
-
-Result = dict[str, np.ndarray]  # what the peer sends back
 
 
 def two_layer() -> nn.Module:
@@ -116,31 +111,28 @@ def run(peer_python: str | None) -> list[Row]:
     return [*rows, _memory(RESNET)]
 
 
-def _against_peer(problem: Problem, ours: float, kernel: Tensor, peer: Result | None) -> Row:
+def _against_peer(problem: Problem, ours: float, kernel: Tensor, peer: Arrays | None) -> Row:
     target, error = "no slower than neural-tangents", problem.error(kernel)
     if peer is None:
-        return Row(str(problem), f"{ours:.3g} s; the peer is not installed", target, None, error)
+        return Row(str(problem), f"{ours:.3g} s; {NO_PEER}", target, None, error)
     theirs = float(peer["seconds"])
     measured = f"{ours:.3g} s against {theirs:.3g} s (implementation {peer['implementation']})"
     error += f" (peer {problem.error(peer['kernel'])})"
     return Row(str(problem), measured, target, ours <= theirs, error)
 
 
-def _neural_tangents(python: str, problems: list[Problem]) -> list[Result]:
-    with tempfile.TemporaryDirectory() as folder:
-        paths = [Path(folder, f"{index}.npz") for index in range(len(problems))]
-        for problem, path in zip(problems, paths, strict=True):
-            model, x = problem.draw()
-            layers = [m for m in model.children() if isinstance(m, nn.Linear | nn.Conv2d)]
-            arrays = {
-                f"{name}{index}": tensor.numpy()
-                for index, layer in enumerate(layers)
-                for name, tensor in layer.state_dict().items()
-            }
-            np.savez(path, x=x.numpy(), implementations=problem.implementations, **arrays)
-        quiet = os.environ | {"TF_CPP_MIN_LOG_LEVEL": "3", "JAX_PLATFORMS": "cpu"}
-        subprocess.run([python, PEER, *paths], check=True, env=quiet)
-        return [dict(np.load(path.with_suffix(".result.npz"))) for path in paths]
+def _neural_tangents(python: str, problems: list[Problem]) -> list[Arrays]:
+    def as_arrays(problem: Problem) -> dict[str, object]:
+        model, x = problem.draw()
+        layers = [m for m in model.children() if isinstance(m, nn.Linear | nn.Conv2d)]
+        weights = {
+            f"{name}{index}": tensor.numpy()
+            for index, layer in enumerate(layers)
+            for name, tensor in layer.state_dict().items()
+        }
+        return {"x": x.numpy(), "implementations": problem.implementations, **weights}
+
+    return ask_peer(python, "neural_tangents_ntk.py", [as_arrays(p) for p in problems])
 
 
 def _against_tutorial(problem: Problem, ours: float, kernel: Tensor) -> Row:
@@ -170,7 +162,6 @@ def _memory(problem: Problem) -> Row:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "result.pt")
         peak = peak_gigabytes(
-            f"import sys; sys.path.insert(0, {str(Path(__file__).parents[1])!r})\n"
             f"from benchmarks.module_ntk import save_resnet; save_resnet({str(path)!r})"
         )
         kernel, elapsed = torch.load(path)

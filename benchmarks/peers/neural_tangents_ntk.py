@@ -1,20 +1,16 @@
-"""Times neural-tangents' empirical NTK on given weights. It runs in that library's environment.
+"""Times neural-tangents' empirical NTK on given weights, compilation apart.
 
-    python neural_tangents_ntk.py PROBLEM.npz...
-
-Each problem holds `x`, the `implementations` to try and, for each layer, `weight<i>` and perhaps
-`bias<i>`, as torch stores them. PROBLEM.result.npz gets the fastest `implementation`, its
-`seconds` with compilation apart, and its `kernel`.
+A problem holds `x`, the `implementations` to try and, for each layer, `weight<i>` and perhaps
+`bias<i>`, as torch stores them. The answer is the fastest `implementation`, its `seconds` and its
+`kernel`.
 """
 
-import statistics
-import sys
-import time
-from pathlib import Path
+from typing import Any
 
 import jax
 import neural_tangents as nt
 import numpy as np
+from protocol import serve, timed
 
 Layers = list[tuple[jax.Array, jax.Array | None]]
 
@@ -42,26 +38,18 @@ def load(arrays: dict[str, np.ndarray]) -> tuple[Layers, jax.Array]:
 
 
 def measure(layers: Layers, x: jax.Array, implementation: int) -> tuple[float, np.ndarray]:
-    """The median of up to 15 calls, or of as many as begin within three seconds."""
     ntk = nt.empirical_ntk_fn(network, trace_axes=(-1,), vmap_axes=0, implementation=implementation)
     compiled = jax.jit(lambda x, layers: ntk(x, None, layers)).lower(x, layers).compile()
-    times: list[float] = []
-    while len(times) < 15 and sum(times) < 3:
-        start = time.perf_counter()
-        kernel = compiled(x, layers).block_until_ready()
-        times.append(time.perf_counter() - start)
-    outputs = layers[-1][0].shape[1]  # its trace is a mean over them
-    return statistics.median(times[1:] or times), np.asarray(kernel) * outputs
+    seconds, kernel = timed(lambda: compiled(x, layers))
+    return seconds, kernel * layers[-1][0].shape[1]  # its trace is a mean over the outputs
 
 
-def solve(path: Path) -> None:
-    arrays = dict(np.load(path))
-    results = {int(i): measure(*load(arrays), int(i)) for i in arrays["implementations"]}
+def solve(problem: dict[str, np.ndarray]) -> dict[str, Any]:
+    results = {int(i): measure(*load(problem), int(i)) for i in problem["implementations"]}
     best = min(results, key=lambda implementation: results[implementation][0])
     seconds, kernel = results[best]
-    np.savez(path.with_suffix(".result.npz"), implementation=best, seconds=seconds, kernel=kernel)
+    return {"implementation": best, "seconds": seconds, "kernel": kernel}
 
 
 if __name__ == "__main__":
-    for argument in sys.argv[1:]:
-        solve(Path(argument))
+    serve(solve)

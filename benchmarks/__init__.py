@@ -1,0 +1,1 @@
+"""The speed targets, measured: `python -m benchmarks`. See docs/performance.md."""

@@ -1,0 +1,63 @@
+"""The benchmarks run, at toy sizes and without their peers, and their oracles are right."""
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks import __main__ as command
+from benchmarks import kernels, oracles, precision, theory
+from benchmarks.harness import NO_GPU, NO_PEER, Row, gaussian_data
+from nnrmt import MarchenkoPastur
+
+
+def test_the_table(monkeypatch, capsys):
+    monkeypatch.setattr(theory, "run", lambda *_: [Row("|x|", "2×", "3×", False, "1e-7")])
+    command.main(["theory"])
+    assert r"| \|x\| | 2× | 3× | **no** | 1e-7 |" in capsys.readouterr().out.splitlines()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["kernel"], "choose from kernels"), (["--freealg", "nowhere/python"], "cannot be run")],
+)
+def test_bad_arguments(arguments, message, capsys):
+    with pytest.raises(SystemExit):
+        command.main(arguments)
+    assert message in capsys.readouterr().err
+
+
+def test_kernels(monkeypatch):
+    monkeypatch.setattr(kernels, "peak_gigabytes", lambda code: 1.0)
+    rows = list(kernels.run(n=16, width=600))
+    assert all(float(row.error) < 1e-5 for row in rows if row.error and "CPU" in row.what)
+    if not torch.cuda.is_available():
+        assert {(row.measured, row.met) for row in rows if "CUDA" in row.what} == {(NO_GPU, None)}
+
+
+def test_the_rows_for_tensor_cores_in_emulation():
+    rows = kernels.tensor_cores(kernels.Work(gaussian_data(16).float(), 600))
+    assert all(1e-6 < float(row.error) < 1e-3 for row in rows if row.error)
+
+
+def test_precision():
+    assert [row.met for row in precision.run(n=16, width=2000) if "auto" in row.what] == [True] * 3
+
+
+def test_theory_without_the_peers():
+    for row in [*theory.smooth_kernels(None, n=8), theory.few_atoms(None, count=5)]:
+        assert NO_PEER in row.measured and row.met is None
+        assert float(row.error.split()[-1]) < 1e-8
+
+
+def test_the_oracles_against_closed_forms():
+    points, ratio = np.array([0.3, 1, 2]), 0.25
+    density = np.sqrt((2.25 - points) * (points - 0.25)) / (2 * np.pi * ratio * points)
+    assert oracles.marchenko_pastur_density(np.ones(1), ratio, points) == pytest.approx(density)
+    assert oracles.mass(MarchenkoPastur(2.0)) == pytest.approx(1)
+    # A clamp to [0, 50] is ReLU, whose kernel is the arc-cosine one.
+    angle = 0.4
+    found = oracles.clamp_kernels(np.array([[1, 0], [np.cos(angle), np.sin(angle)]]), 0, 50)
+    phi = (np.sin(angle) + (np.pi - angle) * np.cos(angle)) / (2 * np.pi)
+    assert found["ck"][0] == pytest.approx([0.5, phi])
+    psi = np.cos(angle) * (np.pi - angle) / (2 * np.pi)
+    assert found["ntk"][0] == pytest.approx([1, phi + psi])
