@@ -10,10 +10,10 @@ defaults:
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
-n: 500
-n_test: 1000
-dim: 500
-width: 32000
+n: 400
+n_test: 400
+dim: 400
+width: 12800
 widths: null
 ridges: [0.001, 0.1]
 kernels: [ck, ntk]

@@ -10,7 +10,8 @@ dim: 2000
 width: 2000 # ψ = 1
 trials: 5
 panels:
-  weights.gaussian_share: [0.0, 0.75, 1.0]
+  weights:
+    gaussian_share: [0.0, 0.75, 1.0]
 figure:
   name: bp_fig1
   titles: [W Rademacher, W ¼ Rademacher + ¾ Gaussian, W Gaussian]

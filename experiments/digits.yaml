@@ -7,6 +7,7 @@ data:
 kernels: [ck]
 trials: 20
 n: 600
+n_test: 1000
 width: 19200
 widths: [150, 300, 450, 600, 800, 1200, 2400, 4800, 9600, 19200]
 ridges: [0.01]

@@ -11,7 +11,8 @@ dim: 1000
 width: 1000
 trials: 5
 panels:
-  weights.gaussian_share: [0.0, 0.1, 0.2, 0.3, 0.35, 0.4, 0.45, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0]
+  weights:
+    gaussian_share: [0.0, 0.1, 0.2, 0.3, 0.35, 0.4, 0.45, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0]
 figure:
   name: phase_transition
   trends:

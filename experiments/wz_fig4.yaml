@@ -7,7 +7,8 @@ kernels: [ck]
 trials: 1
 width: 100000
 panels:
-  activation.name: [sigmoid, sigmoid, sigmoid, linear, linear, linear]
+  activation:
+    name: [sigmoid, sigmoid, sigmoid, linear, linear, linear]
   n: [1000, 1000, 1500, 1000, 1000, 1500]
   dim: [1000, 1500, 1000, 1000, 1500, 1000]
 figure:

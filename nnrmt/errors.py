@@ -14,3 +14,12 @@ class AccuracyError(ArithmeticError):
 
 class AccuracyWarning(UserWarning):
     """A result is less accurate than documented. The message gives the estimated error."""
+
+
+def cause_of(error: BaseException) -> str:
+    """An error in a line. A foreign one is told by the first error of its chain."""
+    if isinstance(error, InputError):
+        return " ".join(str(error).split())
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}".rstrip(": ")

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import pytest
 
-# Threads that spin while they wait make the tests many times slower on a busy machine.
-os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+if "PYTEST_XDIST_WORKER" in os.environ:  # workers that share cores would spin in each other's way
+    os.environ["OMP_NUM_THREADS"] = "1"
 
 
 def pytest_addoption(parser):

@@ -4,4 +4,4 @@ model:
   depth: 3
   checkpoint: null
 
-width: 2000
+width: 1600

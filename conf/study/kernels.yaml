@@ -2,4 +2,4 @@
 study:
   name: kernels
 
-width: 2000
+width: 1600

@@ -45,7 +45,7 @@ def launch(arguments: list[str]) -> int:
     except (InputError, HydraException, OmegaConfBaseException) as error:
         shutil.rmtree(own_folder, ignore_errors=True)  # a refusal leaves nothing behind
         if RecordLaunch.folder and RecordLaunch.folder.exists():
-            _summarise(RecordLaunch.folder)
+            _summarise(RecordLaunch.folder, arguments)
         raise error if isinstance(error, InputError) else explain(error, arguments) from None
     except KeyboardInterrupt:
         if RecordLaunch.folder:
@@ -56,9 +56,9 @@ def launch(arguments: list[str]) -> int:
             raise
         # A worker died, or the scheduler failed. The other jobs' results stand.
         print(f"nnrmt: the launcher stopped: {error}", file=sys.stderr)
-        _summarise(RecordLaunch.folder)
+        _summarise(RecordLaunch.folder, arguments)
         return 1
-    return 0 if RecordLaunch.folder is None else _summarise(RecordLaunch.folder)
+    return 0 if RecordLaunch.folder is None else _summarise(RecordLaunch.folder, arguments)
 
 
 def task(config: DictConfig) -> None:
@@ -107,7 +107,7 @@ def _run_in_sweep(job: "Job") -> None:
         try:
             job.run()
             outcome = f"done in {time.perf_counter() - start:.1f} s"
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             if not isinstance(error, InputError | AccuracyError | OSError):
                 traceback.print_exc()
             outcome = "failed"
@@ -115,10 +115,12 @@ def _run_in_sweep(job: "Job") -> None:
     print(f"[{number}/{max(job.launch.jobs, number)}] {job.folder.name}: {outcome}", flush=True)
 
 
-def _summarise(folder: Path) -> int:
+def _summarise(folder: Path, arguments: list[str]) -> int:
     from nnrmt.sweeps.summary import summarise
 
-    text, is_whole = summarise(folder)
+    text, is_whole = summarise(folder, draw="figures=false" not in map(str.lower, arguments))
+    if not is_whole:
+        text += f"\nTo run only the others, repeat with hydra.sweep.dir={_shown(folder)}"
     print(f"\n{text}\n\n{closing_lines(folder)}")
     return 0 if is_whole else 1
 

@@ -1,14 +1,16 @@
 """The command line as users type it, put as Hydra wants it; and Hydra's refusals, put in a line."""
 
 import re
+from pathlib import Path
 
-from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import MissingConfigException, OverrideParseException
 
 from nnrmt.config import GROUPS, options
 from nnrmt.errors import InputError
+from nnrmt.reporting.record import RECORD
 from nnrmt.sweeps.launch import parse
 
-_MULTIRUN = ("-m", "--multirun")
 _EXTRAS = {
     "joblib": "joblib",
     "slurm": "submitit",
@@ -18,13 +20,37 @@ _EXTRAS = {
 
 
 def for_hydra(arguments: list[str]) -> list[str]:
-    """-m may stand anywhere, a path needs no inner quotes, and a plug-in's argument needs no +."""
-    ordered = sorted(arguments, key=lambda argument: argument not in _MULTIRUN)
-    return [_override(a) if re.match(r"[+~]*[\w./]+=", a) else a for a in ordered]
+    """Flags may stand anywhere, paths need no inner quotes, and a plug-in's arguments no +."""
+    is_override = re.compile(r"[+~]*[\w./]+=").match
+    given = [argument for argument in arguments if is_override(argument)]
+    flags = [argument for argument in arguments if not is_override(argument)]
+    overrides = [_override(text) for text in given]
+    _check_folder(flags, overrides)
+    return flags + overrides
+
+
+def _check_folder(flags: list[str], overrides: list[str]) -> None:
+    """Hydra would ignore the other mode's folder, and would mix a sweep with a run."""
+    values = {each.key_or_group: each for each in parse(overrides)}
+    is_sweep = bool({"-m", "--multirun"} & set(flags)) or "hydra.mode=MULTIRUN" in overrides
+    right, wrong = "hydra.sweep.dir", "hydra.run.dir"
+    right, wrong = (right, wrong) if is_sweep else (wrong, right)
+    if right in values:
+        folder = Path(values[right].get_value_element_as_str().strip("'\""))
+        if (folder / (RECORD if is_sweep else "multirun.yaml")).exists():
+            holds = "a single run" if is_sweep else "a sweep"
+            raise InputError(f"{right}={folder} holds {holds}: give another folder.")
+    elif wrong in values:
+        mode = "with" if is_sweep else "without"
+        raise InputError(f"{wrong} has no effect {mode} -m: use {right}.")
 
 
 def _override(text: str) -> str:
     key, _, value = text.partition("=")
+    if key in (*GROUPS, "experiment") and value.startswith("["):  # Hydra would keep only the last
+        if key != "study":
+            raise InputError(f"{text} is a list, and a run takes one: sweep with -m {key}=a,b.")
+        key = "study.name"
     if key.partition(".")[0] in GROUPS and "." in key:
         key = f"++{key}"  # the groups check their own keys, and can list the valid ones
     try:
@@ -35,7 +61,7 @@ def _override(text: str) -> str:
                 f"{text} cannot be read: close its brackets, or put text with a comma in inner "
                 f"quotes, as in \"{key.lstrip('+')}='a,b'\"."
             ) from None
-        value = "'" + re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + "\\'" * bool(m[2]), value) + "'"
+        value = QuotedString(value, Quote.single).with_quotes()
     return f"{key}={value}"
 
 
@@ -55,12 +81,10 @@ def explain(error: Exception, arguments: list[str]) -> InputError:
         given = next((a for a in arguments if a.startswith(f"{match[1]}=")), match[1])
         return InputError(f"{given} sets an unknown key: choose from {', '.join(KEYS)}.")
     if match := re.match(r"Ambiguous value for argument '\+*(.*?)'", text):
-        return InputError(f"{match[1]} has several values: add -m to sweep, or [ ] for a list.")
+        return InputError(
+            f"{match[1]} has several values: add -m to sweep, or [ ] if it takes a list."
+        )
     if isinstance(error, OverrideParseException):
         return InputError(f"{error.override} is no command or key=value: see nnrmt --help.")
-    cause = (
-        f" {' '.join(str(error.__cause__).split())}"
-        if isinstance(error, HydraException) and error.__cause__
-        else ""
-    )
-    return InputError((text + cause)[:400])
+    cause = " ".join(str(error.__cause__ or "").split())
+    return InputError(f"{text} {cause}".strip()[:400])

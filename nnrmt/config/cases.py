@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from nnrmt.config import GROUPS, Config, groups
 from nnrmt.errors import InputError
 from nnrmt.numerics.checks import positive, several, whole
 from nnrmt.numerics.products import resolve_backend
-from nnrmt.studies.models import Custom
+from nnrmt.reporting.record import leaves
 from nnrmt.studies.report import Report
 from nnrmt.studies.setup import Setup
 
@@ -30,33 +30,21 @@ class Case:
     studies: dict[str, Callable[[Setup], Report]]
     keys: Config
 
-    def notes(self, overridden: Collection[str]) -> list[str]:
-        """The keys that were set, and that this model ignores."""
-        model = self.setup.model
-        if not isinstance(model, Custom):
-            return []
-        takes = {"width": model.takes_width, "activation": model.takes_activation}
-        return [
-            f"{key}= has no effect: model=custom does not take it."
-            for key in overridden
-            if not takes.get(key, True)
-        ]
-
 
 def cases_of(config: Config, overridden: Collection[str] = (), job: int = 0) -> list[Case]:
     """Every case, checked. `job` is the run's number in its sweep, which picks its GPU."""
     groups.refuse_unknown("", config, KEYS)
-    for group in (group for group in GROUPS if not isinstance(config.get(group), dict)):
-        raise InputError(f"{group}={config.get(group)} is no option of that group: see --help.")
+    if odd := [group for group in GROUPS if not isinstance(config.get(group), dict)]:
+        raise InputError(f"{odd[0]}={config.get(odd[0])} is no option of that group: see --help.")
     absent = [key for key in KEYS if key not in config and key != "experiment"]
-    for key in [*absent, *_unset(config)]:
-        raise InputError(f"{key} has no value: give it one, as in {key}=….")
-    panels = config["panels"] or {}
+    if unset := absent + [key for key, value in leaves(config).items() if value == "???"]:
+        raise InputError(f"{unset[0]} has no value: give it one, as in {unset[0]}=….")
+    panels = leaves(config["panels"] or {})
     for key in panels:
         if clash := {key, key.split(".")[0]} & set(overridden):
             raise InputError(
                 f"{clash.pop()} differs from panel to panel of this preset: use scale= to shrink "
-                f"it, or {'panels=null' if '.' in key else f'panels.{key}=[…]'} to take over."
+                f"it, and panels.{key}=[…] or panels=null to take over."
             )
     counts = {len(values) if isinstance(values, list) else 0 for values in panels.values()}
     if len(counts) > 1 or 0 in counts:
@@ -99,14 +87,6 @@ def _shrink(config: Config, scale: float) -> None:
         config |= {key: scaled(key, config[key]) for key in _SIZES if config[key]}
         if config["widths"] is not None:
             config["widths"] = several("widths", config["widths"], scaled)
-
-
-def _unset(config: Config, prefix: str = "") -> Iterator[str]:
-    for key, value in config.items():
-        if isinstance(value, dict):
-            yield from _unset(value, f"{prefix}{key}.")
-        elif value == "???":
-            yield prefix + key
 
 
 def device_of(name: Any, job: int = 0) -> torch.device:

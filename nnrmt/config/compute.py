@@ -1,6 +1,7 @@
 """Run the cases of a config, and merge their reports."""
 
 import time
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +9,7 @@ import pandas as pd
 
 from nnrmt.config.cases import Case
 from nnrmt.config.layout import Layout
+from nnrmt.config.notes import data_notes, idle_keys
 from nnrmt.reporting.outputs import Outputs
 from nnrmt.reporting.table import with_keys
 from nnrmt.studies.report import Report
@@ -24,18 +26,19 @@ class Findings:
     facts: list[dict[str, Any]] = field(default_factory=list)
 
 
-def compute(cases: list[Case], layout: Layout | None) -> Findings:
+def compute(cases: list[Case], layout: Layout | None, overridden: Collection[str]) -> Findings:
     """Empties `cases`, so that each one's matrices are freed when it is done."""
     findings, tables, mains = Findings(), [], []
     outputs = findings.outputs
     while cases:
         case, index = cases.pop(0), len(findings.facts)
         reports, facts, notes = _run(case)
+        notes = list(dict.fromkeys([*data_notes(case.setup), *notes, *idle_keys(case, overridden)]))
         findings.facts.append(facts)
         findings.notes += [f"Panel {index}: {note}" if case.keys else note for note in notes]
         for report in reports:
             keys = {"panel": index, **case.keys} if case.keys else {}
-            panel = f"panel_{index}" * bool(case.keys)
+            panel = f"panel_{index}" if case.keys else ""
             tag = "/".join(filter(None, [report.study, panel]))
             tables.append(with_keys(report.table(), keys))
             outputs.arrays |= {f"{tag}/{name}": array for name, array in report.arrays.items()}
@@ -72,14 +75,6 @@ def _run(case: Case) -> tuple[list[Report], dict[str, Any], list[str]]:
         task, geometry = setup.task, setup.theory.geometry
         data = {"n": len(task.x), "n_test": len(task.x_test), "dim": task.x.shape[1]}
         data |= {"epsilon": geometry.epsilon, "B": geometry.b, "n_epsilon4": geometry.n_epsilon4}
-        measured = (
-            f"ε = {geometry.epsilon:.3g}, B = {geometry.b:.3g} and nε⁴ = {geometry.n_epsilon4:.3g}"
-        )
-        verdict = "not " * bool(geometry.objections())
-        notes[:0] = [
-            *task.notes,
-            f"The rows have {measured}: they are {verdict}nearly orthonormal.",
-        ]
     precision = {report.study: report.precision for report in reports}
     facts = {"data": data, "precision": precision, "timings": seconds}
-    return reports, facts, list(dict.fromkeys(notes))
+    return reports, facts, notes

@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from nnrmt.config import Config
+from nnrmt.reporting.record import WITHOUT_EFFECT
 
-_WITHOUT_EFFECT = ("progress", "figures")  # on the numbers
 _PLAIN_WORDS = ("name", "target", "task", "link", "preprocess")  # never paths
 
 
 def fingerprint(config: Config, cwd: Path) -> str:
-    relevant = {key: value for key, value in config.items() if key not in _WITHOUT_EFFECT}
+    relevant = {key: value for key, value in config.items() if key not in WITHOUT_EFFECT}
     text = json.dumps([_canonical(relevant), digests(config, cwd)], sort_keys=True, default=str)
     return hashlib.sha256(text.encode()).hexdigest()[:10]
 

@@ -92,7 +92,7 @@ def data(config: Config) -> Recipe:
 
 
 def refuse_unknown(prefix: str, config: Config, known: Collection[str]) -> None:
-    for key in (key for key in config if key not in known):
+    if (key := next((key for key in config if key not in known), None)) is not None:
         raise InputError(
             f"{prefix}{key}={config[key]} sets an unknown key: "
             f"choose from {', '.join(prefix + name for name in dict.fromkeys(known))}."

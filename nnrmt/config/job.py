@@ -3,7 +3,6 @@
 import contextlib
 import os
 import platform
-import sys
 import time
 import warnings
 from collections.abc import Iterator, Mapping
@@ -22,14 +21,15 @@ from nnrmt.config.cases import cases_of
 from nnrmt.config.compute import Findings, compute
 from nnrmt.config.fingerprint import digests, fingerprint
 from nnrmt.config.layout import Layout
-from nnrmt.errors import AccuracyWarning, InputError
+from nnrmt.config.plugins import importing_from
+from nnrmt.errors import AccuracyWarning, InputError, cause_of
 from nnrmt.reporting.outputs import remove_outputs
 from nnrmt.reporting.record import Record, is_complete, look_up, read_record, write_record
 from nnrmt.reporting.results import Launch
 from nnrmt.reporting.terminal import headline_table, paragraphs
 
 _HPARAMS = ("study", "activation", "model", "data", "n", "dim", "width", "seed")
-MOST_JOBS_WITH_FIGURES = 24
+_MOST_JOBS_WITH_FIGURES = 24
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Job:
         An earlier run's results stay whole until this one has its own.
         """
         record, earlier = self._opening_record(), read_record(self.folder)
-        is_overwriting = is_complete(self.folder, earlier)
+        is_overwriting = is_complete(self.folder, earlier) and not self.launch.stamp
         try:
             if not is_overwriting:
                 write_record(self.folder, record)
@@ -79,7 +79,7 @@ class Job:
             write_record(self.folder, record | {"status": "complete", "finished": _now()})
         except BaseException as error:
             if not is_overwriting:
-                status = "failed" if isinstance(error, Exception) else "interrupted"
+                status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
                 with contextlib.suppress(OSError):  # the disk may be full
                     write_record(self.folder, record | {"status": status, "error": cause_of(error)})
             raise
@@ -104,63 +104,39 @@ class Job:
         figures = self.config.get("figures")
         if figures not in ("auto", True, False):
             raise InputError(f"figures={figures} is unknown: choose from auto, true, false.")
-        with _working_in(self.cwd), _accuracy_warnings() as cautions:
+        with importing_from(self.cwd, record["files"]), _accuracy_warnings() as cautions:
             cases = cases_of(self.config, self.overridden, self.number)
-            layout = Layout.of(self.config["figure"]) if self.config["figure"] else None
+            if digests(self.config, self.cwd) != record["files"]:
+                raise InputError("a data or plug-in file changed while it was read: run again.")
+            figure = self.config["figure"]
+            layout = Layout.of(figure, self.overridden) if figure else None
             device, backend = cases[0].setup.device, cases[0].setup.backend
-            cautions += cases[0].notes(self.overridden)
             with torch.cuda.device(device if device.type == "cuda" else -1):
-                findings = compute(cases, layout)
+                findings = compute(cases, layout, self.overridden)
         findings.notes += cautions
-        if not figures or (figures == "auto" and self.launch.jobs > MOST_JOBS_WITH_FIGURES):
+        if not figures or (figures == "auto" and self.launch.jobs > _MOST_JOBS_WITH_FIGURES):
             findings.outputs.figures.clear()
 
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
         record |= {"device": str(device), "device_name": name, "backend": backend}
         record["threads"] = torch.get_num_threads()
-        record |= (
-            {"panels": findings.facts, "timings": {}}
-            if self.config["panels"]
-            else findings.facts[0]
-        )
+        panels = {"panels": findings.facts, "timings": {}}
+        record |= panels if self.config["panels"] else findings.facts[0]
         record |= {"notes": findings.notes, "headlines": findings.headlines}
         record["figures"] = list(findings.outputs.figures)
         return findings
 
     def _write(self, findings: Findings, record: Record) -> str:
-        table, notes = (
-            headline_table(findings.outputs.table, findings.headlines),
-            paragraphs(findings.notes),
-        )
-        config = OmegaConf.to_yaml(self.config)
-        card = {"Assumptions": notes, "Results": table, "Config": config}
+        table = headline_table(findings.outputs.table, findings.headlines)
+        notes = paragraphs(findings.notes)
+        card = {"Assumptions": notes, "Results": table, "Config": OmegaConf.to_yaml(self.config)}
         hparams = {key: look_up(record, key) for key in self.launch.swept or _HPARAMS}
-        hparams |= {
-            k: size for k, size in record.get("data", {}).items() if hparams.get(k, 0) is None
-        }
         record["sizes"] = findings.outputs.write(self.folder, card, hparams)
         return f"{table}\n\n{notes}"
 
 
-def cause_of(error: BaseException) -> str:
-    """An error in a line."""
-    text = " ".join(str(error).split())
-    return text if isinstance(error, InputError) else f"{type(error).__name__}: {text}".rstrip(": ")
-
-
 def _now() -> str:
     return datetime.now(UTC).isoformat()
-
-
-@contextlib.contextmanager
-def _working_in(folder: Path) -> Iterator[None]:
-    """Unlike `python -m`, a console script and a launcher's worker cannot import from there."""
-    sys.path.insert(0, str(folder))
-    try:
-        with contextlib.chdir(folder):
-            yield
-    finally:
-        sys.path.remove(str(folder))
 
 
 @contextlib.contextmanager

@@ -1,7 +1,7 @@
 """The `figure` key: one figure for all the panels of a preset."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields, replace
 
 import pandas as pd
@@ -11,6 +11,11 @@ from nnrmt.config.groups import refuse_unknown
 from nnrmt.errors import InputError
 from nnrmt.numerics.checks import whole
 from nnrmt.studies.charts import Figure, Panel, describe, trend_panel
+
+_SAME_EXPERIMENT = (
+    *("experiment", "scale", "trials", "seed"),
+    *("device", "precision", "backend", "figures", "progress"),
+)
 
 
 @dataclass(frozen=True)
@@ -54,7 +59,8 @@ class Layout:
     trends: Sequence[Trend] = ()
 
     @classmethod
-    def of(cls, config: Config) -> "Layout":
+    def of(cls, config: Config, overridden: Collection[str]) -> "Layout":
+        """Written titles and labels describe the preset as it is, so most overrides void them."""
         refuse_unknown("figure.", config, [field.name for field in fields(cls)])
         if not re.fullmatch(r"\w[\w.-]{0,99}", str(config.get("name", ""))):
             raise InputError(f"figure.name={config.get('name')} is a file name: use letters and _.")
@@ -62,7 +68,9 @@ class Layout:
             refuse_unknown("figure.trends.", trend, [field.name for field in fields(Trend)])
         trends = [Trend(**trend) for trend in config.get("trends", ())]
         columns = whole("figure.columns", config.get("columns", 3))
-        return cls(str(config["name"]), columns, config.get("titles", ()), trends)
+        if all(key in _SAME_EXPERIMENT or key.startswith("figure.") for key in overridden):
+            return cls(str(config["name"]), columns, config.get("titles", ()), trends)
+        return cls(str(config["name"]), columns, (), [replace(t, x_label=None) for t in trends])
 
     def draw(self, table: pd.DataFrame, mains: list[tuple[Config, Figure]]) -> Figure:
         panels = [panel for trend in self.trends for panel in trend.panels(table)]

@@ -1,16 +1,44 @@
 """The user's own activation, model or data, named by `_target_`."""
 
+import contextlib
 import functools
 import inspect
 import pydoc
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from hydra.utils import instantiate
 
 from nnrmt.config import Config
-from nnrmt.errors import InputError
+from nnrmt.errors import InputError, cause_of
+from nnrmt.numerics.seeds import seeded_globals
+
+_imported: dict[Path, str] = {}  # the digest that each source had when this process last loaded it
+
+
+@contextlib.contextmanager
+def importing_from(folder: Path, digests: Mapping[str, str]) -> Iterator[None]:
+    """Work in the user's folder, with their sources as they are now.
+
+    Unlike `python -m`, a console script and a launcher's worker cannot import from there. And a
+    sweep's process outlives its jobs, so it may hold a module whose file has since been edited.
+    """
+    sources = {(folder / name).resolve(): digest for name, digest in digests.items()}
+    if any(_imported.get(path, digest) != digest for path, digest in sources.items()):
+        for name, module in list(sys.modules.items()):
+            file = getattr(module, "__dict__", {}).get("__file__")
+            if file and Path(file).resolve() in sources:
+                del sys.modules[name]
+    _imported.update(sources)
+    sys.path.insert(0, str(folder))
+    try:
+        with contextlib.chdir(folder):
+            yield
+    finally:
+        sys.path.remove(str(folder))
 
 
 def resolve(group: str, config: Config) -> tuple[Callable[..., Any], Config]:
@@ -19,12 +47,11 @@ def resolve(group: str, config: Config) -> tuple[Callable[..., Any], Config]:
     try:
         target = pydoc.locate(str(name))
         arguments = {key: value for key, value in config.items() if key != "_target_"}
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
+        with seeded_globals(0):
             arguments = instantiate(arguments, _convert_="all") if arguments else {}
     except Exception as error:
         raise InputError(
-            f"{group}._target_={name} fails to load ({_cause(error)}): mend it or its arguments."
+            f"{group}._target_={name} fails to load ({cause_of(error)}): mend it or its arguments."
         ) from error
     if not callable(target):
         raise InputError(
@@ -38,12 +65,11 @@ def build(group: str, config: Config) -> Any:
     """Call the target. Whatever it draws at random is the same in every run."""
     target, arguments = resolve(group, config)
     try:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
+        with seeded_globals(0):
             return target(**arguments)
     except Exception as error:
         raise InputError(
-            f"{group}._target_={config['_target_']} failed ({_cause(error)}): "
+            f"{group}._target_={config['_target_']} failed ({cause_of(error)}): "
             f"set each of its arguments as {group}.<name>=."
         ) from error
 
@@ -62,9 +88,3 @@ def _is_factory(function: Callable[..., Any], arguments: Config) -> bool:
     except TypeError:
         return set(arguments) <= set(inspect.signature(function).parameters)
     return False
-
-
-def _cause(error: BaseException) -> str:
-    while error.__cause__ is not None:
-        error = error.__cause__
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"

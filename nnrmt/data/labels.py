@@ -38,6 +38,8 @@ def encode_labels(labels: np.ndarray, task: str = "auto") -> Encoded:
         raise InputError("labels in several columns are classes only if one-hot: use regression.")
     column = labels.argmax(1) if labels.shape[1] > 1 else labels[:, 0]
     classes, index = np.unique(column, return_inverse=True)
+    if len(classes) == 1:  # there is nothing to tell apart, and so no accuracy
+        return Encoded(torch.ones(len(labels), 1, dtype=torch.float64), None)
     if len(classes) > _MOST_CLASSES:
         raise InputError(
             f"the labels have {len(classes)} classes, and at most {_MOST_CLASSES} are allowed: "

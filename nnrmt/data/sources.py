@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from torch.utils.data import IterableDataset
 from nnrmt.errors import InputError
 from nnrmt.numerics.checks import non_negative, whole
 from nnrmt.numerics.entries import Entries, Neurons
-from nnrmt.numerics.seeds import derive, gaussian
+from nnrmt.numerics.seeds import derive, gaussian, seeded_globals
 from nnrmt.numerics.tensors import as_real
 
 
@@ -105,22 +105,36 @@ class Recorded:
     classes: Sequence[object] | None = None
     notes: tuple[str, ...] = ()
 
+    def __post_init__(self) -> None:
+        if self.classes is not None and self.labels is not None:
+            present = np.unique(self.labels).tolist()
+            if absent := [label for label in self.classes if label not in present]:
+                raise InputError(
+                    f"data.classes has {absent[0]!r}, which no sample has: "
+                    f"choose from {', '.join(map(str, present[:20]))}."
+                )
+
     @classmethod
     def of(cls, dataset: Any, classes: Sequence[object] | None = None) -> "Recorded":
-        """A `Dataset`, an array of samples, or a pair of arrays (x, y)."""
-        if isinstance(dataset, tuple) and len(dataset) == 2 and len(dataset[0]) == len(dataset[1]):
-            return cls(dataset[0], _as_array(dataset[1]), classes)
-        if not isinstance(dataset, IterableDataset) and not hasattr(dataset, "__len__"):
+        """A `Dataset`, an array or table of samples, or a pair of those (x, y)."""
+        is_indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+        is_plain = isinstance(dataset, tuple | list | Mapping | str) or hasattr(dataset, "shape")
+        if isinstance(dataset, IterableDataset) or (is_indexed and not is_plain):
+            return cls(dataset, None, classes)
+        parts = dataset if isinstance(dataset, tuple | list) else [dataset]
+        if len(parts) not in (1, 2) or not all(hasattr(part, "shape") for part in parts):
             raise InputError(
-                f"data._target_ gave a {type(dataset).__name__} with no length: return a torch "
-                "Dataset, an array, or a pair of arrays (x, y)."
+                f"data._target_ gave a {type(dataset).__name__}: return one torch Dataset, one "
+                "array, or a pair of arrays (x, y)."
             )
-        return cls(dataset, None, classes)
+        x, *y = map(_as_array, parts)
+        if y and len(y[0]) != len(x):
+            raise InputError(f"data._target_ gave {len(x)} samples and {len(y[0])} labels.")
+        return cls(x, y[0] if y else None, classes)
 
     def pool(self, count: int, seed: int) -> Pool:
         """The first `count` samples of a seeded shuffle, or all if there are fewer."""
-        with torch.random.fork_rng(devices=[]):  # a Dataset may augment at random
-            torch.default_generator.manual_seed(derive(seed, "data", "transforms"))
+        with seeded_globals(derive(seed, "data", "transforms")):  # it may augment at random
             taken = list(itertools.islice(self._items(seed), count))
         if not taken:
             chosen = f" with a label in data.classes={list(self.classes)}" if self.classes else ""
@@ -152,13 +166,19 @@ class Recorded:
 
 
 def _split(item: Any) -> tuple[Any, Any]:
-    if isinstance(item, tuple | list) and len(item) in (1, 2) and not np.isscalar(item[0]):
+    if isinstance(item, tuple | list) and len(item) in (1, 2) and not _is_row(item):
         return item[0], item[1] if len(item) == 2 else None
     return item, None
 
 
+def _is_row(item: tuple | list) -> bool:
+    return isinstance(item, list) and np.isscalar(item[0])
+
+
 def _as_array(value: Any) -> np.ndarray:
-    return value.numpy(force=True) if isinstance(value, Tensor) else np.asarray(value)
+    if isinstance(value, Tensor):
+        return (value.double() if value.is_floating_point() else value).numpy(force=True)
+    return np.asarray(value)
 
 
 def _as_sample(sample: Any, position: int) -> np.ndarray:

@@ -92,7 +92,10 @@ class Recipe:
             values, classes = encode_labels(source.labels, self.task)
             values = values[np.concatenate(list(positions.values()))]
         else:
-            values, classes = encode_labels(labels, self.task)
+            # A subset is too small to judge by, but torch's custom is that integers are classes.
+            are_classes = labels.dtype.kind in "iu" and labels.size == len(labels)
+            reading = "classification" if self.task == "auto" and are_classes else self.task
+            values, classes = encode_labels(labels, reading)
         notes.append(_reading(classes))
         return task(None, values, classes is not None, notes=tuple(notes))
 

@@ -57,7 +57,9 @@ class KernelMonitor:
     ) -> None:
         x = torch.as_tensor(x).detach().clone()
         self._model, self._x = model, x.double() if x.is_floating_point() else x
-        labels = y.numpy(force=True) if isinstance(y, Tensor) else y
+        if hasattr(y, "add_scalar"):
+            raise InputError("the third argument is the labels: pass the writer as writer=.")
+        labels = y.double().numpy(force=True) if isinstance(y, Tensor) else y
         self._y = None if labels is None else encode_labels(np.asarray(labels), task).values
         if self._y is not None and len(self._y) != len(x):
             raise InputError(f"x has {len(x)} samples and y has {len(self._y)}: make them agree.")

@@ -1,6 +1,9 @@
-"""Independent random streams, all derived from one seed. The global generator is never used."""
+"""Independent random streams, all derived from one seed. The global ones are left as found."""
 
+import contextlib
+import random
 import zlib
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -23,3 +26,18 @@ def generator(seed: int, *path: str | int, device: torch.device = CPU) -> torch.
 def gaussian(shape: tuple[int, ...], seed: int, *path: str | int) -> torch.Tensor:
     """Standard normal float64 entries, on the CPU."""
     return torch.from_numpy(np.random.default_rng(derive(seed, *path)).standard_normal(shape))
+
+
+@contextlib.contextmanager
+def seeded_globals(seed: int) -> Iterator[None]:
+    """For users' code, which draws from the global generators of torch, NumPy and Python."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            np.random.seed(seed % 2**32)
+            random.seed(seed)
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

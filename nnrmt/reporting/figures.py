@@ -39,6 +39,11 @@ _LINES: dict[Role, dict[str, Any]] = {
     "predicted": {"linewidth": 1.3},
     "limit": {"linewidth": 1.0, "linestyle": (0, (4, 2))},
 }
+_POINTS: dict[Role, dict[str, Any]] = {
+    "predicted": {"marker": "_", "markersize": 12, "linestyle": "none"},
+    "limit": {"marker": "x", "markersize": 4, "linestyle": "none"},
+}
+_ERROR_BARS: dict[str, Any] = {"elinewidth": 0.8, "capsize": 1.5, "zorder": 3}
 _MARKS: dict[Role, tuple[str, float]] = {
     "measured": ("v", 0.05),
     "predicted": ("D", 0.12),
@@ -102,9 +107,9 @@ def _draw(axes: Axes, panel: Panel) -> Legend:
         elif isinstance(item, Marks):
             if item.x:
                 legend[item.label, item.role] = _marks(axes, item)
-        elif _curve(axes, item, *looks.get(item.series, (_ALONE[item.role], "o"))):
+        elif style := _curve(axes, item, *looks.get(item.series, (_ALONE[item.role], "o"))):
             colour = "#555555" if looks else _ALONE[item.role]
-            key = Line2D([], [], color=colour, **_LINES[item.role])
+            key = Line2D([], [], color=colour, **style)
             legend[panel.names.get(item.role, item.role), colour] = key
     for name, (colour, marker) in looks.items() if len(looks) <= _MOST_NAMED else ():
         legend[name, colour] = Line2D([], [], color=colour, marker=marker, markersize=4)
@@ -119,25 +124,24 @@ def _draw(axes: Axes, panel: Panel) -> Legend:
     return legend
 
 
-def _curve(axes: Axes, curve: Curve, colour: str, marker: str) -> bool:
-    """Returns whether there was anything to draw."""
+def _curve(axes: Axes, curve: Curve, colour: str, marker: str) -> dict[str, Any] | None:
+    """Returns the style of its role for the legend, if there was anything to draw."""
     is_shown = _positive(curve.y) if axes.get_yscale() == "log" else np.isfinite(curve.y)
-    y = np.where(is_shown, curve.y, np.nan)
-    style: dict[str, Any] = {**_LINES[curve.role], "color": colour}
-    if curve.role != "measured":
-        if is_shown.sum() == 1 or curve.x.dtype == object:  # nothing lies in between
-            style |= {"linestyle": "none", "marker": "_" if curve.role == "predicted" else "x"}
-        axes.plot(curve.x, y, markersize=12 if curve.role == "predicted" else 4, **style)
-    elif curve.error is None:
-        style["markersize"] = 2
-        axes.plot(curve.x, y, **style)
+    y, style = np.where(is_shown, curve.y, np.nan), _LINES[curve.role]
+    if curve.role != "measured" and (is_shown.sum() == 1 or curve.x.dtype == object):
+        style = _POINTS[curve.role]  # nothing lies in between
+    elif curve.role == "measured" and curve.error is None:
+        style = style | {"markersize": 2}
+    if curve.error is None:
+        axes.plot(curve.x, y, color=colour, **style)
     else:
         # Open markers let one series show through another.
-        style |= {"marker": marker, "markerfacecolor": colour if marker == "o" else "none"}
+        own = style | _ERROR_BARS
+        own.update(marker=marker, markerfacecolor=colour if marker == "o" else "none")
         some = slice(None, None, math.ceil(len(y) / _MOST_MARKERS))
         error = np.nan_to_num(curve.error[some], posinf=0)
-        axes.errorbar(curve.x[some], y[some], error, elinewidth=0.8, capsize=1.5, zorder=3, **style)
-    return bool(is_shown.any())
+        axes.errorbar(curve.x[some], y[some], error, color=colour, **own)
+    return style if is_shown.any() else None
 
 
 def _marks(axes: Axes, marks: Marks) -> Line2D:

@@ -1,6 +1,7 @@
 """run.json, which says what a folder holds and whether it is whole: see docs/outputs.md."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from nnrmt.reporting.atomic import write_atomically
 
 FORMAT_VERSION = 1
 RECORD = "run.json"
+WITHOUT_EFFECT = ("progress", "figures")  # the config keys that change no number
 
 Record = dict[str, Any]
 
@@ -42,11 +44,25 @@ def is_complete(folder: Path, record: Record) -> bool:
     )
 
 
+def leaves(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """A nested config by its dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        is_nested = isinstance(value, Mapping)
+        flat |= leaves(value, f"{prefix}{key}.") if is_nested else {f"{prefix}{key}": value}
+    return flat
+
+
 def look_up(record: Record, key: str) -> Any:
-    """The value that a run had for a command-line key: a group's option, or a config value."""
-    if key in record.get("choices", {}):
-        return record["choices"][key]
+    """The value that a run had for a command-line key: a group's option, or a config value.
+
+    Where the config leaves a size to the data, it is the size that the data had.
+    """
     value = record.get("config")
     for part in key.split("."):
         value = value.get(part) if isinstance(value, dict) else None
-    return value
+    if isinstance(value, dict) and isinstance(value.get("name"), str) and "_target_" not in value:
+        return value["name"]
+    if key in record.get("choices", {}):
+        return record["choices"][key]
+    return record.get("data", {}).get(key) if value is None else value

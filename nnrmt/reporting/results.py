@@ -4,6 +4,7 @@ import io
 import json
 import os
 import warnings
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -11,7 +12,15 @@ import pandas as pd
 
 from nnrmt.errors import InputError
 from nnrmt.reporting.atomic import write_atomically
-from nnrmt.reporting.record import RECORD, Record, is_complete, look_up, read_record
+from nnrmt.reporting.record import (
+    RECORD,
+    WITHOUT_EFFECT,
+    Record,
+    is_complete,
+    leaves,
+    look_up,
+    read_record,
+)
 from nnrmt.reporting.table import COLUMNS, RESULTS, cell_of, from_csv, to_csv, with_keys
 
 _LAUNCH = "launch.json"
@@ -107,8 +116,17 @@ class Sweep:
 
 
 def _keys(last: Launch, records: list[Record]) -> list[str]:
-    """The keys that any command swept, and those that differ from one command to another."""
+    """The swept keys, the sizes that differ, and whatever else it takes to tell the jobs apart."""
+
+    def count(keys: Sequence[str]) -> int:
+        return len({tuple(cell_of(look_up(record, key)) for key in keys) for record in records})
+
     swept = [*last.swept, *(key for record in records for key in record["swept"])]
-    given = dict.fromkeys(key for record in records for key in record["overridden"])
-    varied = [key for key in given if len({cell_of(look_up(r, key)) for r in records}) > 1]
-    return list(dict.fromkeys(swept + varied))
+    keys = list(dict.fromkeys([*swept, *(key for key in ("n", "dim") if count([key]) > 1)]))
+    given = [key for record in records for key in (*record["overridden"], *record["choices"])]
+    for key in dict.fromkeys(
+        [*given, *(k for record in records for k in leaves(record["config"]))]
+    ):
+        if key not in WITHOUT_EFFECT and count([key]) > 1 and count([*keys, key]) > count(keys):
+            keys.append(key)
+    return keys

@@ -50,4 +50,6 @@ def cell_of(value: Any) -> str | float:
         return int(value)
     if isinstance(value, str | int | float):
         return value
-    return json.dumps(value, separators=(",", ":"), ensure_ascii=False).replace('"', "")
+    return json.dumps(value, separators=(",", ":"), ensure_ascii=False, default=str).replace(
+        '"', ""
+    )

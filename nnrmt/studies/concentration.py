@@ -59,18 +59,9 @@ def concentration(setup: Setup) -> Report:
                     report.add(kernel, "reference_standard_error", error, width=width)
 
     report.spectra = {key: np.stack(trials) for key, trials in spectra.items()}
-    _add_rates(report, [width for width in widths if width >= n * setup.model.is_dense], widths)
-    table, quantities = report.table(), ["spectral_error", "frobenius_error", "lambda_min"]
-    panels = [
-        trend_panel(table, quantity, log_y=quantity != "lambda_min")
-        for quantity in quantities + ["hermite_error"] * bool(hermite)
-    ]
-    rates = table[table.quantity == "rate"].groupby("kernel").measured.mean()
-    fitted = ", ".join(
-        f"{describe({'kernel': kernel})} {rate:.2f}" for kernel, rate in rates.items()
-    )
-    panels[0] = replace(panels[0], remark=f"fitted rate: {fitted}" * bool(fitted))
-    report.figures["concentration"] = Figure(panels, columns=2 if hermite else 3)
+    wide = [width for width in widths if width >= n]
+    _add_rates(report, wide if setup.model.is_dense and len(wide) > 1 else widths)
+    report.figures["concentration"] = _figure(report)
     report.precision = draws.precision
     report.note(*setup.model.notes(setup, widths), *rounding_notes(draws, report.spectra))
     return report
@@ -122,12 +113,25 @@ def _standard_error(reference: Reference, kernel: str) -> float:
     return math.sqrt(squares / (count * (count - 1)))
 
 
-def _add_rates(report: Report, wide: list[int], widths: list[int]) -> None:
-    """The slope of log ‖K − EK‖ in log width, on the wide networks if there are two or more."""
-    fitted, table = wide if len(wide) > 1 else widths, report.table()
+def _add_rates(report: Report, fitted: list[int]) -> None:
+    """The slope of log ‖K − EK‖ in log width, over the `fitted` widths."""
+    table = report.table()
     rows = table[(table.quantity == "spectral_error") & table.width.isin(fitted)]
     for (kernel, trial), group in rows.groupby(["kernel", "trial"]) if len(fitted) > 1 else ():
         x = np.log(group.width) - np.log(group.width).mean()
         errors = group[["measured", "predicted", "limit"]]
         slopes = x @ np.log(errors.where(errors > 0)) / (x @ x)
         report.add(kernel, "rate", *slopes, trial=trial)
+
+
+def _figure(report: Report) -> Figure:
+    table = report.table()
+    panels = [
+        trend_panel(table, quantity, log_y=quantity != "lambda_min")
+        for quantity in ("spectral_error", "frobenius_error", "lambda_min", "hermite_error")
+        if (table.quantity == quantity).any()
+    ]
+    rates = table[table.quantity == "rate"].groupby("kernel").measured.mean()
+    if fitted := [f"{describe({'kernel': kernel})} {rate:.2f}" for kernel, rate in rates.items()]:
+        panels[0] = replace(panels[0], remark=f"fitted rate: {', '.join(fitted)}")
+    return Figure(panels, columns=2 if len(panels) == 4 else 3)

@@ -18,6 +18,7 @@ from nnrmt.studies.rounding import rounding_notes
 from nnrmt.studies.setup import Setup
 from nnrmt.theory.assumptions import activation_objections, is_normalised
 from nnrmt.theory.depth import deep_ck_laws
+from nnrmt.theory.extremes import largest_of_ck
 from nnrmt.theory.laws import DeformedMarchenkoPastur, Law, ks_distance
 from nnrmt.theory.linear_width import thetas
 
@@ -80,7 +81,7 @@ def kernels(setup: Setup) -> Report:
             )
     report.figures["kernels"] = Figure(histograms + decays)
     report.precision = draws.precision
-    report.note(*rounding_notes(draws, report.spectra), *setup.single_width_notes("kernels"))
+    report.note(*rounding_notes(draws, report.spectra))
     return report
 
 
@@ -130,7 +131,7 @@ def _add_two_layer(theory: _Theory, setup: Setup) -> None:
         }
     if "ck" in setup.kernels:
         theory.laws["ck"] = DeformedMarchenkoPastur(population, len(population) / width)
-        theory.predicted["ck"]["lambda_max"] = theory.laws["ck"].support()[1]
+        theory.predicted["ck"]["lambda_max"] = largest_of_ck(population, width)
 
 
 def _add_depth(theory: _Theory, setup: Setup, depth: int, report: Report) -> None:

@@ -67,7 +67,7 @@ def outliers(setup: Setup) -> Report:
         "edges": np.array(law.support()),
         "linear_equivalent": equivalents,
     }
-    report.note(*_standing(constants, spikes, law), *setup.single_width_notes("outliers"))
+    report.note(*_standing(constants, spikes, law))
     return report
 
 
@@ -110,9 +110,8 @@ def _measure(
     spectra, weights = [], replace(setup.weights, variance=1.0)
     with progress_bar(setup.trials * n, "outliers", "samples", setup.progress) as bar:
         for trial in range(setup.trials):
-            w = Neurons(dim, setup.weight_seed(trial), weights, setup.device).draw(0, setup.width)[
-                0
-            ]
+            neurons = Neurons(dim, setup.weight_seed(trial), weights, setup.device)
+            w, _ = neurons.draw(0, setup.width)
             stream = Stream(sigma, w.double() / math.sqrt(dim), entries=data, backend=setup.backend)
             if trial == 0:
                 plan = plan_precision(stream, [n], setup.precision, ["ck"])

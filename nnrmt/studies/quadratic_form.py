@@ -69,7 +69,7 @@ def quadratic_form(
     ])  # fmt: skip
     if math.isinf(setup.activation.lipschitz):
         report.note(f"{setup.activation.name} is not Lipschitz, so the bound does not apply to it.")
-    report.note(*setup.model.weight_notes(setup), *setup.single_width_notes("quadratic_form"))
+    report.note(*setup.model.weight_notes(setup))
     return report
 
 

@@ -11,8 +11,8 @@ import pandas as pd
 
 from nnrmt.studies.charts import Figure
 
-COLUMNS = ("study", "kernel", "quantity", "width", "ridge", "step", "trial")
-VALUES = ("measured", "predicted", "limit")
+_KEYS = ("study", "kernel", "quantity", "width", "ridge", "step", "trial")
+_VALUES = ("measured", "predicted", "limit")
 
 
 @dataclass
@@ -44,7 +44,7 @@ class Report:
         **where: object,
     ) -> None:
         """One row. `where` holds its width, ridge, step and trial, and any column of its own."""
-        values = dict(zip(VALUES, map(float, (measured, predicted, limit)), strict=True))
+        values = dict(zip(_VALUES, map(float, (measured, predicted, limit)), strict=True))
         self.rows.append({"kernel": kernel, "quantity": quantity, **values, **where})
 
     def note(self, *sentences: str) -> None:
@@ -52,9 +52,9 @@ class Report:
 
     def table(self) -> pd.DataFrame:
         table = pd.DataFrame(self.rows).assign(study=self.study)
-        own = [column for column in table if column not in COLUMNS + VALUES]
-        table = table.reindex(columns=[*COLUMNS, *VALUES, *own])
-        return table.astype(dict.fromkeys(COLUMNS[3:], float))
+        own = [column for column in table if column not in _KEYS + _VALUES]
+        table = table.reindex(columns=[*_KEYS, *_VALUES, *own])
+        return table.astype(dict.fromkeys(_KEYS[3:], float))
 
     @contextlib.contextmanager
     def measuring(self) -> Iterator[None]:

@@ -143,11 +143,13 @@ def _forecasts(setup: Setup, scorer: Scorer, infinite: Scoreboard) -> dict[int, 
 
 def _limits(setup: Setup, report: Report) -> Scoreboard:
     teacher, source, (n, dim) = setup.task.teacher, setup.data.source, setup.task.x.shape
-    is_isotropic = isinstance(source, Synthetic) and source.is_isotropic
+    is_isotropic = (
+        isinstance(source, Synthetic) and source.is_isotropic and not setup.data.preprocess
+    )
     if not is_isotropic or setup.weights.variance != 1 or teacher is None or teacher.link:
         report.note(
             "The ridge errors' `limit` does not apply, and is left empty: it needs isotropic "
-            "synthetic rows, weights of variance 1 and a linear target."
+            "synthetic rows with no preprocessing, weights of variance 1 and a linear target."
         )
         return {}
     spectrum, signal, noise = setup.theory.geometry.spectrum, teacher.signal, teacher.noise
@@ -161,7 +163,9 @@ def _limits(setup: Setup, report: Report) -> Scoreboard:
 
 def _figure(report: Report, setup: Setup) -> Figure:
     table = report.table()
-    quantities = ["test_error", "train_error"] + ["test_accuracy"] * setup.task.is_classification
+    quantities = ["test_error", "train_error"]
+    if setup.task.is_classification:
+        quantities.append("test_accuracy")
     panels = [
         trend_panel(
             table[table.kernel == kernel],

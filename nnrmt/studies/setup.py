@@ -30,10 +30,10 @@ class Setup:
     model: Model
     data: Recipe
     weights: Entries = Entries()
-    n: int | None = 500
-    n_test: int = 1000
-    dim: int | None = 500
-    width: int = 32000
+    n: int | None = 400
+    n_test: int = 400
+    dim: int | None = 400
+    width: int = 12800
     widths: tuple[int, ...] | None = None
     ridges: tuple[float, ...] = (0.001,)
     kernels: tuple[str, ...] = ("ck", "ntk")
@@ -98,11 +98,6 @@ class Setup:
                 f"study={study} draws model={self.model.name} afresh at each width, but {reason}: "
                 "use study=kernels."
             )
-
-    def single_width_notes(self, study: str) -> list[str]:
-        if self.widths is None or self.width in self.widths:
-            return []
-        return [f"study={study} runs at width={self.width} alone, whatever widths is."]
 
     @property
     def _and_test(self) -> str:

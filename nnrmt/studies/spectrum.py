@@ -71,7 +71,7 @@ def spectrum(setup: Setup, *, centring: str | Sequence[str] = "exact") -> Report
     report.arrays = {"grid": grid, **{f"{role}_pdf": law.pdf(grid) for role, law in laws.items()}}
     report.figures["spectrum"] = Figure(panels, columns=max(len(centrings), 2))
     report.precision = draws.precision
-    report.note(*setup.model.notes(setup, [width]), *setup.single_width_notes("spectrum"))
+    report.note(*setup.model.notes(setup, [width]))
     if width < 10 * n:
         report.note(f"The spectrum's `limit` needs width ≫ n, and width/n is {width / n:.3g}.")
     return report

@@ -113,7 +113,8 @@ def _linearised(net: nn.Module, x: Tensor, y: Tensor) -> LinearisedDescent:
     if outputs.shape != y.shape:
         raise NotApplicable(
             f"study=training needs an output for each column of labels, but there are "
-            f"{outputs.shape[1]} and {y.shape[1]}: for one output, pick two data.classes=[a,b]."
+            f"{outputs.shape[1]} and {y.shape[1]}: for one output, use two classes, "
+            "as by data.classes=[a,b]."
         )
     require_memory(40 * y.numel() ** 2, f"n={len(y)} with {y.shape[1]} outputs", y.device)
     ntk = empirical_ntk(net, x, outputs="full").transpose(1, 2).reshape(y.numel(), y.numel())

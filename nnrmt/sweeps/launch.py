@@ -64,7 +64,9 @@ def _size(override: Override) -> int:
     """A glob or an interval has no size of its own, and counts as one job."""
     if override.value_type in (ValueType.GLOB_CHOICE_SWEEP, ValueType.INTERVAL_SWEEP):
         return 1
-    return len(set(override.sweep_string_iterator()))
+    return len(
+        {cell_of(parse([f"key={text}"])[0].value()) for text in override.sweep_string_iterator()}
+    )
 
 
 def _job_folder(*, _root_: DictConfig) -> str:

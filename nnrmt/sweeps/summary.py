@@ -1,5 +1,7 @@
 """A sweep's table, figures and list of jobs, built from what its jobs left on the disk."""
 
+import re
+from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,44 +11,47 @@ from nnrmt.reporting.atomic import write_atomically
 from nnrmt.reporting.outputs import remove_figures, write_figures
 from nnrmt.reporting.results import Sweep
 from nnrmt.reporting.table import COLUMNS, RESULTS, column_of, to_csv
+from nnrmt.reporting.terminal import paragraphs
 from nnrmt.studies.charts import ROLES, Figure, Panel, describe, trend_panel
 
 
-def summarise(folder: Path) -> tuple[str, bool]:
+def summarise(folder: Path, draw: bool = True) -> tuple[str, bool]:
     """Write results.csv, summary.txt and figures/. Returns the text, and whether it is all."""
     sweep = Sweep.read(folder)
     table, text = sweep.table(), _account(sweep)
     write_atomically(folder / "summary.txt", text + "\n")
     write_atomically(folder / RESULTS, to_csv(table))
     remove_figures(folder, [path.stem for path in folder.glob("figures/summary_*.png")])
-    if any(record["config"]["figures"] for record in sweep.finished.values()):
+    if draw:
         write_figures(folder, _figures(sweep, table))
     return text, not sweep.unfinished and not sweep.not_begun
 
 
 def _account(sweep: Sweep) -> str:
-    lines = [
-        f"{len(sweep.finished)} job(s) complete, {len(sweep.unfinished) + sweep.not_begun} not."
-    ]
+    missing = len(sweep.unfinished) + sweep.not_begun
+    lines = [*_notes(sweep), f"{len(sweep.finished)} job(s) complete, {missing} not."]
     for path, record in sweep.unfinished.items():
-        cause = record.get("error", "it was stopped, or is still running")
-        lines.append(
-            f"{'failed' if record['status'] == 'failed' else 'unfinished'}: {path.name}: {cause}"
-        )
+        status = "failed" if record["status"] == "failed" else "unfinished"
+        cause = record.get("error", "it was killed, or is still running")
+        lines.append(f"{status}: {path.name}: {cause}")
     if sweep.not_begun:
         lines.append(f"{sweep.not_begun} job(s) have not begun.")
     for path in sweep.superseded:
         lines.append(f"left out: {path.name}: it read an earlier version of a data or plug-in file")
-    caveats = {
-        path.name
-        for path, record in sweep.finished.items()
-        if any("not apply" in note or "approximate" in note for note in record["notes"])
-    }
-    if caveats:
-        lines.append(
-            f"In {len(caveats)} job(s) some theory does not apply: see the notes in run.json."
-        )
     return "\n".join(lines)
+
+
+def _notes(sweep: Sweep) -> list[str]:
+    """The jobs' notes. Of those that differ only in their numbers, the first stands for all."""
+    alike: dict[str, dict[Path, str]] = defaultdict(dict)
+    for path, record in sweep.finished.items():
+        for note in record["notes"]:
+            alike[re.sub(r"\d[\d.,e+ -]*", "", note)].setdefault(path, note)
+    counted = []
+    for first, *others in (list(notes.values()) for notes in alike.values()):
+        example = "" if set(others) <= {first} else ", for example"
+        counted.append(f"In {1 + len(others)} job(s){example}: {first}")
+    return [paragraphs(counted), ""] if counted else []
 
 
 def _figures(sweep: Sweep, table: pd.DataFrame) -> dict[str, Figure]:
@@ -68,9 +73,10 @@ def _figures(sweep: Sweep, table: pd.DataFrame) -> dict[str, Figure]:
 
 def _panel(rows: pd.DataFrame, quantity: str) -> Panel:
     """The error bars are over the seeds if there are several, and otherwise over the trials."""
-    if rows.step.nunique() > 1 and rows.width.nunique() > 1:
-        rows = rows[rows.step == rows.step.max()]
     own = [key for key in rows if key not in (*COLUMNS, "seed", "size", column_of("width"))]
+    if rows.step.nunique() > 1 and rows.width.nunique() > 1:  # each job's own last step
+        last = rows.groupby(["study", *own], dropna=False).step.transform("max")
+        rows = rows[rows.step == last].assign(step=None)
     ranged = [key for key in ("step", "size", "width") if key in rows and rows[key].nunique() > 1]
     if not rows.width.notna().any() and column_of("width") in rows:
         own.append(column_of("width"))

@@ -104,7 +104,7 @@ class FiniteWidthRidge:
         """The forecast at each width, for labels of shape (n, k)."""
         solvable = self._values + ridge > rounding_floor(float(self._values[-1]), len(y))
         values, basis = self._values[solvable].clamp_min(0), self._vectors[:, solvable]
-        unfitted = (y - basis @ (basis.T @ y)).square().sum(0) * (not solvable.all())
+        unfitted = (self._vectors[:, ~solvable].T @ y).square().sum(0)
         if self._cross.psi is None:  # λ is folded into κ, which keeps λ = 0 finite
             phi, rest, least, damping = values, torch.ones_like(values), ridge, 1.0
             k_psi: Tensor | float = 0.0

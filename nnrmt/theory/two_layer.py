@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -13,9 +13,9 @@ from nnrmt.numerics.gram import gram
 from nnrmt.numerics.spectra import population_of
 from nnrmt.theory.approximations import hermite_polynomial, phi0, psi0
 from nnrmt.theory.assumptions import Geometry, activation_objections
+from nnrmt.theory.extremes import smallest_of_ck, smallest_of_ntk
 from nnrmt.theory.kernels import ExpectedKernels, expected_kernels
 from nnrmt.theory.laws import DeformedSemicircle, Law
-from nnrmt.theory.smallest import smallest_of_ck, smallest_of_ntk
 
 CENTRINGS = ("exact", "hermite", "hermite_no_mu", "linear")
 
@@ -28,6 +28,7 @@ class TwoLayerTheory:
     x: Tensor
     x_test: Tensor
     ntk: bool
+    _least: dict[str, float] = field(default_factory=dict)
 
     @cached_property
     def square(self) -> ExpectedKernels:
@@ -86,14 +87,17 @@ class TwoLayerTheory:
             found = dict.fromkeys(widths, float(population_of(psi)[0]))
         else:
             found = smallest_of_ntk(self.square.phi, psi, widths)
-        features = dim + (kernel == "ntk")
-        return {width: value * (width * features >= n) for width, value in found.items()}
+        features = dim + 1 if kernel == "ntk" else dim  # of each neuron
+        return {width: found[width] if width * features >= n else 0.0 for width in widths}
 
     def margin(self, kernel: str, width: int) -> float:
-        """A size that λ_min stays above. The CK's serves the NTK too, since H − K ⪰ 0."""
-        n = len(self.x)
-        rough = self.population[0] * (1 - math.sqrt(min(n / width, 1))) ** 2
-        return 0.0 if kernel == "psi" else float(rough) / 2
+        """A size that λ_min stays above: the mean's, shrunk as a sample covariance would be."""
+        if kernel not in self._least:
+            spectrum = (
+                self.population if kernel == "ck" else population_of(named(self.square, kernel))
+            )
+            self._least[kernel] = float(spectrum[0])
+        return self._least[kernel] * (1 - math.sqrt(min(len(self.x) / width, 1))) ** 2
 
     def objections(self) -> list[str]:
         """Why the limits of [WZ] do not apply; nothing if they do."""

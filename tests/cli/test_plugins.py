@@ -84,3 +84,8 @@ def test_a_run_repeats_from_its_folder_unless_its_files_changed(command, here, m
     assert (here / "again/results.csv").read_bytes() == (here / "out/results.csv").read_bytes()
     np.save(here / "x.npy", np.ones((40, 5)))
     assert "x.npy changed" in command("repeat .", folder=None).err
+
+
+def test_data_that_numpy_draws_is_the_same_in_every_run(command):
+    line = f"study=kernels {SMALL} data=custom data._target_=sklearn.datasets.make_classification"
+    assert command(line).table.equals(command(line).table)

@@ -42,6 +42,10 @@ CASES = {
     "activation=custom activation._target_=nowhere.f": "nowhere.f current folder",
     "experiment=wz_fig2 n=100": "panel scale=",
     "experiment=wz_fig2 figure.name=../x": "figure.name=../x",
+    "activation=[relu,tanh]": "activation=[relu,tanh] -m",
+    "-m seed=0,1 hydra.run.dir=x": "hydra.run.dir hydra.sweep.dir",
+    "data=digits data.classes=[3,11]": "data.classes 11 choose",
+    "data=custom data._target_=sklearn.datasets.load_iris": "Bunch Dataset",
     "repeat nowhere": "nowhere run.json",
     "summarize nowhere": "nowhere no run or sweep",
 }

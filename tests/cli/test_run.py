@@ -7,6 +7,7 @@ import pytest
 
 import nnrmt
 from nnrmt.config import options
+from nnrmt.reporting.record import leaves
 from nnrmt.studies import STUDIES
 
 SMALL = "n=24 dim=16 n_test=20 width=96 trials=2"
@@ -71,7 +72,7 @@ def test_each_preset_runs_small_and_draws_one_figure(command, preset):
     outcome = command(f"experiment={preset} scale=0.02 trials=1", figures=True)
     assert np.isfinite(outcome.table.measured).all()
     assert {path.stem for path in outcome.folder.glob("figures/*")} == {preset}
-    panels = outcome.record["config"]["panels"] or {}
+    panels = leaves(outcome.record["config"]["panels"] or {})
     assert all(outcome.table.panel.nunique() == len(values) for values in panels.values())
 
 
@@ -140,3 +141,18 @@ def test_help_lists_studies_and_presets_without_loading_torch():
 def test_the_library_loads_no_hydra_matplotlib_or_tensorboard():
     modules = loaded_by("from nnrmt import *")[1]
     assert "torch" in modules and not modules & {"hydra", "omegaconf", "matplotlib", "tensorboard"}
+
+
+def test_a_list_of_studies_runs_them_all_and_an_idle_key_is_named(command):
+    outcome = command(f"study=[spectrum,kernels] {SMALL} data.link=relu")
+    assert set(outcome.table.study) == {"spectrum", "kernels"}
+    assert "data.link= has no effect" in outcome.out
+
+
+def test_a_presets_panels_can_be_replaced_and_then_lose_their_written_titles(command):
+    from nnrmt.config.layout import Layout
+
+    outcome = command("experiment=bp_fig2 scale=0.01 trials=1 panels.activation.frequency=[3,4]")
+    assert set(outcome.table["activation.frequency"]) == {3, 4}
+    figure = outcome.record["config"]["figure"]
+    assert Layout.of(figure, ["scale"]).titles and not Layout.of(figure, ["dim"]).titles

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from PIL import Image
@@ -126,7 +127,7 @@ def test_accuracy_of_signs_and_of_one_hot_rows():
         (Recipe(Recorded(X[:5])), "more than the 5 rows"),
         (Recipe(Recorded(np.ones((9, 2))), ("centre", "scale")), "all alike"),
         (Recipe(Recorded(X), target="labels"), "has none"),
-        (Recipe(Recorded(X, Y, [7])), "no samples with a label"),
+        (Recipe(Recorded([(X[0], 1)], None, [7])), "no samples with a label"),
         (Recipe(Recorded([np.ones(2), np.ones(3)])), "resize"),
         (Recipe(Recorded([{"image": 1}])), "is a dict"),
         (Recipe(Recorded([np.array([1, np.nan])])), "sample 0 .* is nan"),
@@ -135,3 +136,13 @@ def test_accuracy_of_signs_and_of_one_hot_rows():
 def test_bad_data_is_refused_with_its_cause(recipe, cause):
     with pytest.raises(InputError, match=cause):
         recipe.make(8, 0, None, 0)
+
+
+def test_a_datasets_many_classes_are_classes_in_a_small_subset_too():
+    dataset = TensorDataset(torch.from_numpy(X), torch.arange(60))
+    assert Recipe(Recorded.of(dataset)).make(30, 0, None, 0).is_classification
+
+
+def test_a_table_is_read_by_rows():
+    task = Recipe(Recorded.of([pd.DataFrame(X), pd.Series(Y)])).make(None, 0, None, 0)
+    assert np.array_equal(task.x, X) and np.array_equal(task.labels(0, 0)[0].argmax(1), Y)

@@ -100,7 +100,7 @@ def test_auto_takes_the_fastest_that_is_allowed(margin, chosen):
     assert plan.precisions == {256: chosen}
 
 
-@pytest.mark.parametrize(("activation", "kernel"), [("relu", "ntk"), (torch.sign, "ck")], ids=str)
+@pytest.mark.parametrize(("activation", "kernel"), [("relu", "ntk"), (torch.sign, "ck")])
 def test_auto_allows_for_a_flip_that_the_pilot_cannot_see(activation, kernel):
     sigma, x = Activation(activation), DATA["gaussian"].clone()
     net = TwoLayerNet(64, 128, sigma, seed=1)

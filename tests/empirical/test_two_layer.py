@@ -35,7 +35,7 @@ def test_every_width_is_a_prefix_of_one_network(name, normalize, device):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
-    "activation", ["tanh", "gelu", torch.tanh, nn.PReLU(), nn.ReLU(inplace=True)], ids=str
+    "activation", ["tanh", "gelu", torch.tanh, nn.PReLU(), nn.ReLU(inplace=True)]
 )
 def test_equals_the_kernels_of_two_layer_net(activation, device):
     x, x2, sigma = X.to(device), X2.to(device), Activation(activation)

@@ -1,7 +1,9 @@
 import pytest
+import torch
 
+from nnrmt import InputError
 from nnrmt.studies import concentration
-from nnrmt.studies.models import Cnn, Mlp
+from nnrmt.studies.models import Cnn, Custom, Mlp
 from tests.studies.helpers import agree, means, on_digits, setup_of
 
 
@@ -30,7 +32,11 @@ def test_the_smallest_eigenvalues_are_as_predicted_and_far_above_the_floors(repo
 
 def test_an_unresolved_eigenvalue_is_said_to_be_so(report):
     assert any("CK at width 250 is below what the precision resolves" in n for n in report.notes)
-    assert report.precision == "float64 to width 250, then float32"
+
+
+def test_a_singular_kernel_is_summed_in_float64_and_a_wide_one_need_not_be():
+    report = concentration(setup_of("tanh", n=50, dim=50, widths=[25, 5000], trials=1))
+    assert report.precision == "float64 to width 25, then float32"
 
 
 def test_on_digits_the_prediction_holds_where_the_limit_does_not():
@@ -61,3 +67,12 @@ def test_a_sampled_mean_comes_with_its_standard_error():
     # One draw lies √17 standard errors from the mean of 16 others.
     assert (distance.measured / error.measured).between(17**0.5 / 2, 17**0.5 * 2).all()
     assert any("mean over 16 other initialisations" in note for note in report.notes)
+
+
+def test_a_model_that_seeds_itself_is_refused():
+    def factory(dim, width):
+        torch.manual_seed(0)
+        return torch.nn.Linear(dim, width)
+
+    with pytest.raises(InputError, match="same weights under every seed"):
+        concentration(setup_of(model=Custom(factory=factory), n=5, dim=4, width=8))

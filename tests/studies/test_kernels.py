@@ -55,3 +55,15 @@ def test_a_model_that_starts_with_an_embedding_gets_whole_numbers():
     data = Recipe(Recorded(torch.arange(9).view(3, 3)))
     report = kernels(setup_of(model=Custom(factory=factory), data=data, n=3, dim=None, width=3000))
     assert means(report, "effective_rank").measured.item() == pytest.approx(3, rel=0.01)
+
+
+def test_an_isolated_top_eigenvalue_is_predicted_and_not_the_edge_of_its_piece():
+    uncentred = nnrmt.Activation("relu", normalize=False)
+    report = kernels(setup_of(uncentred, n=200, dim=200, width=200, trials=10, kernels=["ck"]))
+    assert agree(means(report, "lambda_max"), 0.01)
+
+
+def test_lazy_layers_follow_the_trials_seed():
+    model = Custom(factory=lambda width: nn.Sequential(nn.LazyLinear(width), nn.Linear(width, 1)))
+    first, again = (kernels(setup_of(model=model, n=5, dim=4, width=6)) for _ in range(2))
+    assert first.table().equals(again.table()) and len(set(first.spectra["ck", 6][:, -1])) == 3

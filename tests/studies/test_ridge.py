@@ -67,7 +67,9 @@ def test_duplicate_rows_without_ridge_give_no_nan():
 
 
 def test_the_limit_is_left_empty_off_its_task():
-    for data in (Recipe(Anisotropic()), Recipe(Anisotropic(decay=0), target="single_index")):
+    isotropic = Anisotropic(decay=0)
+    whitened, bent = Recipe(isotropic, ["whiten"]), Recipe(isotropic, target="single_index")
+    for data in (Recipe(Anisotropic()), whitened, bent):
         report = ridge(setup_of(data=data, n=20, dim=20, n_test=10, widths=[40]))
         assert report.table().limit.isna().all() and any("left empty" in n for n in report.notes)
 

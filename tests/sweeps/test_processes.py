@@ -23,7 +23,9 @@ def run(line):
 
 
 @pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
-def test_a_launcher_gives_the_serial_numbers_with_a_plug_in(command, here, launcher):
+def test_a_launcher_gives_the_serial_numbers_with_a_plug_in(command, here, launcher, monkeypatch):
+    if launcher == "joblib":  # which shares the cores out by itself
+        monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     shutil.copy(EXPERIMENTS / "my_activation.py", here)
     line = f"{SWEEP} activation._target_=my_activation.soft_threshold seed=0,1"
     parallel = run(f"{line} hydra/launcher={launcher} hydra.sweep.dir=parallel")
@@ -31,7 +33,7 @@ def test_a_launcher_gives_the_serial_numbers_with_a_plug_in(command, here, launc
     tables = nnrmt.load_results("parallel"), command(line).table
     ordered = (table.sort_values("seed", kind="stable", ignore_index=True) for table in tables)
     pd.testing.assert_frame_equal(*ordered, rtol=1e-5)
-    if launcher == "joblib" and "OMP_NUM_THREADS" not in os.environ:
+    if launcher == "joblib":
         records = [pd.read_json(path, typ="series") for path in here.glob("parallel/*/run.json")]
         assert [record.threads for record in records] == [1, 1]
 

@@ -110,3 +110,33 @@ def test_users_text_stays_text_in_folder_names_and_in_the_table(command, here):
     assert set(result.table["data.path"]) == {"'=cmd.npy", names[1]}
     jobs = [path.parent for path in here.rglob("run.json")]
     assert [job.parent for job in jobs] == [result.folder] * 2
+
+
+def test_a_plug_in_that_is_edited_during_a_sweep_is_loaded_again(command, here):
+    (here / "mine.py").write_text("from torch import tanh as f\n")
+    line = f"{SWEEP} n=6 activation=custom activation._target_=mine.f"
+    command(line)
+    (here / "mine.py").write_text("from torch import abs as f\n")  # and this process lives on
+    edited, builtin = command(line), command(f"{SWEEP} n=6 activation=abs", folder="abs")
+    assert np.allclose(edited.table.measured, builtin.table.measured)
+
+
+def test_an_edit_to_a_users_preset_gets_a_column(command, here):
+    (here / "mine/experiment").mkdir(parents=True)
+    for noise in (1, 2):
+        (here / "mine/experiment/e.yaml").write_text(
+            f"# @package _global_\ndata:\n  noise: {noise}"
+        )
+        table = command(f"{SWEEP} --config-dir mine n=5 experiment=e").table
+    assert list(table)[10:] == ["data.noise"] and set(table["data.noise"]) == {1, 2}
+
+
+def test_a_plug_in_that_exits_fails_only_its_own_job(command, here):
+    (here / "mine.py").write_text("import sys\ndef f(z, k): return z.tanh() if k else sys.exit()")
+    result = command(f"{SWEEP} n=5 activation=custom activation._target_=mine.f activation.k=0,1")
+    assert (result.status, outcomes(result)) == (1, ["failed", "done"])
+
+
+def test_a_sweep_does_not_overwrite_a_run(command):
+    run = command(f"{SWEEP[3:]} n=5")
+    assert "holds a single run" in command(f"{SWEEP} n=5,6").err and len(run.table) == 4

@@ -11,7 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from nnrmt.empirical.modules import empirical_ck
-from nnrmt.errors import InputError
+from nnrmt.errors import InputError, cause_of
+from nnrmt.numerics.seeds import seeded_globals
+from nnrmt.studies.models.base import Reference
 from nnrmt.studies.models.modules import ModuleModel, given_shape
 
 if TYPE_CHECKING:
@@ -49,6 +51,21 @@ class Custom(ModuleModel):
     def fixed_by(self) -> str | None:
         return super().fixed_by if self.takes_width else "it has no argument named width"
 
+    def build(self, setup: Setup, width: int, seed: int) -> nn.Module:
+        with seeded_globals(seed):
+            module = super().build(setup, width, seed)
+            self._try_out(module, self.inputs(setup, module, setup.task.x[:2]))  # lazy layers draw
+        return module
+
+    def references(self, setup: Setup, test: bool = False) -> Callable[[int], Reference]:
+        one, other = (self.build(setup, setup.ladder[0], seed).parameters() for seed in (0, 1))
+        if all(map(torch.equal, one, other)):
+            raise InputError(
+                "model=custom has the same weights under every seed, so there is no mean to "
+                "approach: do not seed it or load it yourself, or use study=kernels."
+            )
+        return super().references(setup, test)
+
     def inputs(self, setup: Setup, module: nn.Module, rows: Tensor) -> Tensor:
         """In the data's own shape, but flat for a first `Linear` and whole for an `Embedding`."""
         first = next((m for m in module.modules() if list(m.parameters(recurse=False))), None)
@@ -59,15 +76,22 @@ class Custom(ModuleModel):
             if not x.equal(x.round()):
                 raise InputError("the model starts with an Embedding: set data.preprocess=[].")
             x = x.long()
+        return x
+
+    def _try_out(self, module: nn.Module, x: Tensor) -> None:
         try:
-            with torch.no_grad(), torch.random.fork_rng(devices=[]):
-                module(x[:2])
+            with torch.no_grad():
+                outputs = module(x)
         except (RuntimeError, IndexError, ValueError, TypeError) as error:
             raise InputError(
                 f"model=custom fails on {x.dtype} samples of shape {tuple(x.shape[1:])} "
-                f"({str(error).splitlines()[0]}): set dim, model.input_shape or precision=float32."
+                f"({cause_of(error)}): set dim, model.input_shape or precision=float32."
             ) from error
-        return x
+        if not isinstance(outputs, Tensor):
+            raise InputError(
+                f"model=custom returns a {type(outputs).__name__}: "
+                "wrap it in a module that returns one tensor."
+            )
 
     def _initialise(self, setup: Setup, width: int, seed: int) -> nn.Module:
         signature = inspect.signature(self.factory)
@@ -81,9 +105,13 @@ class Custom(ModuleModel):
             raise InputError(
                 f"model=custom: {error}. Set each argument as model.<name>=."
             ) from None
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
+        try:
             module = self.factory(*bound.args, **bound.kwargs)
+        except Exception as error:
+            raise InputError(
+                f"model._target_ fails at width={width} ({cause_of(error)}): mend it, or list the "
+                "widths that it allows, as in widths=[64,128]."
+            ) from error
         if not isinstance(module, nn.Module):
             raise InputError(f"model._target_ gave a {type(module).__name__}: return an nn.Module.")
         return module

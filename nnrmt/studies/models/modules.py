@@ -60,8 +60,8 @@ class ModuleModel(Model):
                 setup.weights != Entries()
             ),
         }
-        for setting in (setting for setting, is_set in only_two_layer.items() if is_set):
-            raise InputError(f"{setting} needs model=two_layer: drop it for model={self.name}.")
+        if given := [setting for setting, is_set in only_two_layer.items() if is_set]:
+            raise InputError(f"{given[0]} needs model=two_layer: drop it for model={self.name}.")
 
     def build(self, setup: Setup, width: int, seed: int) -> nn.Module:
         module = self._initialise(setup, width, seed).to(setup.device, module_dtype(setup)).eval()

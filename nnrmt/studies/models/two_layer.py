@@ -63,14 +63,15 @@ class TwoLayer(Model):
         return lambda width: reference
 
     def notes(self, setup: Setup, widths: Sequence[int]) -> list[str]:
-        reasons = ", and ".join(setup.theory.objections())
-        caveat = f"`limit` does not apply: {reasons}. `predicted` does not assume this."
-        narrow = (
-            "The NTK's `predicted` takes its first-layer part Ψ as fixed, so it is loose below "
-            "width 2n, and on data with few directions."
-        )
-        is_narrow = setup.needs_ntk and min(widths) < 2 * len(setup.task.x)
-        return [caveat] * bool(reasons) + [narrow] * is_narrow + self.weight_notes(setup)
+        notes = []
+        if reasons := ", and ".join(setup.theory.objections()):
+            notes.append(f"`limit` does not apply: {reasons}. `predicted` does not assume this.")
+        if setup.needs_ntk and min(widths) < 2 * len(setup.task.x):
+            notes.append(
+                "The NTK's `predicted` takes its first-layer part Ψ as fixed, so it is loose below "
+                "width 2n, and on data with few directions."
+            )
+        return notes + self.weight_notes(setup)
 
     def weight_notes(self, setup: Setup) -> list[str]:
         if setup.weights.kurtosis == 3:

@@ -4,8 +4,8 @@ import torch
 from scipy.optimize import brentq
 
 from nnrmt.activations import as_activation
+from nnrmt.theory.extremes import smallest_of_ck, smallest_of_ntk
 from nnrmt.theory.kernels import expected_kernels
-from nnrmt.theory.smallest import smallest_of_ck, smallest_of_ntk
 
 
 def test_a_white_population_gives_the_marchenko_pastur_edge():

@@ -1,4 +1,4 @@
-"""The smallest eigenvalue of each kernel of a two-layer network, at a finite width."""
+"""The extreme eigenvalues of the kernels of a two-layer network, at a finite width."""
 
 import math
 from collections.abc import Sequence
@@ -20,6 +20,19 @@ def smallest_of_ck(population: np.ndarray, width: int) -> float:
     if width <= len(population) or not population.min() > 0:
         return 0.0
     return DeformedMarchenkoPastur(population, len(population) / width).support()[0]
+
+
+def largest_of_ck(population: np.ndarray, width: int) -> float:
+    """Where Φ's top eigenvalue s lands: at z(s) if z still grows there, and else at the edge.
+
+    Both are for the law of the other eigenvalues. In the whole law s would have a small piece of
+    its own, whose edge is too far out.
+    """
+    rest, top = population[:-1], population[-1]
+    pulls = rest / np.maximum(top - rest, 1e-100)
+    if pulls @ pulls < width:
+        return float(top * (1 + pulls.sum() / width))
+    return DeformedMarchenkoPastur(rest, len(rest) / width).support()[1]
 
 
 def smallest_of_ntk(phi: Tensor, psi: Tensor, widths: Sequence[int]) -> dict[int, float]:
