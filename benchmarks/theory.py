@@ -114,6 +114,14 @@ def kinked_kernels(n: int = 2000) -> Iterator[Row]:
         error = _gap(kernels[name][some][:, some].numpy(), exact[name])
         label = f"`expected_{name}`, {what} of median cosine {cosines.median():.2f}"
         yield Row(label, f"{ours:.3g} s", target, ours < 20 and error < 1e-5, f"{error:.0e}")
+    # A clamp is affine between its kinks, which allows a closed form. SELU is not.
+    ours = seconds(partial(expected_ntk, torch.selu, x))
+    yield Row(
+        "`expected_ntk`, SELU as a plain callable, on the same",
+        f"{ours:.3g} s",
+        "under 20 s",
+        ours < 20,
+    )
 
 
 def _patches(n: int, side: int = 32) -> Tensor:

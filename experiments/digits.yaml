@@ -10,7 +10,7 @@ n: 600
 n_test: 1000
 width: 19200
 widths: [150, 300, 450, 600, 800, 1200, 2400, 4800, 9600, 19200]
-ridges: [0.01]
+ridges: [0.0001, 0.01]
 figure:
   name: digits
   trends:

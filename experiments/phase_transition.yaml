@@ -6,13 +6,13 @@ defaults:
   - override /data: rademacher
 
 # With θ3 = 1/2 and ψ = 1, the spike α is the Gaussian share. Its threshold is √0.1 = 0.316.
-n: 10000
-dim: 1000
-width: 1000
-trials: 5
+n: 20000
+dim: 2000
+width: 2000
+trials: 3
 panels:
   weights:
-    gaussian_share: [0.0, 0.1, 0.2, 0.3, 0.35, 0.4, 0.45, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0]
+    gaussian_share: [0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0]
 figure:
   name: phase_transition
   trends:

@@ -110,11 +110,11 @@ class Activation(nn.Module):
             leaf = (z.clone() if z.is_inference() else z.detach()).requires_grad_()
             raw = self._raw(leaf)
             if raw.requires_grad:
-                cotangent = (self._gain * weights).expand_as(raw)
-                (slope,) = torch.autograd.grad(raw, leaf, cotangent, materialize_grads=True)
+                # Differentiating a scalar spares the import of sympy that a cotangent triggers.
+                (slope,) = torch.autograd.grad(raw.sum(), leaf, materialize_grads=True)
             else:
                 slope = torch.zeros_like(z)
-        return self._normalized(raw.detach()), slope
+        return self._normalized(raw.detach()), slope * (self._gain * weights)
 
     def _slope(self, z: Tensor) -> Tensor:
         return self._value_and_slope(z, z.new_ones(()))[1].contiguous()
@@ -122,6 +122,8 @@ class Activation(nn.Module):
     def _defined_slope(self, z: Tensor) -> Tensor:
         """σ′ with 0 for an undefined σ′(0). Only a zero row meets it, and that has no gradient."""
         slope = self._slope(z)
+        if slope.sum().isfinite():  # one quick pass for the usual case
+            return slope
         return slope.masked_fill((z == 0) & ~slope.isfinite(), 0)
 
     def _piecewise(self, norm: float = 1.0, derivative: bool = False) -> Piecewise:

@@ -72,6 +72,8 @@ def spectrum(setup: Setup, *, centring: str | Sequence[str] = "exact") -> Report
     report.figures["spectrum"] = Figure(panels, columns=max(len(centrings), 2))
     report.precision = draws.precision
     report.note(*setup.model.notes(setup, [width]))
+    if centrings != ("exact",):
+        report.note("`predicted` is the law for the exact centring. Any other adds its own error.")
     if width < 10 * n:
         report.note(f"The spectrum's `limit` needs width ≫ n, and width/n is {width / n:.3g}.")
     return report
@@ -85,7 +87,8 @@ def _distance(law: Law, other: Law) -> float:
 
 
 def _marked(panel: Panel, spectra: np.ndarray, laws: dict[Role, Law]) -> Panel:
-    left, right = laws["predicted"].extremes()
+    ends = [end for law in laws.values() for end in law.extremes()]
+    left, right = min(ends), max(ends)
     slack = 0.02 * (right - left)  # an edge itself fluctuates
     outliers = spectra[(spectra < left - slack) | (spectra > right + slack)]
     if not 0 < len(outliers) <= 10 * len(spectra):

@@ -10,11 +10,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from nnrmt.numerics.products import products_for
+from nnrmt.empirical.modules.linear import inner
 
 # An elementwise pass over memory costs about as much as this many multiply-adds in a GEMM.
 _PASS = 32
-_WORTH_A_BACKEND = 2**24  # multiply-adds in one product
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ class Pairing:
         """(n, s, F), (m, t, F) -> (n, s, m, t), or (n, s, 1, t) for the diagonal."""
         if self.diagonal:
             return (a @ b.mT).unsqueeze(2)
-        return _inner(a.flatten(0, 1), b.flatten(0, 1)).view(*a.shape[:2], *b.shape[:2])
+        return inner(a.flatten(0, 1), b.flatten(0, 1)).view(*a.shape[:2], *b.shape[:2])
 
     def strips(self, n: int, r: int, row_bytes: int, upper: bool) -> Iterator[tuple[slice, slice]]:
         """Rows and columns of the strips that cover a block, or its upper triangle."""
@@ -136,15 +135,6 @@ def accumulate(kernel: Tensor, left: Feature, right: Feature, pairing: Pairing) 
         u = left.multiplied(a, channels).flatten(2)
         v = u if right is left else right.multiplied(b, channels).flatten(2)
         _add_whole(kernel, u, v, pairing)
-
-
-def _inner(a: Tensor, b: Tensor) -> Tensor:
-    """a bᵀ, on the fastest back end if that takes no copy."""
-    is_large = a.numel() * len(b) >= _WORTH_A_BACKEND
-    if not (is_large and a.dtype == torch.float32 and a.is_contiguous() and b.is_contiguous()):
-        return a @ b.T
-    products = products_for("float32", a.device, "auto")
-    return products.multiply(products.operand(a), products.operand(b))
 
 
 def _add_whole(kernel: Tensor, u: Tensor, v: Tensor, pairing: Pairing) -> None:

@@ -12,11 +12,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from nnrmt.empirical.modules.function import derivatives, noise
 from nnrmt.empirical.modules.independence import agree
+from nnrmt.empirical.modules.linear import linear
 from nnrmt.empirical.modules.rules import RULES, Layer
 
 _TRANSPOSES = {torch.t, Tensor.t, Tensor.T.__get__, Tensor.mT.__get__}  # type: ignore[attr-defined]
@@ -158,7 +160,8 @@ class Tape(TorchFunctionMode):
             is_followed = (weight and arg is layer.weight) or (bias and arg is layer.bias)
             return arg.detach() if is_followed else arg
 
-        output = func(*map(cut, args), **{key: cut(arg) for key, arg in kwargs.items()})
+        run = linear if func is F.linear else func
+        output = run(*map(cut, args), **{key: cut(arg) for key, arg in kwargs.items()})
         # A tap of its own keeps the gradient readable whatever is done to the output in place.
         tap = output.new_zeros(()).expand(output.shape).requires_grad_()
         self.calls.append(Call(layer, weight, bias, tap, layer.rows._version))

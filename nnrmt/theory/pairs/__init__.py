@@ -10,7 +10,7 @@ from torch import Tensor
 from nnrmt.numerics.gram import mirror_
 from nnrmt.numerics.piecewise import Piecewise
 from nnrmt.theory.pairs.closed_form import HalfLines
-from nnrmt.theory.pairs.direct import integrate_pairs
+from nnrmt.theory.pairs.direct import DirectQuadrature
 from nnrmt.theory.pairs.geometry import PairMeans, Pairs
 from nnrmt.theory.pairs.series import MehlerSeries
 
@@ -38,14 +38,15 @@ def _by_series(f: Piecewise, pairs: Pairs, tolerance: float) -> PairMeans:
     closeness[pairs.identical()] = 0
     if pairs.symmetric:
         closeness.tril_()
-    closest = float(closeness.max())
+    closest, direct = float(closeness.max()), DirectQuadrature(f, pairs)
     for length in _SERIES_LENGTHS:
         series = MehlerSeries(f, pairs, length, tolerance)
-        # A longer series costs about as much as this many pairs by quadrature.
-        if closest <= series.reach or int((closeness > series.reach).sum()) <= length:
+        if closest <= series.reach or direct.costs_less(
+            int((closeness > series.reach).sum()), length
+        ):
             break
     means = series.sum(closeness, closest)
     if closest > series.reach:
         rows, columns = (closeness > series.reach).nonzero(as_tuple=True)
-        means.matrix[rows, columns] = integrate_pairs(f, pairs, rows, columns)
+        means.matrix[rows, columns] = direct.means(rows, columns)
     return means

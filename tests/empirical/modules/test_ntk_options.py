@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from nnrmt.empirical.modules import empirical_ck, empirical_ntk, empirical_ntk_by_layer, features
+from nnrmt.empirical.modules import empirical_ck, empirical_ntk, empirical_ntk_by_layer, linear
 from nnrmt.errors import InputError
 from nnrmt.numerics import products
 from tests.empirical.modules.oracle import assert_matches, looped_ntk, summed
@@ -191,7 +191,8 @@ def test_cuda_agrees_with_the_cpu(name):
 @pytest.mark.parametrize("backend", products.available_backends())
 @pytest.mark.parametrize("name", ["mlp", "conv", "transformer"])
 def test_float32_on_each_back_end(name, backend, outputs, monkeypatch):
-    monkeypatch.setattr(features, "_WORTH_A_BACKEND", 0)
+    monkeypatch.setattr(linear, "_WORTH_A_BACKEND", 0)
+    monkeypatch.setattr(linear, "resolve_backend", lambda _: backend)
     monkeypatch.setattr(products, "resolve_backend", lambda _: backend)
     model, x = copy.deepcopy(CASES[name].model).float(), CASES[name].x
     exact = looped_ntk(CASES[name].model, x)
