@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, ValueType
+from hydra.core.utils import JobReturn
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
@@ -44,6 +45,9 @@ class RecordLaunch(Callback):
         RecordLaunch.folder = folder = Path(config.hydra.sweep.dir).absolute()
         (folder / RESULTS).unlink(missing_ok=True)  # it is no longer the whole sweep's
         launch.write(folder)
+
+    def on_job_end(self, config: DictConfig, job_return: JobReturn, **kwargs: Any) -> None:
+        job_return.hydra_cfg = job_return.cfg = None  # or Hydra keeps every job's until the end
 
 
 def parse(overrides: list[str]) -> list[Override]:
