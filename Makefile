@@ -7,7 +7,7 @@ run: .venv/ready
 	$(BIN)/nnrmt $(ARGS)
 
 test: .venv/ready
-	$(BIN)/python -m pytest --numprocesses=2 $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal $(ARGS)
 
 lint: .venv/ready
 	$(BIN)/ruff check .
