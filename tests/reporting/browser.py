@@ -11,11 +11,12 @@ import sys
 import time
 import urllib.request
 
-# The text of the page, through the shadow roots of TensorBoard's older tabs.
+# The text of the page, through the shadow roots of TensorBoard's older tabs. Nothing is put
+# between two nodes, since a card's title is cut in two where it may be shortened.
 ALL_TEXT = """
 const text = node => node.nodeType === 3 ? node.textContent : node.nodeName === "STYLE" ? "" :
-    [...(node.shadowRoot?.childNodes ?? []), ...node.childNodes].map(text).join(" ");
-return [...document.body.children].filter(n => n.nodeName !== "SCRIPT").map(text).join(" ");
+    [...(node.shadowRoot?.childNodes ?? []), ...node.childNodes].map(text).join("");
+return [...document.body.children].filter(n => n.nodeName !== "SCRIPT").map(text).join("");
 """
 FLAGS = [
     *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
