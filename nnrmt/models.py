@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from nnrmt.activations import ActivationLike, as_activation, as_floating
+from nnrmt.activations import ActivationLike, as_activation, as_floating, calculus_of
 from nnrmt.errors import InputError
 from nnrmt.numerics.checks import whole
 from nnrmt.numerics.entries import Entries, Neurons, as_entries
@@ -87,11 +87,13 @@ class TwoLayerNet(nn.Module):
     def ntk(self, x: Rows, x2: Rows | None = None) -> Tensor:
         """H = K + (SS₂ᵀ/width) ⊙ XX₂ᵀ with S = σ′(XWᵀ) diag(a), of shape (n, n2)."""
         x, x2 = _both(x, x2, self.dim)
-        self.activation._piecewise(derivative=True)
+        calculus_of(self.activation).require_derivative()
         inputs = [x] if x2 is None else [x, x2]
         values, slopes = x.new_zeros(2, len(x), len(inputs[-1]))
         for w, a in self._blocks(x):
-            features = [self.activation._value_and_slope(rows @ w.T, a) for rows in inputs]
+            features = [
+                calculus_of(self.activation).value_and_slope(rows @ w.T, a) for rows in inputs
+            ]
             values += gram(*(y for y, _ in features))
             slopes += gram(*(s for _, s in features))
         return (values + slopes * gram(x, x2)) / self.width
@@ -139,7 +141,7 @@ class MLP(nn.Module):
 
     def ntk(self, x: Rows, x2: Rows | None = None) -> Tensor:
         """Σ over layers of (Gram of its inputs) ⊙ (Gram of ∂f/∂ its outputs), of shape (n, n2)."""
-        self.activation._piecewise(derivative=True)
+        calculus_of(self.activation).require_derivative()
         passes = [self._factors(rows) for rows in _both(x, x2, self.dim) if rows is not None]
         terms = (
             gram(*(h for h, _ in layer)) * gram(*(delta for _, delta in layer))
@@ -153,7 +155,7 @@ class MLP(nn.Module):
         hidden, slopes = [x], []
         for w in matrices[:-1]:
             scale = x.new_tensor(1 / math.sqrt(len(w)))
-            value, slope = self.activation._value_and_slope(hidden[-1] @ w.T, scale)
+            value, slope = calculus_of(self.activation).value_and_slope(hidden[-1] @ w.T, scale)
             hidden.append(value * scale)
             slopes.append(slope)
         delta = x.new_ones(len(x), 1)

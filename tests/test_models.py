@@ -88,3 +88,13 @@ def test_a_linear_cnn_keeps_the_norm_on_average():
 def test_bad_input(call, message):
     with pytest.raises(InputError, match=message):
         call()
+
+
+def test_networks_built_from_one_name_share_no_module():
+    hooked, other = MLP(3, [4], "tanh"), MLP(3, [4], "tanh")
+    x = torch.ones(2, 3)
+    before = other(x)
+    hooked.activation.register_forward_hook(lambda module, inputs, output: 0 * output)
+    assert not hooked(x).any()
+    assert before.any()
+    assert other(x).equal(before)

@@ -1,5 +1,11 @@
 """The activation σ and its Gaussian constants."""
 
-from nnrmt.activations.activation import Activation, ActivationLike, as_activation, as_floating
+from nnrmt.activations.activation import (
+    Activation,
+    ActivationLike,
+    as_activation,
+    as_floating,
+    calculus_of,
+)
 
-__all__ = ["Activation", "ActivationLike", "as_activation", "as_floating"]
+__all__ = ["Activation", "ActivationLike", "as_activation", "as_floating", "calculus_of"]

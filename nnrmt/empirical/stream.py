@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from nnrmt.activations import Activation
+from nnrmt.activations import Activation, calculus_of
 from nnrmt.errors import InputError
 from nnrmt.numerics.entries import Entries, Neurons
 from nnrmt.numerics.gram import GramSum, gram
@@ -48,7 +48,7 @@ class Stream:
         workspace = 8 * self.block_size * (4 * self._height + 2 * dim)
         require_memory(matrices + workspace, f"n={n}", self.x.device)
         if self.ntk:
-            self.activation._piecewise(derivative=True)
+            calculus_of(self.activation).require_derivative()
 
     @property
     def block_size(self) -> int:
@@ -110,14 +110,14 @@ class Stream:
         """Y = σ(XWᵀ) and, for the NTK, S = σ′(XWᵀ) diag(a)."""
         sigma, a = self.activation, a.to(products.dtype)
         operands = products.operand(inputs), products.operand(w)
-        if sigma._raw is torch.tanh:
+        if calculus_of(sigma).raw is torch.tanh:
             # On AMD processors torch's tanh takes a tenth of the whole pass; fused, it is free.
             raw = products.multiply_tanh(*operands)
             gain = 1 / sigma.raw_std if sigma.normalize else 1.0  # tanh has no mean to remove
             slope = torch.ops.aten.tanh_backward(gain * a, raw) if self.ntk else None
             return raw.mul_(gain), slope
         z = products.multiply(*operands)
-        return sigma._value_and_slope(z, a) if self.ntk else (sigma(z), None)
+        return calculus_of(sigma).value_and_slope(z, a) if self.ntk else (sigma(z), None)
 
     def _snapshot(self, width: int, ck: Tensor, psi: Tensor | None, precision: str) -> Kernels:
         kernels = [ck] if psi is None else [ck, ck + psi, psi]

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nnrmt.activations import Activation
+from nnrmt.activations import Activation, calculus_of
 from nnrmt.numerics.quadrature import hermite_coefficients
 from nnrmt.numerics.spectra import eigenvalues
 
@@ -27,7 +27,9 @@ class TailBound:
     @classmethod
     def of(cls, activation: Activation, x: Tensor, matrix: Tensor) -> "TailBound":
         norms = x.norm(dim=1)
-        means = hermite_coefficients(activation._piecewise(float(norms.max())), norms, 1)[0]
+        means = hermite_coefficients(
+            calculus_of(activation).piecewise(float(norms.max())), norms, 1
+        )[0]
         drift = float(torch.where(means.abs() > 1e-10, means, 0).square().sum())
         stretch = activation.lipschitz**2 * eigenvalues(x @ x.T)[-1]
         norm = np.abs(eigenvalues(matrix)).max()

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from nnrmt.activations import Activation, ActivationLike, as_activation
+from nnrmt.activations import Activation, ActivationLike, as_activation, calculus_of
 from nnrmt.numerics.checks import whole
 from nnrmt.numerics.tensors import Rows, as_rows, require_memory
 from nnrmt.theory.pairs import Pairs, pair_means
@@ -52,16 +52,17 @@ def expected_kernels(
 ) -> ExpectedKernels:
     depth = whole("depth", depth)
     require_memory(64 * len(x) * len(x if x2 is None else x2), f"n={len(x)}")
-    final = _BUILTIN_TOLERANCE if activation._is_builtin else _CUSTOM_TOLERANCE
+    sigma = calculus_of(activation)
+    final = _BUILTIN_TOLERANCE if sigma.is_builtin else _CUSTOM_TOLERANCE
     pairs = Pairs.of_rows(x.cpu().double(), None if x2 is None else x2.cpu().double())
     theta, psi = pairs.covariances() if ntk else None, None
     for layer in range(1, depth + 1):
         norm = pairs.largest_scale
         if theta is not None:
-            slopes = pair_means(activation._piecewise(norm, derivative=True), pairs, final).matrix
+            slopes = pair_means(sigma.piecewise(norm, derivative=True), pairs, final).matrix
             psi = slopes.mul_(theta)
         tolerance = final if layer == depth else _HIDDEN_TOLERANCE
-        phi = pair_means(activation._piecewise(norm), pairs, tolerance)
+        phi = pair_means(sigma.piecewise(norm), pairs, tolerance)
         if layer < depth:
             theta = None if psi is None else phi.matrix + psi
             pairs = Pairs.of_covariance(phi, symmetric=x2 is None)

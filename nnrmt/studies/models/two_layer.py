@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
+from nnrmt.activations import calculus_of
 from nnrmt.empirical.precision import Margin, plan_precision
 from nnrmt.empirical.stream import Kernels, Stream
 from nnrmt.models import TwoLayerNet
@@ -24,7 +25,7 @@ class TwoLayer(Model):
 
     def check(self, setup: Setup) -> None:
         if setup.needs_ntk:
-            setup.activation._piecewise(derivative=True)
+            calculus_of(setup.activation).require_derivative()
 
     def build(self, setup: Setup, width: int, seed: int) -> nn.Module:
         dim, weights = setup.task.x.shape[1], setup.weights
