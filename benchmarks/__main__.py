@@ -21,6 +21,10 @@ SECTIONS = {
     "precision": ("precision", ()),
     "theory": ("theory", PEERS),
     "modules": ("module_ntk", ("neural-tangents",)),
+    "limits": ("limits", ("neural-tangents",)),
+    "operators": ("operators", ()),
+    "finite_width": ("finite_width", ()),
+    "tables": ("tables", ()),
     "studies": ("studies", ()),
 }
 

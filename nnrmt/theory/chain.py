@@ -1,0 +1,34 @@
+"""A network of dense layers in a row, as the finite-width theory needs to know it."""
+
+from dataclasses import dataclass
+
+from nnrmt.activations import Activation
+
+
+@dataclass(frozen=True)
+class Dense:
+    """A linear map on features whose mean product is C, and the activation that follows it.
+
+    Its outputs have the covariance gain·C + bias, and its parameters add weight_rate·C + bias_rate
+    to their tangent kernel. For `nn.Linear` of fan-in F those are F·v_w, v_b, F and 1.
+    The activation is exactly the function applied, and None for the read-out.
+    """
+
+    width: int
+    gain: float
+    bias: float
+    weight_rate: float
+    bias_rate: float
+    activation: Activation | None = None
+
+
+@dataclass(frozen=True)
+class Chain:
+    """The input has C = XXᵀ/dim. The CK is `ck_scale` times the last hidden layer's C.
+
+    The NTK is summed over the read-out's `width` outputs.
+    """
+
+    hidden: tuple[Dense, ...]
+    read_out: Dense
+    ck_scale: float
