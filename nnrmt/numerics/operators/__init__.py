@@ -1,0 +1,7 @@
+"""Kernels that are known by their products, and what can be learned from products alone."""
+
+from nnrmt.numerics.operators.base import Operator
+from nnrmt.numerics.operators.explicit import DenseOperator, FactorOperator
+from nnrmt.numerics.operators.spectrum import Spectrum
+
+__all__ = ["DenseOperator", "FactorOperator", "Operator", "Spectrum"]

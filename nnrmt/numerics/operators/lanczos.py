@@ -1,0 +1,106 @@
+"""The whole spectrum by stochastic Lanczos quadrature (Ubaru, Chen and Saad, 2017).
+
+From a vector of random signs, m Lanczos steps give an m-point Gauss rule for the eigenvalues, each
+weighted by its squared overlap with that vector. The weights are 1/n on average.
+"""
+
+import math
+import warnings
+
+import numpy as np
+import torch
+from scipy.linalg import eigh_tridiagonal
+from torch import Tensor
+
+from nnrmt.errors import AccuracyWarning
+from nnrmt.numerics.operators.spectrum import Rule, Spectrum, estimated_spectrum
+from nnrmt.numerics.operators.symmetric import WORKSPACE, Symmetric
+from nnrmt.numerics.progress import progress_bar
+from nnrmt.numerics.spectra import rounding_floor
+
+_STRIDE = 10  # steps between looks at the error
+_MOST_STEPS = 1000
+# An eigenvalue's weight has the variance 2/n², and 1.36 is Kolmogorov's 95% point.
+_SAMPLING = 1.36 * math.sqrt(2)
+
+
+def lanczos_spectrum(matrix: Symmetric, tolerance: float, seed: int) -> Spectrum:
+    """Half of `tolerance` sets the number of probes, and the other half that of the steps."""
+    probes = math.ceil((2 * _SAMPLING / tolerance) ** 2 / matrix.n)
+    steps = min(matrix.n, _MOST_STEPS, max(WORKSPACE // (8 * matrix.n), 100))
+    together = max(WORKSPACE // (8 * matrix.n * steps), 1)
+    rules, errors = [], []
+    for first in range(0, probes, together):
+        start = matrix.signs(min(together, probes - first), seed, "lanczos", first)
+        lanczos = _Lanczos(matrix, start, steps)
+        errors.append(lanczos.run(tolerance / 2))
+        rules += lanczos.rules(lanczos.steps)
+    error = max(errors) + _SAMPLING / math.sqrt(matrix.n * probes)
+    if error > tolerance:
+        warnings.warn(
+            f"the spectrum's error is about {error:.2g} after {steps} Lanczos steps, above "
+            f"tolerance={tolerance:g}: the kernel is too ill-conditioned for its smallest "
+            "eigenvalues to be placed. The upper part is sound; for the rest, use fewer rows.",
+            AccuracyWarning,
+            stacklevel=3,
+        )
+    return estimated_spectrum(rules, lanczos.resolution, error)
+
+
+class _Lanczos:
+    """One recurrence for each column of `start`, with full reorthogonalisation."""
+
+    def __init__(self, matrix: Symmetric, start: Tensor, most_steps: int) -> None:
+        self._matrix, self.steps, self.resolution = matrix, 0, 0.0
+        self._next = start.T / math.sqrt(matrix.n)
+        self._basis = start.new_empty(start.shape[1], most_steps, matrix.n)
+        self._alphas, self._betas = np.zeros((2, start.shape[1], most_steps))
+
+    def run(self, tolerance: float) -> float:
+        """Step until the last third of the steps has moved the cdf by less than `tolerance`."""
+        most = self._basis.shape[1]
+        with progress_bar(most, "spectrum", "steps") as bar:
+            while True:
+                self._step()
+                bar.update()
+                if not self._betas[:, self.steps - 1].any():
+                    return 0.0  # the rules are exact
+                if self.steps == most or (self.steps > _STRIDE and self.steps % _STRIDE == 0):
+                    error = self._change_since(2 * self.steps // 3)
+                    if error <= tolerance or self.steps == most:
+                        return error
+
+    def rules(self, steps: int) -> list[Rule]:
+        rules = []
+        for alphas, betas in zip(self._alphas[:, :steps], self._betas[:, :steps], strict=True):
+            length = min(int(np.count_nonzero(betas)) + 1, steps)
+            nodes, vectors = eigh_tridiagonal(alphas[:length], betas[: length - 1])
+            residuals = betas[length - 1] * np.abs(vectors[-1])
+            rules.append(Rule(nodes, vectors[0] ** 2, residuals <= 1e-5 * nodes + self.resolution))
+        return rules
+
+    def _step(self) -> None:
+        self._basis[:, self.steps] = self._next
+        basis = self._basis[:, : self.steps + 1]
+        image = self._matrix.times(self._next.T).T.contiguous()
+        alpha = (image * self._next).sum(1)
+        self._note_size(float(image.norm(dim=1).max()))
+        for _ in range(2):
+            image = image - (image[:, None] @ basis.mT @ basis)[:, 0]
+        beta = image.norm(dim=1)
+        alive = beta > self.resolution  # or else the vector has met all its eigenvalues
+        self._next = torch.where(alive[:, None], image / beta[:, None], 0)
+        self._alphas[:, self.steps] = alpha.cpu().numpy()
+        self._betas[:, self.steps] = (beta * alive).cpu().numpy()
+        self.steps += 1
+
+    def _note_size(self, norm: float) -> None:
+        rounding = max(self._matrix.eps * norm / 8, rounding_floor(norm, self._matrix.n))
+        self.resolution = max(self.resolution, rounding)
+
+    def _change_since(self, steps: int) -> float:
+        early, late = self.rules(steps), self.rules(self.steps)
+        nodes = np.concatenate([rule.nodes for rule in early + late])
+        t = np.maximum(nodes, 0) + 2 * self.resolution
+        before, now = (estimated_spectrum(rules, self.resolution) for rules in (early, late))
+        return float(np.abs(before.cdf(t) - now.cdf(t)).max())
