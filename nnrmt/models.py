@@ -1,4 +1,4 @@
-"""Networks in the NTK parametrisation: N(0, 1) weights, no biases, and 1/√width in the forward."""
+"""Networks in the NTK parametrisation: N(0, 1) parameters, and every scale in the forward pass."""
 
 import math
 from collections.abc import Iterator, Sequence, Sized
@@ -9,13 +9,14 @@ from torch.nn import functional
 
 from nnrmt.activations import ActivationLike, as_activation, as_floating, calculus_of
 from nnrmt.errors import InputError
-from nnrmt.numerics.checks import whole
+from nnrmt.numerics.checks import non_negative, one_of, positive, whole
 from nnrmt.numerics.entries import Entries, Neurons, as_entries
 from nnrmt.numerics.gram import gram
 from nnrmt.numerics.seeds import derive
 from nnrmt.numerics.tensors import CPU, Rows, as_rows, require_memory
 
 Device = torch.device | str
+POOLINGS = ("none", "average", "global")
 
 
 def _draw_layer(
@@ -36,6 +37,10 @@ def _draw_stack(
     seeds = [seed, *(derive(seed, "layer", index) for index in range(1, len(widths)))]
     layers = zip(fans_in, widths, seeds, strict=True)
     return [_draw_layer(*layer, Entries(), device) for layer in layers]
+
+
+def _draw_vector(size: int, seed: int, device: Device) -> nn.Parameter:
+    return _draw_layer(1, size, seed, Entries(), device)[1]
 
 
 def _layer_widths(widths: Sequence[int]) -> list[int]:
@@ -104,7 +109,26 @@ class TwoLayerNet(nn.Module):
 
 
 class MLP(nn.Module):
-    """h_l = σ(W_l h_{l−1})/√width_l from h_0 = x, and f = aᵀh_L, from (n, dim) to (n,)."""
+    """A deep network of dense layers, from (n, dim) to (n,), that knows its own CK and NTK.
+
+    With α = `weight_std` and β = `bias_std`, h_l = σ(α W_l h_{l−1} + β b_l)/√width_l from h_0 = x,
+    and f = α aᵀh_L + β b. Every parameter is drawn from N(0, 1).
+
+    Args:
+        dim: The number of inputs.
+        widths: The width of each hidden layer.
+        activation: σ. A name or a function is centred and rescaled, as `Activation` does.
+        seed: Fixes the parameters, with no use of the global generators.
+        weight_std: α.
+        bias_std: β. At 0 the network has no biases.
+        device: Where the parameters are drawn.
+
+    Example:
+        >>> import torch, nnrmt
+        >>> net = nnrmt.MLP(3, [64, 64], "tanh", bias_std=0.1)
+        >>> net.ntk(torch.eye(3)).shape
+        torch.Size([3, 3])
+    """
 
     def __init__(
         self,
@@ -113,62 +137,98 @@ class MLP(nn.Module):
         activation: ActivationLike = "relu",
         seed: int = 0,
         *,
+        weight_std: float = 1.0,
+        bias_std: float = 0.0,
         device: Device = CPU,
     ) -> None:
         super().__init__()
         self.dim, self.widths = whole("dim", dim), _layer_widths(widths)
         self.activation = as_activation(activation)
+        self.weight_std = positive("weight_std", weight_std)
+        self.bias_std = non_negative("bias_std", bias_std)
         layers = _draw_stack([self.dim, *self.widths[:-1]], self.widths, seed, device)
         self.W = nn.ParameterList(w for w, _ in layers)
         self.a = layers[-1][1]
+        if self.bias_std:
+            self.b = nn.ParameterList(
+                _draw_vector(size, derive(seed, "bias", index), device)
+                for index, size in enumerate([*self.widths, 1])
+            )
 
     def forward(self, x: Tensor) -> Tensor:
-        h, scale = as_floating(x), 1.0
-        for w in self.W:
-            h = self.activation(functional.linear(h, w.to(h.dtype)) * scale)
-            scale = 1 / math.sqrt(len(w))
-        return functional.linear(h, self.a.to(h.dtype)) * scale
+        """f(x), of shape (n,)."""
+        h = as_floating(x)
+        for layer, w in enumerate(self.W):
+            h = self.activation(self._affine(layer, w, h))
+        return self._affine(len(self.W), self.a, h)
 
     def ck(self, x: Rows, x2: Rows | None = None, layer: int | None = None) -> Tensor:
-        """The Gram matrix of h_layer, by default of the last, of shape (n, n2)."""
+        """The conjugate kernel: the Gram matrix of h_layer, by default of the last, (n, n2).
+
+        Example:
+            >>> import torch, nnrmt
+            >>> nnrmt.MLP(3, [8, 8]).ck(torch.eye(3), torch.ones(2, 3), layer=1).shape
+            torch.Size([3, 2])
+        """
         depth = len(self.widths) if layer is None else whole("layer", layer)
         if depth > len(self.widths):
             raise InputError(f"layer={layer} is past the last: give 1 to {len(self.widths)}.")
         hidden = [rows for rows in _both(x, x2, self.dim) if rows is not None]
-        for w in list(self.W)[:depth]:
-            hidden = [self.activation(h @ w.detach().to(h).T) / math.sqrt(len(w)) for h in hidden]
-        return gram(*hidden)
+        with torch.no_grad():
+            for index, w in enumerate(list(self.W)[:depth]):
+                hidden = [self.activation(self._affine(index, w, h)) for h in hidden]
+        return gram(*(h / math.sqrt(self.widths[depth - 1]) for h in hidden))
 
     def ntk(self, x: Rows, x2: Rows | None = None) -> Tensor:
-        """Σ over layers of (Gram of its inputs) ⊙ (Gram of ∂f/∂ its outputs), of shape (n, n2)."""
+        """The tangent kernel, (n, n2).
+
+        Each layer adds (α² · Gram of its inputs + β²) ⊙ (Gram of ∂f/∂ its outputs).
+
+        Example:
+            >>> import torch, nnrmt
+            >>> nnrmt.MLP(3, [8, 8]).ntk(torch.eye(3), torch.ones(2, 3)).shape
+            torch.Size([3, 2])
+        """
         calculus_of(self.activation).require_derivative()
         passes = [self._factors(rows) for rows in _both(x, x2, self.dim) if rows is not None]
         terms = (
-            gram(*(h for h, _ in layer)) * gram(*(delta for _, delta in layer))
+            gram(*(h for h, _ in layer)).add_(self.bias_std**2) * gram(*(d for _, d in layer))
             for layer in zip(*passes, strict=True)
         )
-        return sum(terms, start=next(terms))
+        with torch.no_grad():
+            return sum(terms, start=next(terms))
+
+    def _scale(self, layer: int) -> float:
+        return self.weight_std / math.sqrt(self.widths[layer - 1] if layer else 1)
+
+    def _affine(self, layer: int, w: Tensor, h: Tensor) -> Tensor:
+        """A layer's pre-activations, from the values of σ in the layer before it."""
+        z = functional.linear(h, w.to(h)) * self._scale(layer)
+        return z + self.bias_std * self.b[layer].to(h) if self.bias_std else z
 
     def _factors(self, x: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each layer's inputs and output gradients, from the last layer back."""
-        matrices = [w.detach().to(x) for w in (*self.W, self.a[None])]
-        hidden, slopes = [x], []
-        for w in matrices[:-1]:
-            scale = x.new_tensor(1 / math.sqrt(len(w)))
-            value, slope = calculus_of(self.activation).value_and_slope(hidden[-1] @ w.T, scale)
-            hidden.append(value * scale)
+        """Each layer's scaled inputs and output gradients, from the last layer back."""
+        h, inputs, slopes = x, [x * self._scale(0)], []
+        for layer, w in enumerate(self.W):
+            scale = x.new_tensor(self._scale(layer + 1))
+            h, slope = calculus_of(self.activation).value_and_slope(
+                self._affine(layer, w, h), scale
+            )
+            inputs.append(h * scale)
             slopes.append(slope)
-        delta = x.new_ones(len(x), 1)
+        delta, matrices = x.new_ones(len(x), 1), [*self.W, self.a[None]]
         while slopes:
-            yield hidden.pop(), delta
-            delta = (delta @ matrices.pop()) * slopes.pop()
-        yield x, delta
+            yield inputs.pop(), delta
+            delta = (delta @ matrices.pop().to(x)) * slopes.pop()
+        yield inputs.pop(), delta
 
 
 class CNN(nn.Module):
     """3 × 3 convolutions with circular padding and a linear read-out, from (n, *shape) to (n,).
 
     Each layer is scaled so that an image of norm 1 gives pre-activations of mean variance 1.
+    With `pooling="average"` each layer ends in means over 2 × 2 pixels, along the sides that have
+    two, and with `pooling="global"` the read-out sees each channel's mean over all the pixels.
     """
 
     def __init__(
@@ -178,22 +238,28 @@ class CNN(nn.Module):
         activation: ActivationLike = "relu",
         seed: int = 0,
         *,
+        pooling: str = "none",
         device: Device = CPU,
     ) -> None:
         super().__init__()
         channels, height, breadth = shape
         self.widths, self.pixels = _layer_widths(widths), height * breadth
         self.activation = as_activation(activation)
+        self.pooling = one_of("pooling", pooling, POOLINGS)
         fans_in = [9 * count for count in [channels, *self.widths[:-1]]]
         layers = _draw_stack(fans_in, self.widths, seed, device)
         self.W = nn.ParameterList(nn.Parameter(w.view(len(w), -1, 3, 3)) for w, _ in layers)
-        features = self.widths[-1] * self.pixels
-        self.a = _draw_layer(1, features, derive(seed, "read-out"), Entries(), device)[1]
+        halved = math.prod(max(side >> len(self.widths), 1) for side in (height, breadth))
+        pixels = {"none": self.pixels, "average": halved, "global": 1}[pooling]
+        self.a = _draw_vector(self.widths[-1] * pixels, derive(seed, "read-out"), device)
 
     def forward(self, x: Tensor) -> Tensor:
         h, scale = as_floating(x), math.sqrt(self.pixels) / 3
         for w in self.W:
             padded = functional.pad(h, (1, 1, 1, 1), mode="circular")
             h = self.activation(functional.conv2d(padded, w.to(h.dtype)) * scale)
+            if self.pooling == "average":
+                h = functional.avg_pool2d(h, [min(side, 2) for side in h.shape[2:]])
             scale = 1 / math.sqrt(9 * len(w))
-        return functional.linear(h.flatten(1), self.a.to(h.dtype)) / math.sqrt(len(self.a))
+        h = h.mean((2, 3)) if self.pooling == "global" else h.flatten(1)
+        return functional.linear(h, self.a.to(h.dtype)) / math.sqrt(len(self.a))

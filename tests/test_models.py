@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from nnrmt import MLP, InputError, TwoLayerNet, empirical_ck, empirical_ntk
-from nnrmt.models import CNN
+from nnrmt.models import CNN, POOLINGS
 
 X, X2 = torch.from_numpy(np.random.default_rng(0).normal(size=(9, 4)) / 2).split([5, 4])
 NETS = {
@@ -16,6 +16,7 @@ NETS = {
     "in place": lambda: TwoLayerNet(4, 7, nn.ELU(inplace=True), weights="rademacher"),
     "deep": lambda: MLP(4, [6, 3, 8], "gelu"),
     "deep with parameters": lambda: MLP(4, [6, 5], nn.PReLU()),
+    "biases": lambda: MLP(4, [6, 5], "tanh", weight_std=1.3, bias_std=0.4),
 }
 assert_close = partial(torch.testing.assert_close, rtol=0, atol=1e-10)
 
@@ -35,6 +36,23 @@ def test_forward_is_the_written_formula():
     second = net.activation(first @ net.W[1].T) / math.sqrt(3)
     assert_close(net(X), second @ net.a)
     assert_close(net.ck(X, layer=1), first @ first.T)
+
+
+def test_the_deviations_scale_every_layer():
+    net = MLP(4, [6], "tanh", weight_std=1.5, bias_std=0.2).double()
+    hidden = net.activation(1.5 * X @ net.W[0].T + 0.2 * net.b[0]) / math.sqrt(6)
+    assert_close(net(X), 1.5 * hidden @ net.a + 0.2 * net.b[1])
+    assert not net.ck(X).requires_grad and not net.ntk(X).requires_grad
+    assert [name for name, _ in MLP(4, [6]).named_parameters()] == ["a", "W.0"]
+
+
+def test_pooling():
+    images = torch.from_numpy(np.random.default_rng(0).normal(size=(3, 1, 2, 9)))
+    plain, halved, pooled = (CNN((1, 2, 9), [5, 5], pooling=name).double() for name in POOLINGS)
+    assert [len(net.a) for net in (plain, halved, pooled)] == [5 * 18, 5 * 2, 5]
+    assert halved(images).shape == (3,)
+    assert_close(pooled(images.roll(1, 3)), pooled(images))
+    assert not torch.allclose(plain(images.roll(1, 3)), plain(images))
 
 
 def test_one_hidden_layer_is_the_two_layer_net():
@@ -77,6 +95,8 @@ def test_a_linear_cnn_keeps_the_norm_on_average():
         (lambda: TwoLayerNet(4, 7, seed=-1), "seed=-1"),
         (lambda: TwoLayerNet(10**6, 10**9), "memory"),
         (lambda: MLP(4, []), "widths"),
+        (lambda: MLP(4, [3], bias_std=-1), "bias_std=-1"),
+        (lambda: CNN((1, 2, 2), [3], pooling="max"), "pooling=max"),
         (lambda: MLP(4, 7), "widths=7"),
         (lambda: MLP(4, [3]).ck(X, layer=2), "layer=2"),
         (lambda: TwoLayerNet(3, 7).ck(X), "4 columns"),
