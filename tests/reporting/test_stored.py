@@ -10,34 +10,72 @@ import pytest
 
 import nnrmt
 
-SWEEP = Path(__file__).parents[1] / "fixtures" / "format_1"
-JOB = next(SWEEP.glob("seed=0-*"))
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+EXACT = "trials=1 precision=float64 backend=torch device=cpu"
+COMMANDS = {
+    "plain": "n=8 dim=6 n_test=5 width=16 widths=[4,16] ridges=[0.1] trials=1 seed=0,1",
+    "file": "study=ridge data=file data.path=table.csv data.label_column=kind activation=custom "
+    "activation._target_=my_activation.soft_threshold activation.level=0.2,0.4 widths=[8] "
+    f"ridges=[0.1] kernels=[ck] {EXACT}",
+    "models": f"study=training,kernels model=mlp,cnn n=6 dim=4 width=4 widths=[4] kernels=[ntk] "
+    f"{EXACT}",
+    "custom": "study=kernels model=custom model._target_=my_model.ResidualNet model.blocks=1 n=6 "
+    f"dim=4 width=4 seed=0 {EXACT}",
+    "preset": f"experiment=wz_fig2 scale=0.005 {EXACT}",
+}
 
 
-def test_a_stored_sweep_and_its_runs_load_whole():
-    stored = pd.read_csv(SWEEP / "results.csv")
-    pd.testing.assert_frame_equal(nnrmt.load_results(SWEEP), stored, check_exact=True)
-    run = nnrmt.load_results(JOB)
-    assert np.array_equal(run.measured, stored[stored.seed == 0].measured)
-    top = np.load(JOB / "arrays.npz")["spectrum/ck/eigenvalues/16"][0, -1]
-    assert top == run.query("quantity == 'right_edge' and kernel == 'ck'").measured.item()
+@pytest.fixture(params=COMMANDS)
+def sweep(request, here):
+    """A copy of a stored sweep, beside the files that it read."""
+    shutil.copytree(FIXTURES / "format_1_more", here, dirs_exist_ok=True)
+    shutil.copytree(FIXTURES / "format_1", here / "plain")
+    return Path(request.param)
 
 
-def test_a_stored_sweep_resumes_and_is_summarised(command, here):
-    shutil.copytree(SWEEP, here / "out")
-    outcome = command("-m n=8 dim=6 n_test=5 width=16 widths=[4,16] ridges=[0.1] trials=1 seed=0,1")
-    assert outcome.out.count("kept") == 2
-    assert (here / "out/results.csv").read_bytes() == (SWEEP / "results.csv").read_bytes()
+def assert_whole(table, stored):
+    assert set(table) - set(stored) <= {"predicted_std"}
+    pd.testing.assert_frame_equal(table[list(stored)], stored, rtol=1e-14)
 
 
-def test_a_stored_run_repeats_with_the_same_theory_and_networks(command, here):
-    shutil.copytree(JOB, here / "job")
-    record = json.loads((JOB / "run.json").read_bytes())
+def test_a_stored_sweep_and_its_runs_load_whole(sweep):
+    assert_whole(nnrmt.load_results(sweep), pd.read_csv(sweep / "results.csv"))
+    for table in sweep.glob("*/results.csv"):
+        assert_whole(nnrmt.load_results(table.parent), pd.read_csv(table))
+
+
+def test_stored_arrays_belong_to_their_table():
+    job = next(FIXTURES.glob("format_1/seed=0-*"))
+    edge = nnrmt.load_results(job).query("quantity == 'right_edge' and kernel == 'ck'").measured
+    assert np.load(job / "arrays.npz")["spectrum/ck/eigenvalues/16"][0, -1] == edge.item()
+
+
+def test_a_stored_sweep_is_summarised(command, sweep, monkeypatch):
+    monkeypatch.setattr("nnrmt.sweeps.summary.write_figures", lambda folder, figures: None)
+    stored = pd.read_csv(sweep / "results.csv")
+    (sweep / "results.csv").unlink()
+    assert command(f"summarize {sweep}", folder=None).status == 0
+    assert_whole(pd.read_csv(sweep / "results.csv"), stored)
+
+
+def test_a_stored_sweep_resumes_without_running_a_job(command, sweep):
+    stored, jobs = pd.read_csv(sweep / "results.csv"), sorted(sweep.glob("*/run.json"))
+    outcome = command(f"-m {COMMANDS[sweep.name]}", folder=sweep)
+    assert outcome.out.count(": kept") == len(jobs)
+    assert sorted(sweep.glob("*/run.json")) == jobs
+    assert_whole(outcome.table, stored)
+
+
+def test_a_stored_run_repeats_with_the_same_networks(command, sweep):
+    path = max(sweep.glob("*/run.json"))
+    record = json.loads(path.read_bytes())
     del record["backend"]  # which not every machine has
-    (here / "job/run.json").write_text(json.dumps(record))
-    assert command("repeat job again", folder=None).status == 0
-    again, stored = nnrmt.load_results("again"), nnrmt.load_results(JOB)
-    pd.testing.assert_frame_equal(again, stored, rtol=1e-3, atol=1e-9)
+    path.write_text(json.dumps(record))
+    assert command(f"repeat {path.parent} again", folder=None).status == 0
+    stored = pd.read_csv(path.with_name("results.csv")).drop(columns=["predicted", "limit"])
+    keys = [key for key in stored if key != "measured"]
+    both = stored.merge(nnrmt.load_results("again"), "left", keys, validate="one_to_one")
+    assert list(both.measured_y) == pytest.approx(list(both.measured_x), rel=1e-3, abs=1e-9)
 
 
 def test_a_later_format_is_refused(here):

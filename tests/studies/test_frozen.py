@@ -1,0 +1,20 @@
+"""What each study measured on each model in release 0.1.0. A seed must keep giving those numbers."""
+
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+ROOT = Path(__file__).parents[2]
+FROZEN = pd.read_csv(ROOT / "tests/fixtures/measured.csv")
+SIZES = "n=12 n_test=7 width=16 widths=[8,16] ridges=[0.1] trials=2 precision=float64"
+
+
+@pytest.mark.parametrize("line", FROZEN.command.unique())
+def test_a_seed_gives_the_released_measurements(command, here, line):
+    shutil.copy(ROOT / "experiments/my_model.py", here)
+    frozen = FROZEN[FROZEN.command == line].drop(columns="command").dropna(axis=1, how="all")
+    keys = [key for key in frozen if key != "measured"]
+    both = frozen.merge(command(f"{line} {SIZES}").table, "left", keys, validate="one_to_one")
+    assert list(both.measured_y) == pytest.approx(list(both.measured_x), rel=1e-7, abs=1e-11)
