@@ -5,18 +5,17 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from nnrmt.activations import as_activation
 from nnrmt.activations.builtin import BUILTIN
 from nnrmt.errors import InputError
 from nnrmt.numerics.checks import non_negative, one_of
+from nnrmt.numerics.classes import TASKS, encode_classes
 from nnrmt.numerics.seeds import gaussian
 from nnrmt.numerics.tensors import as_real
 
-TASKS = ("auto", "classification", "regression")
-_FEW_CLASSES, _MOST_CLASSES = 20, 1000
+_FEW_CLASSES = 20
 
 
 class Encoded(NamedTuple):
@@ -37,16 +36,9 @@ def encode_labels(labels: np.ndarray, task: str = "auto") -> Encoded:
     if labels.shape[1] > 1 and not _is_one_hot(labels):
         raise InputError("labels in several columns are classes only if one-hot: use regression.")
     column = labels.argmax(1) if labels.shape[1] > 1 else labels[:, 0]
-    classes, index = np.unique(column, return_inverse=True)
-    if len(classes) == 1:  # there is nothing to tell apart, and so no accuracy
-        return Encoded(torch.ones(len(labels), 1, dtype=torch.float64), None)
-    if len(classes) > _MOST_CLASSES:
-        raise InputError(
-            f"the labels have {len(classes)} classes, and at most {_MOST_CLASSES} are allowed: "
-            "check which column holds them, or set data.task=regression."
-        )
-    values = np.eye(len(classes))[index] if len(classes) > 2 else 2.0 * index[:, None] - 1
-    return Encoded(torch.from_numpy(values), classes.tolist())
+    values, classes = encode_classes(column, "data.task")
+    # With one class there is nothing to tell apart, and so no accuracy.
+    return Encoded(values, classes.tolist() if len(classes) > 1 else None)
 
 
 def _look_like_classes(labels: np.ndarray) -> bool:

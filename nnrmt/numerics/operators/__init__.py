@@ -3,5 +3,6 @@
 from nnrmt.numerics.operators.base import Operator
 from nnrmt.numerics.operators.explicit import DenseOperator, FactorOperator
 from nnrmt.numerics.operators.spectrum import Spectrum
+from nnrmt.numerics.operators.symmetric import SMALL, WORKSPACE
 
-__all__ = ["DenseOperator", "FactorOperator", "Operator", "Spectrum"]
+__all__ = ["SMALL", "WORKSPACE", "DenseOperator", "FactorOperator", "Operator", "Spectrum"]

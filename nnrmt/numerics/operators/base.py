@@ -174,9 +174,20 @@ class Operator(LinearOperator, ABC):
         """
         self._require_symmetric("alignment")
         y = as_float64(self._block(y, "y"), self.device)
-        kernel, y = (self._centred(), y - y.mean(0)) if centred else (self, y)
+        kernel, y = (self.centred(), y - y.mean(0)) if centred else (self, y)
         scale = kernel.frobenius_norm() * float((y.T @ y).norm())
         return float((y * kernel._times(y)).sum()) / (scale or math.nan)
+
+    def centred(self) -> "Operator":
+        """H K H with H = I − 11ᵀ/n, the kernel of the features less their mean.
+
+        Example:
+            >>> import torch, nnrmt
+            >>> nnrmt.ntk_operator(torch.nn.Linear(2, 1), torch.eye(2)).centred().trace()
+            1.0
+        """
+        self._require_symmetric("centred form")
+        return _Centred(self)
 
     # What a subclass that knows more than products can do better.
 
@@ -194,9 +205,6 @@ class Operator(LinearOperator, ABC):
         if self.shape[0] <= SMALL:
             return float(self._dense().norm())
         return frobenius_norm(self._as_symmetric())
-
-    def _centred(self) -> "Operator":
-        return _Centred(self)
 
     # What SciPy asks for.
 
@@ -251,13 +259,19 @@ class _Centred(Operator):
 
     def __init__(self, kernel: Operator) -> None:
         super().__init__(kernel.shape, kernel.torch_dtype, kernel.device, symmetric=True)
-        self._kernel = kernel
+        self._kernel, self.cheap_columns = kernel, kernel.cheap_columns
 
     def _multiply(self, block: Tensor) -> Tensor:
         image = self._kernel @ (block - block.mean(0))
         return image - image.mean(0)
 
     def _diagonal(self) -> Tensor:
-        diagonal = self._kernel.diagonal()
-        means = self._kernel @ torch.full_like(diagonal, 1 / len(diagonal))
-        return diagonal - 2 * means + means.mean()
+        return self._kernel.diagonal() - 2 * self._means + self._means.mean()
+
+    def columns(self, indices: Tensor) -> Tensor:
+        columns = self._kernel.columns(indices) - self._means[:, None]
+        return columns - columns.mean(0)
+
+    @functools.cached_property
+    def _means(self) -> Tensor:
+        return self._kernel @ torch.full_like(self._kernel.diagonal(), 1 / self.shape[0])

@@ -39,7 +39,7 @@ class DenseOperator(Operator):
     def _norm(self) -> float:
         return float(as_float64(self.matrix).norm())
 
-    def _centred(self) -> Operator:
+    def centred(self) -> Operator:
         matrix = as_float64(self.matrix)
         matrix = matrix - matrix.mean(0)
         return DenseOperator(matrix.sub_(matrix.mean(1, keepdim=True)))
@@ -71,13 +71,13 @@ class FactorOperator(Operator):
     def _eigenvalues(self) -> np.ndarray | None:
         if not self.narrow:
             return super()._eigenvalues()
-        zeros = np.zeros(len(self.factor) - len(self._gram))
-        return np.sort(np.r_[zeros, eigenvalues(self._gram)])
+        zeros = np.zeros(len(self.factor) - len(self.gram))
+        return np.sort(np.r_[zeros, eigenvalues(self.gram)])
 
     def _top(self, k: int) -> tuple[Tensor, Tensor]:
         if not self.narrow:
             return super()._top(k)
-        values, vectors = torch.linalg.eigh(self._gram)
+        values, vectors = torch.linalg.eigh(self.gram)
         images = torch.cat([chunk @ vectors.flip(1)[:, :k] for chunk in self._chunks()])
         beyond = k - images.shape[1]
         # QR normalises the images, and completes them with vectors of the eigenvalue 0.
@@ -85,13 +85,14 @@ class FactorOperator(Operator):
         return pad(values.flip(0)[:k], (0, beyond)), torch.linalg.qr(pad(images, (0, beyond))).Q
 
     def _norm(self) -> float:
-        return float(self._gram.norm()) if self.narrow else super()._norm()
+        return float(self.gram.norm()) if self.narrow else super()._norm()
 
-    def _centred(self) -> Operator:
+    def centred(self) -> Operator:
         return FactorOperator(self.factor - self.factor.mean(0))
 
     @functools.cached_property
-    def _gram(self) -> Tensor:
+    def gram(self) -> Tensor:
+        """FᵀF, in float64."""
         return functools.reduce(Tensor.add_, (chunk.T @ chunk for chunk in self._chunks()))
 
     def _chunks(self) -> Iterator[Tensor]:

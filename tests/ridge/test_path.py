@@ -1,8 +1,12 @@
+import contextlib
+
 import numpy as np
 import pytest
 import torch
 
-from nnrmt import InputError, ridge_path
+from nnrmt import AccuracyWarning, InputError, ridge_path
+
+pytestmark = pytest.mark.filterwarnings("error")
 
 
 def problem(n, rank):
@@ -29,7 +33,8 @@ def test_a_singular_kernel_gives_the_minimum_norm_answer(rank, duplicates, dtype
     features, y = problem(30, rank)
     features[1 : 1 + duplicates] = features[0]
     rounded, inverse = torch.from_numpy(features).to(dtype), np.linalg.pinv(features, rcond=1e-10)
-    (fit,) = ridge_path(rounded @ rounded.T, y, [0])
+    with pytest.warns(AccuracyWarning) if dtype == torch.float32 else contextlib.nullcontext():
+        (fit,) = ridge_path(rounded @ rounded.T, y, [0])
     np.testing.assert_allclose(fit.coefficients, inverse.T @ inverse @ y, atol=tolerance)
     np.testing.assert_allclose(fit.residuals, y - features @ inverse @ y, atol=tolerance)
 
@@ -40,6 +45,33 @@ def test_float32_keeps_small_eigenvalues_beside_a_huge_one():
     (fit,) = ridge_path(kernel, y, [1e-3])
     exact = np.linalg.solve(kernel.double().numpy() + 1e-3 * np.eye(400), y)
     np.testing.assert_allclose(fit.coefficients, exact, rtol=1e-6)
+
+
+def steep_kernel(n, size):
+    """A Gaussian kernel, most of whose eigenvalues are far below the entries."""
+    x = np.random.default_rng(0).normal(size=(n, 4))
+    return size * np.exp(-((x[:, None] - x) ** 2).sum(2) / 16), problem(n, 1)[1]
+
+
+def test_float32_keeps_every_direction_that_the_ridge_lifts_above_rounding():
+    kernel, y = steep_kernel(500, 10)
+    (fit,) = ridge_path(kernel.astype(np.float32), y, [1e-4])
+    exact = np.mean((1e-4 * np.linalg.solve(kernel + 1e-4 * np.eye(500), y)) ** 2)
+    assert fit.train_error == pytest.approx(exact, rel=0.01)
+
+
+@pytest.mark.parametrize(("dtype", "ridge"), [(torch.float32, 1e-6), (torch.bfloat16, 1e-2)])
+def test_dropped_directions_are_reported(dtype, ridge):
+    kernel, y = steep_kernel(300, 100)
+    with pytest.warns(
+        AccuracyWarning, match="directions are lost .* compute the kernel in float64"
+    ):
+        ridge_path(torch.from_numpy(kernel).to(dtype), y, [ridge, 100])
+
+
+def test_float64_reports_directions_that_fade_into_rounding():
+    with pytest.warns(AccuracyWarning, match="5 of the kernel's 20 directions"):
+        ridge_path(np.diag(10.0 ** -(np.arange(20) ** 0.98)), np.ones(20), [0])
 
 
 def test_directions_below_the_resolution_are_left_out():

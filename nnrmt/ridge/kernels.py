@@ -1,0 +1,106 @@
+"""The forms in which a regression takes its kernels: matrices, blocks of outputs, operators."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from nnrmt.errors import InputError
+from nnrmt.numerics.float64 import as_float64
+from nnrmt.numerics.operators import SMALL, DenseOperator, FactorOperator, Operator
+from nnrmt.numerics.tensors import Rows, as_real, require_memory
+from nnrmt.ridge.direct import dense_solver, factor_solver
+from nnrmt.ridge.iterative import ConjugateGradients
+from nnrmt.ridge.solver import Layout, Solver
+
+Kernel = Rows | Operator
+
+
+def training_kernel(kernel: Kernel) -> tuple[Tensor | Operator, int]:
+    """A square matrix or an operator, and the number of outputs that it couples."""
+    if isinstance(kernel, Operator):
+        if not kernel.symmetric:
+            raise InputError("kernel is not symmetric: make the operator without x2.")
+        if isinstance(kernel, DenseOperator):
+            return kernel.matrix, 1
+        return _entries(kernel) if kernel.shape[0] <= SMALL and not _is_narrow(
+            kernel
+        ) else kernel, 1
+    matrix = as_real(kernel, "kernel")
+    shape = tuple(matrix.shape)
+    if matrix.ndim not in (2, 4) or shape[::2] != shape[1::2] or not matrix.numel():
+        raise InputError(
+            f"kernel has shape {shape}: pass the kernel of the training rows with themselves, "
+            "of shape (n, n), or (n, n, k, k) for k outputs."
+        )
+    return _flattened(matrix), shape[2] if matrix.ndim == 4 else 1
+
+
+def solver_for(
+    kernel: Tensor | Operator,
+    layout: Layout,
+    ridges: Sequence[float],
+    tolerance: float | None,
+    max_iterations: int,
+) -> Solver:
+    if isinstance(kernel, Tensor):
+        require_memory(40 * kernel.numel(), f"a kernel of {len(kernel)} rows", kernel.device)
+        return dense_solver(kernel, layout, ridges)
+    if isinstance(kernel, FactorOperator) and kernel.narrow:
+        return factor_solver(kernel.factor, layout)
+    return ConjugateGradients(kernel, layout, tolerance, max_iterations)
+
+
+def cross_product(cross: Kernel, layout: Layout, block: Tensor) -> Tensor:
+    if not isinstance(cross, Operator):
+        return cross_matrix(cross, layout, block.device) @ block
+    _check_cross(cross.shape, layout)
+    return as_float64(cross @ block, block.device)
+
+
+def cross_matrix(cross: Kernel, layout: Layout, device: torch.device) -> Tensor:
+    """In float64, with a row for each output of each test sample."""
+    matrix = _entries(cross) if isinstance(cross, Operator) else as_real(cross, "cross")
+    _check_cross(tuple(matrix.shape), layout)
+    return as_float64(_flattened(matrix), device)
+
+
+def prior_variances(prior: Kernel, rows: int, layout: Layout) -> Tensor:
+    """k(x, x) for each of the `rows` of a cross matrix, from the test kernel or its diagonal."""
+    given = prior.diagonal() if isinstance(prior, Operator) else as_real(prior, "prior")
+    samples, outputs = rows // layout.outputs, layout.outputs
+    if given.shape in ((samples, samples), (samples, samples, outputs, outputs)):
+        given = given.diagonal().movedim(-1, 0)
+    if given.shape == (samples, outputs, outputs):
+        given = given.diagonal(dim1=1, dim2=2)
+    if given.numel() != rows:
+        raise InputError(
+            f"prior has shape {tuple(given.shape)} and cross has {samples} rows: pass the kernel "
+            "of the test rows with themselves, or its diagonal."
+        )
+    return given.flatten()
+
+
+def _check_cross(shape: tuple[int, ...], layout: Layout) -> None:
+    n, outputs, _ = layout
+    wanted = (n,) if outputs == 1 and len(shape) != 4 else (n, outputs, outputs)
+    if shape[1:] != wanted:
+        raise InputError(
+            f"cross has shape {shape}: pass the kernel between the test rows and the training "
+            f"rows, in that order, of shape (n_test, {', '.join(map(str, wanted))})."
+        )
+
+
+def _flattened(matrix: Tensor) -> Tensor:
+    return matrix if matrix.ndim == 2 else matrix.transpose(1, 2).flatten(2).flatten(0, 1)
+
+
+def _entries(kernel: Operator) -> Tensor:
+    rows, columns = kernel.shape
+    require_memory(32 * rows * columns, f"a kernel of shape {kernel.shape}", kernel.device)
+    indices = torch.arange(columns, device=kernel.device)
+    return torch.cat([kernel.columns(some) for some in indices.split(SMALL)], 1)
+
+
+def _is_narrow(kernel: Operator) -> bool:
+    return isinstance(kernel, FactorOperator) and kernel.narrow
