@@ -7,8 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from nnrmt.data import tables
-from nnrmt.data.files import read_file
+from nnrmt.data.files import read_file, table
 from nnrmt.errors import InputError
 
 X = [[1.5, -2.0], [0.25, 1200.0]]
@@ -128,7 +127,7 @@ def test_a_shuffled_index_is_not_taken_for_a_feature(read):
 
 
 def test_blocks_join_up_and_a_late_fault_keeps_its_line(read, monkeypatch):
-    monkeypatch.setattr(tables, "_BLOCK_CELLS", 50)
+    monkeypatch.setattr(table, "_BLOCK_CELLS", 50)
     text = "".join(f"{i}.5,{i % 3}\n" for i in range(300))
     data = read(text, label_column=1)
     assert_array_equal(data.x[:, 0], np.arange(300) + 0.5)
@@ -227,3 +226,28 @@ def test_every_way_of_saving_one_table_reads_back_exactly(
     assert_array_equal(data.y, y)
     assert any("row index" in note for note in data.notes) == index
     assert any("header" in note for note in data.notes) == (header != "none")
+
+
+@pytest.mark.parametrize("odd", ["1.5", "\u00a01.5"])  # pandas cannot read the second.
+def test_true_and_false_are_one_and_zero(read, odd):
+    data = read(f"a,b,c\nTrue,FALSE,{odd}\nFalse,TRUE,2\n")
+    assert data.x.tolist() == [[1, 0, 1.5], [0, 1, 2]]
+    assert read("a,b\nTrue,False\nFalse,False\n").x.tolist() == [[1, 0], [0, 0]]
+    with pytest.raises(InputError, match="line 4, column 0"):
+        read(f"a,b\n{odd},1\n2.5,1\nTrue,1\n")
+
+
+def test_the_index_of_an_r_table_that_was_read_and_saved_again_is_refused(read):
+    text = '"","X","a"\n' + "".join(f'"{i}",{i},{i}.5\n' for i in range(1, 10))
+    with pytest.raises(InputError, match=r"drop_columns=\[X\]"):
+        read(text)
+
+
+def test_hard_numbers_are_rounded_as_python_rounds_them(read):
+    cells = ["-0", "9007199254740993", "0.1234567890123456789012345", "4.9e-324", "1" + "0" * 25]
+    assert read(",".join(cells)).x.tobytes() == np.array([float(c) for c in cells]).tobytes()
+
+
+def test_a_short_row_is_refused_although_the_last_column_is_dropped(read):
+    with pytest.raises(InputError, match="line 3 has 2 cell"):
+        read("a,b,c\n1.5,2,7\n2.5,7\n3.5,4,7\n", drop_columns="c")

@@ -1,0 +1,149 @@
+"""The part that each column of a table plays: an index, the labels, left out, or a feature."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from nnrmt.data.files.cells import is_integer
+from nnrmt.data.files.identifiers import find_identifier, is_named_as_labels
+from nnrmt.errors import InputError
+from nnrmt.numerics.checks import several
+
+Column = str | int  # a name, or a position from 0
+_UNNAMED = re.compile(r"|Unnamed: 0(\.\d+)*")
+
+
+@dataclass(frozen=True)
+class Roles:
+    """The `data.` keys that give columns their parts. `labelled`: the labels are elsewhere."""
+
+    label_column: Column | None = None
+    index_column: bool | None = None
+    drop_columns: Column | Sequence[Column] | None = None
+    keep_columns: Column | Sequence[Column] | None = None
+    labelled: bool = False
+
+
+class Columns:
+    """The positions of a table's `index`, `label` and `features`. `names` may be empty."""
+
+    def __init__(self, where: str, names: Sequence[str], width: int, roles: Roles) -> None:
+        self.where, self.names, self.width, self.roles = (
+            where,
+            list(map(_unquoted, names)),
+            width,
+            roles,
+        )
+        self.index = self._index()
+        self.label = self._positions("data.label_column", roles.label_column)
+        dropped = self._positions("data.drop_columns", roles.drop_columns)
+        if len(self.label) > 1:
+            raise InputError("data.label_column takes one column. Use data.label_path for more.")
+        if self.label and self.label[0] in dropped:
+            raise InputError("data.drop_columns includes data.label_column. Take it out.")
+        if self.label and self.label[0] in self.index:
+            raise InputError(
+                f"data.label_column={roles.label_column}: {where} has its row index there. "
+                "Positions count the index too; if the column does hold the labels, "
+                "set data.index_column=false."
+            )
+        self.features = sorted(set(range(width)) - {*self.index, *self.label, *dropped})
+        if not self.features:
+            raise InputError(f"{where} has no column left for the features.")
+        everything = roles.keep_columns == "all"
+        kept = (
+            self.features
+            if everything
+            else self._positions("data.keep_columns", roles.keep_columns)
+        )
+        self.kept = {*kept, 0} if roles.index_column is False else set(kept)
+        self.notes = [
+            *(f"{self.describe(j)} was read as a row index and left out" for j in self.index),
+            *(f"{self.describe(j)} was read as the labels" for j in self.label),
+            *(f"{self.describe(j)} was left out (data.drop_columns)" for j in dropped),
+        ]
+
+    def describe(self, j: int) -> str:
+        return f"column {j}" + (f" ({self.name(j)!r})" if self.name(j) else "")
+
+    def name(self, j: int) -> str:
+        return self.names[j] if self.names else ""
+
+    def remedy_for_text(self, j: int) -> str:
+        """What to do with a feature column that holds no numbers."""
+        remedy = f"Leave the column out with {self._adding('drop_columns', j)}"
+        if not self.label:
+            remedy += f"; if it holds the labels, set data.label_column={j}"
+        return remedy + ("; if row names, data.index_column=true." if j == 0 else ".")
+
+    def check_features(self, x: np.ndarray) -> None:
+        """Refuse a feature that would give the labels away, unless the user has kept it."""
+        doubted = {k: j for k, j in enumerate(self.features) if j not in self.kept}
+        k = find_identifier(x, {k: self.name(j) for k, j in doubted.items()})
+        if k is not None and self.width > 1:
+            values = ", ".join(f"{value:.0f}" for value in x[:3, k])
+            raise self._doubt(doubted[k], f"({values}, ...) looks like an identifier")
+        for j in doubted.values():
+            if not is_named_as_labels(self.name(j)):
+                continue
+            if self.label or self.roles.labelled:
+                raise self._doubt(j, "is named like the labels")
+            self.notes.append(
+                f"{self.describe(j)} was read as a feature; "
+                f"if it holds the labels, set data.label_column={self.name(j)}"
+            )
+
+    def _doubt(self, j: int, symptom: str) -> InputError:
+        return InputError(
+            f"{self.where}: {self.describe(j)} {symptom}, and as a feature it could give the "
+            f"labels away. Set {self._adding('drop_columns', j)} to leave it out, or "
+            f"{self._adding('keep_columns', j)} to keep it."
+        )
+
+    def _adding(self, key: str, j: int) -> str:
+        """The override that adds a column to a key, by name where that needs no quotes."""
+        given = getattr(self.roles, key)
+        positions = [*([] if given == "all" else self._positions(key, given)), j]
+        plain = [
+            n.isidentifier() and n.isascii() and self.names.count(n) == 1
+            for n in map(self.name, positions)
+        ]
+        shown = [self.name(i) if ok else str(i) for i, ok in zip(positions, plain, strict=True)]
+        return f"data.{key}=[{','.join(shown)}]"
+
+    def _index(self) -> list[int]:
+        """Every round trip through pandas can add an index, so there may be several."""
+        if self.roles.index_column is False:
+            return []
+        index = [0] if self.roles.index_column else []
+        for name in self.names[len(index) : -1]:
+            if not _UNNAMED.fullmatch(name) or (index and not name):
+                break
+            index.append(len(index))
+        return index
+
+    def _positions(self, key: str, columns: Column | Sequence[Column] | None) -> list[int]:
+        if columns is None or (isinstance(columns, list | tuple) and not columns):
+            return []
+        return list(several(key, columns, self._position))
+
+    def _position(self, key: str, column: Column) -> int:
+        where = f"{key}={column}: {self.where}"
+        if isinstance(column, str) and (name := _unquoted(column)) in self.names:
+            if self.names.count(name) > 1:
+                raise InputError(f"{where} has several columns of that name. Give a position.")
+            return self.names.index(name)
+        if is_integer(str(column)):
+            if not -self.width <= int(column) < self.width:
+                raise InputError(f"{where} has {self.width} column(s), counted from 0.")
+            return int(column) % self.width
+        if not self.names:
+            raise InputError(f"{where} has no header. Give the column by position, as 0 or -1.")
+        shown = self.names if self.width <= 12 else [*self.names[:6], "...", *self.names[-6:]]
+        raise InputError(f"{where} has no such column. It has {', '.join(shown)}.")
+
+
+def _unquoted(name: str) -> str:
+    return re.sub(r"^'(.*)'$", r"\1", name)
