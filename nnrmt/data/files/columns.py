@@ -131,10 +131,14 @@ class Columns:
 
     def _position(self, key: str, column: Column) -> int:
         where = f"{key}={column}: {self.where}"
-        if isinstance(column, str) and (name := _unquoted(column)) in self.names:
-            if self.names.count(name) > 1:
+        if isinstance(column, str):
+            name = _unquoted(column)
+            alike = [j for j, other in enumerate(self.names) if other.lower() == name.lower()]
+            found = [j for j in alike if self.names[j] == name] or alike
+            if len(found) > 1:
                 raise InputError(f"{where} has several columns of that name. Give a position.")
-            return self.names.index(name)
+            if found:
+                return found[0]
         if is_integer(str(column)):
             if not -self.width <= int(column) < self.width:
                 raise InputError(f"{where} has {self.width} column(s), counted from 0.")
