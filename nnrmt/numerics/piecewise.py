@@ -26,6 +26,7 @@ _NARROWEST = 2.0**-46
 _MOST_UNRESOLVED = 2**14
 _MOST_JUMPS = 2**9  # any more are the steps of a low precision, and count as noise
 _LEAST_RADIUS = 8.5
+_LARGEST_SCALE = 1e140  # beyond it, squares soon overflow float64
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,11 @@ class Piecewise:
 
 def gaussian_radius(function: Function, scale: float, name: str) -> float:
     """The |ξ| beyond which f(scale·ξ)² exp(−ξ²/2) is lost in rounding."""
+    if not scale <= _LARGEST_SCALE:
+        raise InputError(
+            f"{name} gets inputs of norm {scale:.3g}, above the {_LARGEST_SCALE:g} that can be "
+            "integrated in float64: scale the data down, or use fewer layers."
+        )
     xi = np.arange(-38, 38, 0.125) + 0.0617  # off the points where formulas tend to be 0/0
     values = _evaluate(function, scale * xi)
     usable = np.isfinite(values)
@@ -83,8 +89,8 @@ def find_breaks(
 
 def _first_edges(reach: float, hints: Sequence[float]) -> np.ndarray:
     """Steps of 1/32 up to 8, where only a bump under 0.002 wide can hide, then 16 to the octave."""
-    octaves = [np.linspace(2**k, 2 ** (k + 1), 17) for k in range(3, math.ceil(math.log2(reach)))]
-    right = np.concatenate([np.linspace(0, 8, 257), *octaves])
+    octaves = 2.0 ** np.arange(3, math.ceil(math.log2(reach)))
+    right = np.r_[np.linspace(0, 8, 257), np.outer(octaves, np.linspace(1, 2, 17)).ravel()]
     return np.unique(np.r_[-right, right, [hint for hint in hints if abs(hint) < reach]]) + 0.0
 
 
