@@ -196,7 +196,7 @@ class _Resolver:
     def _mass(self, low: np.ndarray, high: np.ndarray) -> np.ndarray:
         """Roughly ∫ f² on each piece, short of overflow."""
         typical = np.median(np.abs(self._sample(low, high)[1]), axis=1)
-        return typical.clip(0, 1e150) ** 2 * (high - low)
+        return typical.clip(0, 1e80) ** 2 * (high - low)
 
     def _write_off(self, low: np.ndarray, high: np.ndarray) -> None:
         """Count the share of E f² on pieces too narrow to split. It is large only at a pole."""

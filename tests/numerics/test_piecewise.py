@@ -30,10 +30,12 @@ def test_too_rough_a_function_is_refused():
         find_breaks(lambda z: torch.sin(1e6 * z), 16, [], "f")
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("reach", [2**70, 1e141])
 def test_a_kink_is_found_beyond_the_range_of_integers(reach):
-    breaks, spans, _ = find_breaks(lambda z: (z - 1e20).abs(), reach, [], "f")
-    assert (breaks[spans < 1e-6 * breaks] / 1e20 - 1).abs().min() < 1e-9
+    kink = reach / 7
+    breaks, spans, _ = find_breaks(lambda z: (z - kink).abs(), reach, [], "f")
+    assert (breaks[spans < 1e-6 * kink] / kink - 1).abs().min() < 1e-9
 
 
 @pytest.mark.parametrize("scale", [1e150, np.inf])
