@@ -1,4 +1,4 @@
-"""How far data and an activation are from what the limits of [WZ] assume."""
+"""How far data and an activation are from what a formula assumes."""
 
 import math
 from dataclasses import dataclass
@@ -12,6 +12,19 @@ from nnrmt.numerics.spectra import population_of
 
 # The theorems want nε⁴ → 0 and B bounded. Gaussian rows with n = dim have about 1 and 2.
 _LARGE_N_EPSILON4, _LARGE_B = 5.0, 5.0
+
+
+class Objection(Exception):
+    """A formula failed its check on this data, activation and width, so it predicts nothing."""
+
+    def __init__(self, cause: str, evidence: str) -> None:
+        super().__init__(f"{cause} ({evidence})")
+        self.cause, self.evidence = cause, evidence
+
+
+def require(holds: bool | np.bool_, cause: str, evidence: str) -> None:
+    if not holds:
+        raise Objection(cause, evidence)
 
 
 @dataclass(frozen=True)
