@@ -75,6 +75,11 @@ class Samples:
         for part in self.parts:
             yield from (part[rows] for rows in even_slices(len(part), size))
 
+    def probe(self) -> Batch:
+        """Three of the largest samples, from which to take sizes."""
+        part = max(self.parts, key=lambda p: sum(t.shape[1:].numel() for t in p.tensors))
+        return part[[0, len(part) // 2, -1]]
+
     def map(self, change: Callable[[Tensor], Tensor]) -> "Samples":
         """The samples with `change(tensor)` in place of each tensor."""
         return Samples([part.map(change) for part in self.parts])

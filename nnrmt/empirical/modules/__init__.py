@@ -1,13 +1,13 @@
-"""The empirical kernels of any `nn.Module`.
+"""The empirical kernels of any `nn.Module`, which `nnrmt.tracing` runs.
 
-ntk, ck         the public functions; `arguments` checks what they are given
+ntk, ck         the public functions; `parameters` reads the choice of parameters
 blocking        the kernel, from blocks that fit the memory budget
+differentiable  the kernel as a node of the caller's autograd graph
 gradients       the route of each parameter: the tape if it can be proven, or else `jacobian`
 tape            records the calls for which `rules` has a formula; `factors` applies the formulas
+layout          which sample each row of a recorded call belongs to
 features        per-sample gradients, whole or factored, and their inner products
 linear          their large products, on the fast CPU back end
-independence    the check that a sample's result does not depend on the rest of its batch
-function        the model as a pure function, watched by `guard` and `rowwise`
 """
 
 from nnrmt.empirical.modules.ck import empirical_ck

@@ -4,103 +4,124 @@ A quarter of the budget is workspace, for a backward pass or for a product's tem
 rest holds the features of one block of samples, or of two.
 """
 
+from collections.abc import Iterator
+from dataclasses import dataclass
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nnrmt.empirical.modules.factors import Key
-from nnrmt.empirical.modules.features import Feature, accumulate
-from nnrmt.empirical.modules.gradients import Gradients, Survey
-from nnrmt.errors import InputError
+from nnrmt.empirical.modules.features import accumulate
+from nnrmt.empirical.modules.gradients import Block, Features, Gradients
+from nnrmt.numerics.progress import progress_bar
+from nnrmt.numerics.samples import Samples, even_slices
 
 WORKSPACE = 0.25
 _FAIR_BATCH = 8  # passes over fewer samples than this waste most of their time
 
 
+@dataclass(frozen=True)
+class Plan:
+    """The outputs in chunks, and how many samples' features can be held, and made at once."""
+
+    chunks: list[range]
+    capacity: int
+    batch: int
+
+    @classmethod
+    def of(cls, gradients: Gradients, x: Samples, x2: Samples, memory: float, held: int) -> "Plan":
+        """A plan under which the features of `held` samples fit, if any can have them fit.
+
+        Splitting the outputs repeats only the forward pass, whereas splitting the samples repeats
+        everything, a number of times that grows with them. So the outputs go first.
+        """
+        surveys = [gradients.survey(samples) for samples in ([x] if x2 is x else [x, x2])]
+        workspace, room = WORKSPACE * memory, (1 - WORKSPACE) * memory
+        k = chunk = surveys[0].outputs
+        for s in [] if gradients.pairing.full else surveys:
+            fitting = (
+                s.holding.outputs_in(room / held),
+                s.making.outputs_in(workspace / _FAIR_BATCH),
+            )
+            chunk = min(chunk, *fitting)
+        capacity = int(room / max(s.holding(chunk) for s in surveys))
+        batch = int(workspace / max(s.making(chunk) for s in surveys))
+        return cls([range(k)[part] for part in even_slices(k, chunk)], capacity, max(1, batch))
+
+    @property
+    def outputs(self) -> int:
+        return self.chunks[-1].stop
+
+    def directions(self, chunk: range, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """The unit vectors of those outputs."""
+        chosen = torch.arange(chunk.start, chunk.stop, device=device)
+        return F.one_hot(chosen, self.outputs).to(dtype)
+
+
+def blocks_of(x: Samples, most: int) -> list[Block]:
+    return [Block(rows, x[rows]) for rows in even_slices(len(x), max(1, most))]
+
+
 def blocked_kernels(
-    gradients: Gradients, x: Tensor, x2: Tensor, memory: float
+    gradients: Gradients, x: Samples, x2: Samples, memory: float, progress: bool
 ) -> dict[str, Tensor]:
     """Each layer's kernel, (n, r, n2, r), with n2 = 1 for the diagonal."""
-    pairing, is_square = gradients.pairing, x2 is x
-    surveys = [gradients.survey(samples) for samples in ([x] if is_square else [x, x2])]
-    k = surveys[0].outputs
-    if surveys[-1].outputs != k:
-        raise InputError(
-            f"The model gives {k} outputs a sample on x and {surveys[-1].outputs} on x2, so they "
-            "cannot be paired. Pad the samples to one shape."
-        )
-    count = len(x) if is_square else len(x) + len(x2)
-    chunk, block, batch = _plan(surveys, 1 if pairing.diagonal else count, pairing.full, memory)
+    pairing, dtype = gradients.pairing, gradients.function.dtype
+    count = len(x) if x2 is x else len(x) + len(x2)
+    plan = Plan.of(gradients, x, x2, memory, 1 if pairing.diagonal else count)
+    most = plan.capacity if plan.capacity >= count else plan.capacity // 2
+    rows = blocks_of(x, min(most, plan.batch) if pairing.diagonal else most)
+    columns = rows if x2 is x else blocks_of(x2, most)
+    pairs = list(_pairs(rows, columns, pairing.diagonal))
 
-    r = k if pairing.full else 1
+    r = plan.outputs if pairing.full else 1
     shape = len(x), r, 1 if pairing.diagonal else len(x2), r
     kernels = {
-        layer: torch.zeros(shape, dtype=gradients.function.dtype, device=x.device)
+        layer: torch.zeros(shape, dtype=dtype, device=x.device)
         for layer in dict.fromkeys(gradients.layers.values())
     }
-    for outputs in torch.arange(k, device=x.device).split(chunk):
-        directions = F.one_hot(outputs, k).to(gradients.function.dtype)
-        _sweep(kernels, gradients, (x, x2), directions, block, batch)
-    if is_square and not pairing.diagonal:
+    # Half of the bar is for making features, and half for their products.
+    with progress_bar(2 * len(plan.chunks) * len(pairs), "NTK", "steps", progress) as bar:
+        for chunk in plan.chunks:
+            directions, held = plan.directions(chunk, dtype, x.device), dict[Block, Features]()
+            for pair in pairs:
+                held = {block: held[block] for block in pair if block in held}
+                for block in pair:
+                    if block not in held:
+                        held[block] = gradients.features(block, directions, plan.batch)
+                bar.update()
+                _add(kernels, gradients, pair, held)
+                bar.update()
+    if x2 is x and not pairing.diagonal:
         for kernel in kernels.values():
             _mirror(kernel.view(len(x) * r, -1))
     return kernels
 
 
-def _plan(surveys: list[Survey], count: int, full: bool, memory: float) -> tuple[int, int, int]:
-    """How many outputs to take at once, and how many samples to a block and to a batch.
-
-    Splitting the outputs repeats only the forward pass, whereas splitting the `count` samples
-    repeats everything, a number of times that grows with them. So the outputs go first.
-    """
-    workspace, room = WORKSPACE * memory, (1 - WORKSPACE) * memory
-    chunk = surveys[0].outputs
-    for s in [] if full else surveys:
-        fitting = s.holding.outputs_in(room / count), s.making.outputs_in(workspace / _FAIR_BATCH)
-        chunk = min(chunk, *fitting)
-    capacity = int(room / max(s.holding(chunk) for s in surveys))
-    block = capacity if capacity >= count else capacity // 2
-    batch = int(workspace / max(s.making(chunk) for s in surveys))
-    return chunk, max(1, block), max(1, batch)
+def _pairs(
+    rows: list[Block], columns: list[Block], diagonal: bool
+) -> Iterator[tuple[Block, Block]]:
+    """Columns run backwards, so that in a triangle the last of them is the next block of rows."""
+    for i, block in enumerate(rows):
+        if columns is rows:
+            yield block, block
+        if not diagonal:
+            yield from (
+                (block, other) for other in columns[i + 1 if columns is rows else 0 :][::-1]
+            )
 
 
-def _sweep(
+def _add(
     kernels: dict[str, Tensor],
     gradients: Gradients,
-    samples: tuple[Tensor, Tensor],
-    directions: Tensor,
-    block: int,
-    batch: int,
+    pair: tuple[Block, Block],
+    held: dict[Block, Features],
 ) -> None:
-    """Adds the part of the kernels that comes from the outputs `directions`."""
-    x, x2 = samples
-    pairing = gradients.pairing
-
-    def add(rows: slice, columns: slice, a: dict[Key, Feature], b: dict[Key, Feature]) -> None:
-        for key in a:
-            kernel = kernels[gradients.layers[key[0]]]
-            accumulate(kernel[rows, :, columns], a[key], b[key], pairing)
-
-    blocks, right = _blocks(len(x), block), None
-    for i, rows in enumerate(blocks):
-        # Columns run backwards, so that in a triangle the last of them is the next block of rows.
-        left = right if right is not None and x2 is x else None
-        right = None
-        if left is None:
-            left = gradients.features(x[rows], directions, batch)
-        if x2 is x:
-            add(rows, slice(None) if pairing.diagonal else rows, left, left)
-        if pairing.diagonal:
-            continue
-        for columns in reversed(blocks[i + 1 :] if x2 is x else _blocks(len(x2), block)):
-            right = None  # freed before its successor is made
-            right = gradients.features(x2[columns], directions, batch)
-            add(rows, columns, left, right)
-
-
-def _blocks(n: int, most: int) -> list[slice]:
-    count = -(-n // most)
-    return [slice(i * n // count, (i + 1) * n // count) for i in range(count)]
+    (left, right), pairing = pair, gradients.pairing
+    for key, feature in held[left].items():
+        kernel = kernels[gradients.layers[key[0]]][left.rows]
+        target = kernel if pairing.diagonal else kernel[:, :, right.rows]
+        accumulate(target, feature, held[right][key], pairing)
 
 
 def _mirror(matrix: Tensor, step: int = 256) -> None:

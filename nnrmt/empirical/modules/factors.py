@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nnrmt.empirical.modules.features import Feature, Outer, Pairing, compact, whole
+from nnrmt.empirical.modules.features import Feature, Outer, Pairing, as_they_are, compact, whole
 from nnrmt.empirical.modules.rules import Layer
 from nnrmt.empirical.modules.tape import Operand, Reading
 
@@ -26,10 +26,8 @@ def factor(readings: list[Reading], layers: dict[str, str], pairing: Pairing) ->
     for reading in readings:
         # A bias is a weight on a constant input, so the two can share the Gram matrix DDᵀ.
         weight, bias, names = reading.call.weight, reading.call.bias, reading.call.names
-        is_once = all(len(uses[name]) == 1 for name in names) and reading.signals.shape[2::2] == (
-            1,
-            1,
-        )
+        rows, positions = reading.signals.shape[2::2]
+        is_once = rows == positions == 1 and all(len(uses[name]) == 1 for name in names)
         if (
             weight
             and bias
@@ -58,7 +56,7 @@ def _sum_of_uses(uses: list[tuple[Reading, Operand]], pairing: Pairing) -> Featu
             first,
             signals=torch.cat([outer.signals for outer in (first, *others)], 2),
             inputs=torch.cat([outer.activations() for outer in (first, *others)], 1),
-            expand=first.expand and _as_they_are,
+            expand=first.expand and as_they_are,
         )
     return compact(first, pairing)
 
@@ -89,7 +87,7 @@ def _outer(reading: Reading, scale: float, constant: float | None, full: bool) -
     if constant is None:
         return Outer(signals, inputs, width, expand)
     inputs = F.pad(expand(inputs) * scale if scale != 1 else expand(inputs), (0, 1), value=constant)
-    return Outer(signals, inputs, width + 1, _as_they_are)
+    return Outer(signals, inputs, width + 1, as_they_are)
 
 
 def _activations(layer: Layer, inputs: Tensor) -> Tensor:
@@ -97,10 +95,6 @@ def _activations(layer: Layer, inputs: Tensor) -> Tensor:
     if layer.transform is None:
         return inputs
     return layer.transform(inputs.flatten(0, 1)).unflatten(0, inputs.shape[:2]).flatten(1, 2)
-
-
-def _as_they_are(activations: Tensor) -> Tensor:
-    return activations
 
 
 def _gradient(reading: Reading, operand: Operand) -> Tensor:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from nnrmt.empirical.modules.linear import inner
@@ -24,12 +25,14 @@ class Pairing:
     diagonal: bool
     partners: int  # how many samples each sample meets
     workspace: int
+    backend: str
 
     def gram(self, a: Tensor, b: Tensor) -> Tensor:
         """(n, s, F), (m, t, F) -> (n, s, m, t), or (n, s, 1, t) for the diagonal."""
         if self.diagonal:
             return (a @ b.mT).unsqueeze(2)
-        return inner(a.flatten(0, 1), b.flatten(0, 1)).view(*a.shape[:2], *b.shape[:2])
+        product = inner(a.flatten(0, 1), b.flatten(0, 1), self.backend)
+        return product.view(*a.shape[:2], *b.shape[:2])
 
     def strips(self, n: int, r: int, row_bytes: int, upper: bool) -> Iterator[tuple[slice, slice]]:
         """Rows and columns of the strips that cover a block, or its upper triangle."""
@@ -57,6 +60,11 @@ class Outer:
 
     def activations(self) -> Tensor:
         return self.expand(self.inputs) if self.expand else self.inputs
+
+    def padded(self, positions: int) -> "Outer":
+        margin = 0, 0, 0, positions - self.signals.shape[2]
+        inputs = F.pad(self.activations(), margin if self.expand else margin[2:])
+        return Outer(F.pad(self.signals, margin), inputs, self.width, self.expand and as_they_are)
 
     def multiplied(self, activations: Tensor, channels: slice = slice(None)) -> Tensor:
         """The gradient itself, (n, r, O, I), or some of its O channels."""
@@ -100,22 +108,25 @@ def footprint(feature: Feature) -> tuple[int, int]:
     return feature.inputs[0].numel(), feature.signals[0].numel()
 
 
-def concatenate(parts: Sequence[Feature]) -> Feature | None:
-    """The features of several batches as one, or None if their forms differ."""
-    first = parts[0]
-    if len(parts) == 1:
-        return first
-    wholes = [part for part in parts if isinstance(part, Tensor)]
+def concatenate(parts: Sequence[Feature]) -> Feature:
+    """The features of several batches as one. Shorter samples get positions with no signal."""
     outers = [part for part in parts if isinstance(part, Outer)]
-    if isinstance(first, Tensor):
-        return None if outers else torch.cat(wholes)
-    if wholes or len({(part.signals.shape[1:], part.inputs.shape[1:]) for part in outers}) > 1:
-        return None
+    if len(parts) == 1:
+        return parts[0]
+    if len(outers) < len(parts):
+        return torch.cat([whole(part) for part in parts])
+    if len({(part.signals.shape[1:], part.inputs.shape[1:]) for part in outers}) > 1:
+        longest = max(part.signals.shape[2] for part in outers)
+        outers = [part.padded(longest) for part in outers]
     return replace(
-        first,
+        outers[0],
         signals=torch.cat([part.signals for part in outers]),
         inputs=torch.cat([part.inputs for part in outers]),
     )
+
+
+def as_they_are(activations: Tensor) -> Tensor:
+    return activations
 
 
 def accumulate(kernel: Tensor, left: Feature, right: Feature, pairing: Pairing) -> None:

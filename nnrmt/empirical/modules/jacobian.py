@@ -5,38 +5,62 @@ import warnings
 import torch
 from torch import Tensor
 
-from nnrmt.empirical.modules.function import Function, derivatives
+from nnrmt.numerics.samples import Batch
+from nnrmt.tracing.function import Function
 
 
-def vectorised(
-    function: Function, names: list[str], batch: Tensor, directions: Tensor
-) -> dict[str, Tensor]:
-    """∇θ ⟨direction, f(sample)⟩ for each parameter, (n, k, P), in one pass under vmap."""
-    constants = {name: value.detach() for name, value in function.copies.items()}
+class Jacobians:
+    """∇θ ⟨direction, f(sample)⟩ for each of the parameters `names`, (n, k, P).
 
-    def jacobian(sample: Tensor) -> dict[str, Tensor]:
-        pullback = torch.func.vjp(
-            lambda values: function.alone(sample, constants | values),
-            {name: constants[name] for name in names},
-        )[1]
-        return torch.vmap(pullback)(directions)[0]
+    The function must have run on the batch last, so that its guard tells what the model does.
+    """
 
-    with torch.no_grad(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "There is a performance drop")
-        gradients = torch.vmap(jacobian)(batch)
-    shape = len(batch), len(directions), -1
-    return {name: gradient.reshape(shape).contiguous() for name, gradient in gradients.items()}
+    def __init__(self, function: Function, names: list[str]) -> None:
+        self.function, self.names, self._needs_loops = function, names, False
+
+    def __call__(self, batch: Batch, directions: Tensor) -> dict[str, Tensor]:
+        if not self.names:
+            return {}
+        # Under vmap no sample requires grad, so torch.autograd cannot see it.
+        self._needs_loops |= self.function.guard.differentiates
+        if not self._needs_loops:
+            try:
+                return self._vectorised(batch, directions)
+            except RuntimeError:  # vmap rejects RNNs, and control flow that reads the data
+                self._needs_loops = True
+        return self._looped(batch, directions)
+
+    def _vectorised(self, batch: Batch, directions: Tensor) -> dict[str, Tensor]:
+        function = self.function
+        values = {name: function.leaves[name] for name in self.names}
+
+        def jacobian(tensors: list[Tensor]) -> dict[str, Tensor]:
+            sample = batch.with_tensors([tensor[None] for tensor in tensors])
+            pullback = torch.func.vjp(lambda v: function.outputs(sample, constants | v)[0], values)[
+                1
+            ]
+            return torch.vmap(pullback)(directions)[0]
+
+        constants = {} if function.attached else _detached(function.state.parameters)
+        with torch.set_grad_enabled(function.attached), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "There is a performance drop")
+            gradients = torch.vmap(jacobian)(batch.tensors)
+        shape = len(batch), len(directions), -1
+        return {name: gradient.reshape(shape).contiguous() for name, gradient in gradients.items()}
+
+    def _looped(self, batch: Batch, directions: Tensor) -> dict[str, Tensor]:
+        function = self.function
+        leaves = [function.leaves[name] for name in self.names]
+        rows = [
+            function.derivatives(function.outputs(batch[i : i + 1])[0], leaves, directions)
+            for i in range(len(batch))
+        ]
+        stacks = (
+            torch.stack(row).view(len(batch), len(directions), -1)
+            for row in zip(*rows, strict=True)
+        )
+        return dict(zip(self.names, stacks, strict=True))
 
 
-def looped(
-    function: Function, names: list[str], batch: Tensor, directions: Tensor
-) -> dict[str, Tensor]:
-    """The same by loops, for what vmap rejects: RNNs, and control flow that reads the data."""
-    leaves = [function.leaves[name] for name in names]
-    blocks = [leaf.new_empty(len(batch), len(directions), leaf.numel()) for leaf in leaves]
-    for i, sample in enumerate(batch):
-        output = function.alone(sample)
-        for c, direction in enumerate(directions):
-            for block, gradient in zip(blocks, derivatives(output, leaves, direction), strict=True):
-                block[i, c] = gradient.flatten()
-    return dict(zip(names, blocks, strict=True))
+def _detached(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.detach() for name, tensor in tensors.items()}

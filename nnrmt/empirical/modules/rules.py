@@ -51,6 +51,12 @@ def _matmul(input: Tensor, other: Tensor) -> Layer | None:
     return Layer("product", other, None, rows, channels, transposed=other.ndim == 2)
 
 
+def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, **scales: Any) -> Layer | None:
+    if scales or input.shape != mat2.shape[1:]:
+        return None
+    return Layer("product", mat2, input, _rows(mat1, mat1.shape[1:]), len(input), transposed=True)
+
+
 def _convolution(
     input: Tensor,
     weight: Tensor,
@@ -123,6 +129,7 @@ def _per_axis(sizes: Sizes, axes: int) -> list[int]:
 RULES: dict[Any, Callable[..., Layer | None]] = {
     F.linear: _linear,
     F.embedding: _embedding,
+    torch.addmm: _addmm,
     **dict.fromkeys([torch.matmul, Tensor.matmul, Tensor.__matmul__], _matmul),
     **dict.fromkeys([F.conv1d, F.conv2d, F.conv3d], _convolution),
     **{func: partial(_norm, func) for func in (F.batch_norm, F.group_norm, F.instance_norm)},

@@ -1,29 +1,43 @@
 """Records the layers that use each parameter, and reads their output gradients sample by sample.
 
-Nothing is assumed from a module's type. Two facts are established on every batch:
+Nothing is assumed from a module's type. Three facts are established on every batch:
 
 - A parameter has no use besides those recorded. They are given a detached copy of it, so any
   other use leaves it in the autograd graph.
-- Each row of a layer belongs to the sample that it is credited to. Reweighting the samples in
-  one more backward pass must reweight the rows' gradients alike.
+- The model does not differentiate a recorded call, which would use that copy a second time.
+- Each row of a layer belongs to the sample that it is credited to. `tracing.rowwise` proves it,
+  or else `layout` finds it from the derivatives of all the rows.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 from torch.overrides import TorchFunctionMode
 
-from nnrmt.empirical.modules.function import derivatives, noise
-from nnrmt.empirical.modules.independence import agree
+from nnrmt.empirical.modules.layout import by_sample, find_stride
 from nnrmt.empirical.modules.linear import linear
 from nnrmt.empirical.modules.rules import RULES, Layer
+from nnrmt.tracing.function import Function
+from nnrmt.tracing.guard import BACKWARD
+from nnrmt.tracing.independence import noise
+from nnrmt.tracing.rowwise import is_transformed
 
 _TRANSPOSES = {torch.t, Tensor.t, Tensor.T.__get__, Tensor.mT.__get__}  # type: ignore[attr-defined]
 _PRODUCTS = {torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__}
 _QUOTIENTS = {torch.div, Tensor.div, Tensor.__truediv__}
+
+
+class Unproven(Exception):
+    """The tape cannot vouch for these parameters, so the work must start again without it."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.names = set(names)
 
 
 @dataclass(frozen=True)
@@ -72,22 +86,26 @@ class Reading:
 
 
 class Tape(TorchFunctionMode):
-    """While active, records in `calls` each function with a rule that uses one of `leaves`."""
+    """While active, records in `calls` each function with a rule that uses one of `names`."""
 
-    def __init__(self, leaves: dict[str, Tensor]) -> None:
+    def __init__(self, function: Function, names: Iterable[str], backend: str) -> None:
         super().__init__()
         self.calls: list[Call] = []
+        self._function, self._linear = function, partial(linear, backend=backend)
         # Holding a tensor keeps its id unique, and its grad_fn tells if it was changed in place.
         self._known: dict[int, tuple[Operand, Tensor, Any]] = {
-            id(leaf): (Operand(name), leaf, None) for name, leaf in leaves.items()
+            id(function.leaves[name]): (Operand(name), function.leaves[name], None)
+            for name in names
         }
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if func in BACKWARD and self.calls:
+            raise Unproven(name for call in self.calls for name in call.names)
         given = [*args, *kwargs.values()]
-        if not any(id(arg) in self._known for arg in given) or not torch.is_grad_enabled():
+        if not any(id(arg) in self._known for arg in given) or not _is_plain(given):
             return func(*args, **kwargs)
         if func in RULES and (output := self._record(func, args, kwargs)) is not None:
             return output
@@ -96,26 +114,31 @@ class Tape(TorchFunctionMode):
             self._known[id(result)] = operand, result, result.grad_fn
         return result
 
-    def read(self, outputs: Tensor, directions: Tensor, rowwise: bool) -> list[Reading | None]:
-        """For each call, the gradients of outputs · directionsᵀ, or None if they are of no use.
+    def read(self, outputs: Tensor, directions: Tensor, rowwise: bool) -> list[Reading]:
+        """For each call, the gradients of outputs · directionsᵀ.
 
         `rowwise` says that the rows are already known to follow the order of the samples.
         """
         if not self.calls:
             return []
-        n = len(outputs)
-        weights = noise(outputs, n, len(directions))
+        n, signals = len(outputs), self._signals(outputs, directions)
+        strides: list[int | None] = [signal.shape[1] // n for signal in signals]
         if not rowwise:
-            probes = [_sketch(g) for g in self._backward(outputs, weights @ directions)]
-        readings = []
-        for index, signals in enumerate(self._signals(outputs, directions)):
-            call = self.calls[index]
-            inner = (
-                len(signals) // n if rowwise else _stride(_sketch(signals), probes[index], weights)
-            )
-            readings.append(
-                _by_sample(call, signals, n, inner) if inner and call.is_intact else None
-            )
+            weights = noise(outputs, n, len(directions))
+            probes = self._signals(outputs, (weights @ directions)[None])
+            strides = [find_stride(s, p[0], weights) for s, p in zip(signals, probes, strict=True)]
+        readings, lost = [], list[str]()
+        for call, signal, stride in zip(self.calls, signals, strides, strict=True):
+            if stride and call.is_intact:
+                inputs = by_sample(call.layer.rows, n, stride)
+                signal = by_sample(signal.transpose(0, 1), n, stride).transpose(1, 2)
+                readings.append(
+                    Reading(call, inputs, signal.unflatten(3, (call.layer.channels, -1)))
+                )
+            else:
+                lost += call.names
+        if lost:
+            raise Unproven(lost)
         return readings
 
     def forms(self, name: str) -> frozenset[object]:
@@ -126,27 +149,15 @@ class Tape(TorchFunctionMode):
             if call.weight and call.weight.name == name
         )
 
-    def _signals(self, outputs: Tensor, directions: Tensor) -> list[Tensor]:
-        """The output gradients of each call, (R, k, O·S)."""
-        if len(directions) == 1:
-            return [gradient[:, None] for gradient in self._backward(outputs, directions[0])]
-        signals: list[Tensor] = []
-        for c, direction in enumerate(directions):
-            gradients = self._backward(outputs, direction)
-            signals = signals or [
-                g.new_empty(len(g), len(directions), g.shape[1]) for g in gradients
-            ]
-            for signal, gradient in zip(signals, gradients, strict=True):
-                signal[:, c] = gradient
-        return signals
-
-    def _backward(self, outputs: Tensor, cotangent: Tensor) -> list[Tensor]:
-        gradients = derivatives(outputs, [call.tap for call in self.calls], cotangent)
-        rows = [len(call.layer.rows) for call in self.calls]
-        return [gradient.reshape(size, -1) for gradient, size in zip(gradients, rows, strict=True)]
+    def _signals(self, outputs: Tensor, cotangents: Tensor) -> list[Tensor]:
+        """The output gradients of each call, (k, R, O·S)."""
+        stacks = self._function.derivatives(outputs, [call.tap for call in self.calls], cotangents)
+        shapes = [(len(cotangents), len(call.layer.rows), -1) for call in self.calls]
+        return [stack.reshape(shape) for stack, shape in zip(stacks, shapes, strict=True)]
 
     def _record(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
-        if not args or args[0].numel() == 0 or id(args[0]) in self._known:
+        place = int(func is torch.addmm)  # of the input
+        if len(args) <= place or args[place].numel() == 0 or id(args[place]) in self._known:
             return None
         layer = RULES[func](*args, **kwargs)
         if layer is None or layer.weight is layer.bias:
@@ -160,7 +171,7 @@ class Tape(TorchFunctionMode):
             is_followed = (weight and arg is layer.weight) or (bias and arg is layer.bias)
             return arg.detach() if is_followed else arg
 
-        run = linear if func is F.linear else func
+        run = self._linear if func is F.linear else func
         output = run(*map(cut, args), **{key: cut(arg) for key, arg in kwargs.items()})
         # A tap of its own keeps the gradient readable whatever is done to the output in place.
         tap = output.new_zeros(()).expand(output.shape).requires_grad_()
@@ -186,29 +197,9 @@ class Tape(TorchFunctionMode):
         return None
 
 
-def _sketch(gradients: Tensor) -> Tensor:
-    """One number for each row, so that rows can be compared in a single pass."""
-    return gradients @ noise(gradients, gradients.shape[-1])
-
-
-def _stride(sketch: Tensor, probe: Tensor, weights: Tensor) -> int | None:
-    """The `inner` of the layout (outer, n, inner) of the rows that explains the reweighted pass.
-
-    Those layouts cover a batch on any axis, and a batch folded together with other axes.
-    """
-    n, k = weights.shape
-    each = 0 if len(sketch) % n else len(sketch) // n
-    for inner in (size for size in range(each, 0, -1) if each % size == 0):
-        expected = (sketch.view(-1, n, inner, k) * weights[:, None]).sum(3).flatten()
-        # No route can cure a NaN, so it goes on to be reported with the kernel.
-        if agree(probe, expected) or expected.isnan().any():
-            return inner
-    return None
-
-
-def _by_sample(call: Call, signals: Tensor, n: int, inner: int) -> Reading:
-    inputs, signals = (
-        tensor.unflatten(0, (-1, n, inner)).transpose(0, 1).flatten(1, 2)
-        for tensor in (call.layer.rows, signals)
-    )
-    return Reading(call, inputs, signals.transpose(1, 2).unflatten(3, (call.layer.channels, -1)))
+def _is_plain(args: list[Any]) -> bool:
+    """Whether a call is one that autograd records, and that nothing else differentiates."""
+    if not torch.is_grad_enabled() or is_transformed():
+        return False
+    tensors = [arg for arg in args if isinstance(arg, Tensor)]
+    return all(t.layout is torch.strided and unpack_dual(t).tangent is None for t in tensors)

@@ -5,7 +5,8 @@ from functools import cache
 import pytest
 import torch
 
-from nnrmt.empirical.modules import empirical_ntk, jacobian
+from nnrmt.empirical.modules import empirical_ntk
+from nnrmt.empirical.modules.jacobian import Jacobians
 from tests.empirical.modules.oracle import assert_matches, looped_ntk, summed
 from tests.empirical.modules.zoo import CASES
 
@@ -21,13 +22,13 @@ def expected(name):
 
 
 def test_sum_is_exact_and_takes_jacobians_only_where_it_must(name, monkeypatch):
-    case, asked, vectorised = CASES[name], set(), jacobian.vectorised
+    case, asked, call = CASES[name], set(), Jacobians.__call__
 
-    def spy(function, names, *rest):
-        asked.update(names)
-        return vectorised(function, names, *rest)
+    def spy(self, *args):
+        asked.update(self.names)
+        return call(self, *args)
 
-    monkeypatch.setattr(jacobian, "vectorised", spy)
+    monkeypatch.setattr(Jacobians, "__call__", spy)
     kernel = empirical_ntk(case.model, case.x)
     assert_matches(kernel, summed(expected(name)))
     assert torch.equal(kernel, kernel.T)

@@ -192,9 +192,7 @@ def test_cuda_agrees_with_the_cpu(name):
 @pytest.mark.parametrize("name", ["mlp", "conv", "transformer"])
 def test_float32_on_each_back_end(name, backend, outputs, monkeypatch):
     monkeypatch.setattr(linear, "_WORTH_A_BACKEND", 0)
-    monkeypatch.setattr(linear, "resolve_backend", lambda _: backend)
-    monkeypatch.setattr(products, "resolve_backend", lambda _: backend)
     model, x = copy.deepcopy(CASES[name].model).float(), CASES[name].x
     exact = looped_ntk(CASES[name].model, x)
-    kernel = empirical_ntk(model, x.float(), outputs=outputs)
+    kernel = empirical_ntk(model, x.float(), outputs=outputs, backend=backend)
     assert_matches(kernel, exact if outputs == "full" else summed(exact), 1e-5)

@@ -276,5 +276,4 @@ case(
     "checkpoint",
     Net(lambda m, x: checkpoint(m.f, x, use_reentrant=False), f=chain(nn.Linear(4, 3), nn.Tanh())),
     4,
-    by_jacobian="f.0.weight f.0.bias",
 )

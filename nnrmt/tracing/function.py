@@ -1,0 +1,185 @@
+"""A module as a pure function of its samples and parameters."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nnrmt.errors import InputError
+from nnrmt.numerics.samples import Batch
+from nnrmt.tracing.checkpoints import REENTRANT
+from nnrmt.tracing.guard import Guard, Listener, describe
+from nnrmt.tracing.selection import Select, describe_output, selected
+from nnrmt.tracing.state import State
+
+# What torch raises for tensors of the wrong shape.
+SHAPE_ERRORS = AssertionError, IndexError, RuntimeError, ValueError
+
+
+class Function:
+    """f(x; θ): n samples -> (n, k), computed in `dtype` on a copy of the model's state.
+
+    Every call starts from the state that the model had when the function was made, and whatever
+    it does to buffers and attributes is discarded.
+
+    Args:
+        names: The parameters whose derivatives are wanted. `leaves` holds their copies.
+        select: Picks the tensor from what the model returns.
+        attached: Whether gradients flow back to the caller's samples and parameters.
+
+    Attributes:
+        guard: What was seen in the latest call.
+    """
+
+    guard: Guard
+
+    def __init__(
+        self,
+        model: nn.Module,
+        names: Sequence[str],
+        dtype: torch.dtype,
+        select: Select = None,
+        attached: bool = False,
+    ) -> None:
+        self.model, self.dtype, self.select, self.attached = model, dtype, select, attached
+        self.state = State(model, dtype, attached)
+        self.leaves = {name: self.state.parameters[name].requires_grad_() for name in names}
+        dtypes = {p.dtype for p in self.state.originals.values() if p.is_floating_point()}
+        narrow = [] if dtypes == {dtype} else [torch.float32, *dtypes]
+        self._widen = dict.fromkeys(narrow, dtype)
+
+    def __call__(self, batch: Batch, values: dict[str, Tensor] | None = None) -> Tensor:
+        output, n = self.run(batch, values), len(batch)
+        if not isinstance(output, Tensor) or not output.is_floating_point():
+            raise InputError(
+                f"{'The model' if self.select is None else '`select`'} returns "
+                f"{describe_output(output)}, not a floating-point tensor. Pick the tensor whose "
+                "kernel you want with select=, which takes a key, an index or a function."
+            )
+        if output.numel() == 0 or (n > 1 and output.shape[:1] != (n,)):
+            raise InputError(
+                f"The model maps {n} samples to shape {tuple(output.shape)}, so its output has no "
+                "row for each sample. The batch must come first in its inputs and in its output, "
+                "or in what select= makes of that."
+            )
+        flat = output.reshape(n, -1)
+        if output in self.guard.rows:
+            self.guard.rows.add(flat)
+        return flat
+
+    def outputs(self, batch: Batch, values: dict[str, Tensor] | None = None) -> Tensor:
+        """The same as a call, also for a model that cannot take a batch of one."""
+        return even_alone(lambda some: self(some, values), batch)
+
+    def run(
+        self,
+        batch: Batch,
+        values: dict[str, Tensor] | None = None,
+        listener: Listener | None = None,
+    ) -> Any:
+        """What `select` makes of the model's result, with `values` in place of those parameters."""
+        try:
+            return self._run(batch, values, listener)
+        except InputError:
+            if listener is None:
+                self._run(batch, values, lambda *_: None)  # this refusal names the layer at fault
+            raise
+
+    def reached(self, output: Tensor) -> set[str]:
+        """The names of the leaves on which the autograd graph of `output` depends."""
+        nodes, queue = set(), [output.grad_fn]
+        while queue:
+            node = queue.pop()
+            if node is not None and node not in nodes:
+                nodes.add(node)
+                queue.extend(parent for parent, _ in node.next_functions)
+        if any(node.name() == "CheckpointFunctionBackward" for node in nodes):
+            raise InputError(f"{describe(self.model, '')} {REENTRANT}")
+        found = {id(node.variable) for node in nodes if hasattr(node, "variable")}
+        for name in self.leaves:
+            if id(self.state.originals[name]) in found:
+                raise InputError(
+                    f"The model uses a tensor that was derived from {name!r} before the forward "
+                    "pass, so its derivative cannot be followed. Derive it inside forward."
+                )
+        return {name for name, leaf in self.leaves.items() if id(leaf) in found}
+
+    def derivatives(
+        self, output: Tensor, inputs: Sequence[Tensor], cotangents: Tensor
+    ) -> list[Tensor]:
+        """∂⟨cotangent, output⟩/∂input for each input, (cotangents, ...), and zero where unused."""
+        if not (output.requires_grad and inputs):
+            return [tensor.new_zeros(len(cotangents), *tensor.shape) for tensor in inputs]
+
+        def backward(cotangent: Tensor) -> tuple[Tensor, ...]:
+            # Differentiating a scalar spares the import of sympy that grad_outputs would trigger.
+            scalar = (output * cotangent).sum()
+            return torch.autograd.grad(
+                scalar, inputs, None, True, self.attached, materialize_grads=True
+            )
+
+        if len(cotangents) == 1:
+            return [gradient[None] for gradient in backward(cotangents[0])]
+        stacks = [tensor.new_empty(len(cotangents), *tensor.shape) for tensor in inputs]
+        for c, cotangent in enumerate(cotangents):
+            for stack, gradient in zip(stacks, backward(cotangent), strict=True):
+                stack[c] = gradient
+        return stacks
+
+    def variant(self, dtype: torch.dtype | None = None, attached: bool = False) -> "Function":
+        """The same function of the model's present state, in another dtype or attached."""
+        return Function(self.model, list(self.leaves), dtype or self.dtype, self.select, attached)
+
+    def _run(
+        self, batch: Batch, values: dict[str, Tensor] | None, listener: Listener | None
+    ) -> Any:
+        batch = batch.map(self._copy)
+        leaves = set(map(id, self.leaves.values()))
+        with self.state.installed(values) as stand_ins:
+            self.guard = Guard(self.model, batch.tensors, stand_ins, leaves, self._widen)
+            with self.guard.watching(listener):
+                return selected(self.model(*batch.args, **batch.kwargs), batch, self.select)
+
+    def _copy(self, samples: Tensor) -> Tensor:
+        """Samples go on requiring grad, since the model may differentiate with respect to them."""
+        if samples.requires_grad and not self.attached:
+            samples = samples.detach().requires_grad_()
+        return self.state.copy(samples)
+
+
+def even_alone(of: Callable[[Batch], Tensor], batch: Batch) -> Tensor:
+    """`of(batch)`. A model that calls squeeze() loses the axis of one sample, so it gets two."""
+    try:
+        return of(batch)
+    except SHAPE_ERRORS as error:
+        if len(batch) > 1 or isinstance(error, InputError):
+            raise
+    return of(batch[[0, 0]]).reshape(2, -1)[:1]
+
+
+@contextmanager
+def plain_autograd(device: torch.device) -> Iterator[None]:
+    """Suspends the caller's no_grad, inference_mode and autocast, and cuDNN's default of TF32."""
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast(device.type, None, False),
+        _without_tf32() if device.type == "cuda" else nullcontext(),
+    ):
+        yield
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    # Torch has an old switch and two new ones, and refuses to read the old one if they disagree.
+    cudnn: Any = torch.backends.cudnn
+    before = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
+    cudnn.allow_tf32 = False
+    cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        cudnn.allow_tf32 = "tf32" in before
+        cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = before

@@ -1,0 +1,132 @@
+"""Proves from the functions that a model calls that it keeps its samples apart and in order.
+
+The proof is by induction. A tensor is either a constant, or made of rows that each come from one
+sample alone, and every function below keeps that so. Any other function ends the proof, and so
+does reading the size of the batch. Dense and convolutional networks pass, and need no probes.
+"""
+
+import inspect
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def functions_named(names: str) -> set[Any]:
+    """Each of `names` as a function of torch, of torch.nn.functional and of Tensor."""
+    found = [getattr(space, name, None) for space in (torch, F, Tensor) for name in names.split()]
+    properties = {f.__get__ for f in found if inspect.isdatadescriptor(f)}
+    return properties | set(filter(inspect.isroutine, found))
+
+
+def is_transformed() -> bool:
+    """Whether one of `torch.func`'s transforms is running."""
+    return torch._C._are_functorch_transforms_active()
+
+
+_ELEMENTWISE = functions_named("""
+    abs add add_ arctan as_tensor atan celu clone contiguous cos div dropout elu erf exp gelu
+    hardtanh leaky_relu mish mul mul_ neg pow relu relu_ selu sigmoid silu sin softplus square sub
+    tanh tensor to __pow__ __rsub__
+""")
+_PROPERTIES = functions_named("device dim dtype is_floating_point ndim")
+_OF_CONSTANTS = _ELEMENTWISE | functions_named("__len__ equal mT shape size t T")
+
+
+def _always(*args: Any, **kwargs: Any) -> bool:
+    return True
+
+
+def _spares_rows(input: Tensor, dim: Any = None, *args: Any, **kwargs: Any) -> bool:
+    axes = dim if isinstance(dim, tuple | list) and dim else [dim]
+    return all(isinstance(axis, int) and axis % input.ndim > 0 for axis in axes)
+
+
+def _flattens_within(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> bool:
+    return _spares_rows(input, start_dim)
+
+
+def _reshapes_within(input: Tensor, *sizes: Any, **kwargs: Any) -> bool:
+    shape = sizes[0] if sizes and isinstance(sizes[0], tuple | list) else sizes
+    return tuple(shape[:1]) == (-1,) and math.prod(shape[1:]) == input.shape[1:].numel()
+
+
+def _multiplies_within(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
+    return input.ndim > 1 and weight.ndim <= 2 and (bias is None or bias.ndim <= 1)
+
+
+def _has_batch_axis(input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> bool:
+    return input.ndim == weight.ndim
+
+
+def _normalises_within(input: Tensor, shape: list[int], **kwargs: Any) -> bool:
+    return len(shape) < input.ndim
+
+
+def _indexes_within(input: Tensor, index: Any) -> bool:
+    is_basic = isinstance(index, tuple) and all(type(i) in (int, slice) for i in index)
+    return is_basic and index[:1] == (slice(None),)
+
+
+# Functions of the samples and of constants, each with the condition on its arguments.
+_LAYERS: dict[Any, Callable[..., bool]] = {
+    func: condition
+    for names, condition in {
+        "linear matmul __matmul__": _multiplies_within,
+        "conv1d conv2d conv3d": _has_batch_axis,
+        "max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d": _always,
+        "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d": _always,
+        "sum mean softmax log_softmax squeeze size": _spares_rows,
+        "flatten": _flattens_within,
+        "view reshape": _reshapes_within,
+        "__getitem__": _indexes_within,
+    }.items()
+    for func in functions_named(names)
+}
+_LAYERS |= dict.fromkeys([F.embedding, F.batch_norm, F.group_norm], _always)  # see `Guard`
+_LAYERS |= dict.fromkeys([F.layer_norm, F.rms_norm], _normalises_within)
+
+
+class Rows:
+    """The tensors of a forward pass whose row i is proven to come from sample i alone."""
+
+    def __init__(self, samples: Iterable[Tensor]) -> None:
+        self._known = WeakValueDictionary({id(tensor): tensor for tensor in samples})
+        self._is_proven = True
+
+    def __contains__(self, value: object) -> bool:
+        return self._is_proven and id(value) in self._known
+
+    def add(self, tensor: Tensor) -> None:
+        self._known[id(tensor)] = tensor
+
+    def follow(self, func: Any, args: list[Any], kwargs: dict[str, Any], result: Any) -> None:
+        """Takes note of a call that the model has made."""
+        if not self._is_proven or func in _PROPERTIES:
+            return
+        arrays = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)]
+        are_rows = [id(array) in self._known for array in arrays]
+        # A custom autograd.Function and torch.func both make tensors that are not seen here.
+        if not torch.is_grad_enabled() or is_transformed():
+            self._is_proven = False
+        elif not any(are_rows):
+            self._is_proven = func in _OF_CONSTANTS
+            return
+        elif func in _ELEMENTWISE:
+            self._is_proven = all(map(_broadcasts, arrays, are_rows, [result] * len(arrays)))
+        else:
+            is_layer = func in _LAYERS and bool(args) and not any(are_rows[1:])
+            self._is_proven = is_layer and _LAYERS[func](*args, **kwargs)
+        if self._is_proven and isinstance(result, Tensor):
+            self.add(result)
+
+
+def _broadcasts(array: Tensor, is_rows: bool, result: Tensor) -> bool:
+    """Whether rows meet rows, and a constant is the same for all of them."""
+    if is_rows:
+        return array.ndim == result.ndim
+    return array.ndim < result.ndim or len(array) == 1
