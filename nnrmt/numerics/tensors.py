@@ -29,6 +29,13 @@ def as_real(values: Rows, name: str) -> Tensor:
     return tensor
 
 
+def as_array(values: Rows, dtype: type) -> np.ndarray:
+    """Numbers as a NumPy array, even if they are a tensor on a GPU or in a graph."""
+    if isinstance(values, Tensor):
+        values = values.cpu().to(torch.promote_types(values.dtype, torch.float64)).numpy(force=True)
+    return np.asarray(values, dtype=dtype)
+
+
 def as_rows(x: Rows, name: str = "x", dim: int | None = None) -> Tensor:
     """An (n, dim) tensor of samples."""
     rows = as_real(x, name)

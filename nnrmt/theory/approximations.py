@@ -6,11 +6,11 @@
 import math
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from nnrmt.activations import Activation, ActivationLike, as_activation
 from nnrmt.numerics.checks import one_of
+from nnrmt.numerics.float64 import as_float64
 from nnrmt.numerics.gram import gram
 from nnrmt.numerics.tensors import Rows, as_rows
 
@@ -39,11 +39,11 @@ def hermite_polynomial(activation: Activation, kernel: str) -> Polynomial:
     """[WZ] (1.11) without μμᵀ for "ck", (2.7) for "psi", and their sum for "ntk"."""
     one_of("kernel", kernel, KERNELS)
     squares = activation.hermite(3).square()
-    weights, total = torch.zeros(3, dtype=torch.float64), 0.0
+    weights, total = squares.new_zeros(3), 0.0
     if kernel != "psi":
         weights, total = squares[1:], activation.second_moment - float(squares[0])
     if kernel != "ck":  # η_{k−1}² = k ζ_k²
-        weights, total = weights + squares[1:] * torch.arange(1, 4), total + activation.a
+        weights, total = weights + squares[1:] * squares.new_tensor([1, 2, 3]), total + activation.a
     floor = total - float(weights.sum())
     return Polynomial(weights, floor if floor > 1e-12 else 0.0)
 
@@ -54,14 +54,30 @@ def eigenvalue_floor(activation: Activation, kernel: str) -> float:
 
 
 def phi0(activation: ActivationLike, x: Rows) -> Tensor:
-    """Φ0 = μμᵀ + Σ_{k=1..3} ζ_k² G^k + (1 − Σ_{k=1..3} ζ_k²) I, with μ_i = √2 ζ_2 (‖x_i‖ − 1)."""
+    """Approximates the expected CK of nearly orthonormal rows, by Wang and Zhu's (1.11).
+
+    Φ0 = μμᵀ + Σ_{k=1..3} ζ_k² G^k + (1 − Σ_{k=1..3} ζ_k²) I, with μ_i = √2 ζ_2 (‖x_i‖ − 1).
+
+    Example:
+        >>> import torch, nnrmt
+        >>> nnrmt.phi0("linear", torch.tensor([[1.0, 0.0], [0.5, 0.5]])).tolist()
+        [[1.0, 0.5], [0.5, 0.5]]
+    """
     activation, x = as_activation(activation), as_rows(x)
     zeta = activation.hermite(2).tolist()
-    mu = zeta[0] + math.sqrt(2) * zeta[2] * (x.double().norm(dim=1) - 1)
-    return hermite_polynomial(activation, "ck").of(gram(x.double())).addr_(mu, mu).to(x)
+    mu = zeta[0] + math.sqrt(2) * zeta[2] * (as_float64(x).norm(dim=1) - 1)
+    return hermite_polynomial(activation, "ck").of(gram(as_float64(x))).addr_(mu, mu).to(x)
 
 
 def psi0(activation: ActivationLike, x: Rows) -> Tensor:
-    """Ψ0 = Σ_{k=0..2} η_k² G^{k+1} + (a − Σ_{k=0..2} η_k²) I."""
+    """Approximates the first layer's part of the expected NTK, by Wang and Zhu's (2.7).
+
+    Ψ0 = Σ_{k=0..2} η_k² G^{k+1} + (a − Σ_{k=0..2} η_k²) I, for nearly orthonormal rows.
+
+    Example:
+        >>> import torch, nnrmt
+        >>> nnrmt.psi0("quadratic", torch.tensor([[1.0, 0.0], [0.5, 0.5]])).tolist()
+        [[2.0, 0.5], [0.5, 0.5]]
+    """
     x = as_rows(x)
-    return hermite_polynomial(as_activation(activation), "psi").of(gram(x.double())).to(x)
+    return hermite_polynomial(as_activation(activation), "psi").of(gram(as_float64(x))).to(x)

@@ -38,6 +38,11 @@ def thetas(activation: ActivationLike, scale: float = 1.0) -> Thetas:
     """The constants of z ↦ σ(scale·z), centred, for `scale` = std(W)·std(X).
 
     They come from Hermite coefficients, so σ needs no derivative.
+
+    Example:
+        >>> import nnrmt
+        >>> [round(theta, 6) for theta in nnrmt.thetas("quadratic")]
+        [1.0, 0.0, 0.5]
     """
     sigma = as_activation(activation)
     if positive("scale", scale) != 1:
@@ -50,9 +55,15 @@ def thetas(activation: ActivationLike, scale: float = 1.0) -> Thetas:
 
 
 class PenningtonWorah(DeformedMarchenkoPastur):
-    """The bulk of M: MP(φ/ψ) ⊠ (θ1 − θ2 + θ2·MP(1/ψ)), by [BP] Theorem 2.2.
+    """The bulk of M = YYᵀ/n at linear width: MP(φ/ψ) ⊠ (θ1 − θ2 + θ2·MP(1/ψ)).
 
+    It is the law of Pennington and Worah (2017), in the form of Benigni and Péché's Theorem 2.2.
     `threshold` is the least spike that leaves it, and `outlier(spike)` is where that one lands.
+
+    Example:
+        >>> import nnrmt
+        >>> round(nnrmt.PenningtonWorah(1, 0, phi=0.1, psi=1).outlier(1), 6)
+        2.2
     """
 
     def __init__(self, theta1: float, theta2: float, phi: float, psi: float) -> None:
@@ -88,6 +99,11 @@ def linear_equivalent(
     Y becomes √(θ1 − θ2) Z + √(θ2/dim) W̃X̃ + J, with Z, W̃ and X̃ Gaussian. J has two constant
     diagonal blocks, of entries √(4θ3(Kurt − 1)/dim) for the `kurtoses` of W and of X. The samples
     are streamed, so memory does not grow with n.
+
+    Example:
+        >>> import nnrmt
+        >>> nnrmt.linear_equivalent(nnrmt.thetas("cos"), n=500, dim=50, width=40).shape
+        torch.Size([40, 40])
     """
     (theta1, theta2, theta3), device = constants, torch.device(device)
     n, dim, width = whole("n", n), whole("dim", dim), whole("width", width)

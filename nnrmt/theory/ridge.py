@@ -12,6 +12,7 @@ from nnrmt.activations import ActivationLike, as_activation
 from nnrmt.numerics.checks import non_negative, positive
 from nnrmt.numerics.roots import bisect
 from nnrmt.numerics.spectra import rounding_floor
+from nnrmt.numerics.tensors import as_array
 from nnrmt.theory.approximations import hermite_polynomial
 from nnrmt.theory.kernels import ExpectedKernels
 from nnrmt.theory.laws import MarchenkoPastur
@@ -44,7 +45,7 @@ def ridge_limit(
     if spectrum is None:
         x, weights = MarchenkoPastur(c).quadrature()
     else:
-        x = np.asarray(spectrum, dtype=float)
+        x = as_array(spectrum, float)
         weights = np.full(len(x), 1 / len(x))
         x = np.where(x > rounding_floor(x.max(), len(x)), x, 0)
     c1, c0 = hermite_polynomial(as_activation(activation), kernel).linearised()

@@ -58,27 +58,27 @@ class DeformedLaw(Law):
     def pieces(self) -> list[Interval]:
         return list(self._pieces)
 
-    def stieltjes(self, z: ArrayLike) -> np.ndarray:
-        points = np.array(z, dtype=complex).ravel()
+    def _stieltjes(self, z: np.ndarray) -> np.ndarray:
+        points = z.ravel()
         usable = np.isfinite(points)
         t, height = points.real[usable], points.imag[usable]
         m = np.where(np.isnan(points), np.nan, 0j)
         if usable.any():
             upper = self._transform(t + 1j * np.where(height == 0, self._height(t), abs(height)))
             m[usable] = np.where(height < 0, upper.conj(), upper)
-        return m.reshape(np.shape(z))[()]
+        return m.reshape(z.shape)
 
-    def pdf(self, t: ArrayLike) -> np.ndarray:
-        return self._on_support(t, self._density, beyond=0)[()]
+    def _pdf(self, t: np.ndarray) -> np.ndarray:
+        return self._on_support(t, self._density, beyond=0)
 
-    def cdf(self, t: ArrayLike) -> np.ndarray:
+    def _cdf(self, t: np.ndarray) -> np.ndarray:
         continuous = self._on_support(t, self._continuous_cdf, beyond=self._continuous_mass)
-        return np.clip(continuous + mass_up_to(np.asarray(t, dtype=float), self.atoms), 0, 1)
+        return np.clip(continuous + mass_up_to(t, self.atoms), 0, 1)
 
     def _on_support(
-        self, t: ArrayLike, function: Callable[[np.ndarray], np.ndarray], beyond: float
+        self, t: np.ndarray, function: Callable[[np.ndarray], np.ndarray], beyond: float
     ) -> np.ndarray:
-        t, (left, right) = np.asarray(t, dtype=float), self.support()
+        left, right = self.support()
         values = np.where(np.isnan(t), np.nan, np.where(t >= right, beyond, 0.0))
         if (inside := (left < t) & (t < right)).any():
             values[inside] = function(self._just_above(t[inside]))

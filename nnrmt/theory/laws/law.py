@@ -1,4 +1,4 @@
-"""What every law offers, and the distance from a spectrum to a law."""
+"""What every law offers."""
 
 import itertools
 from abc import ABC, abstractmethod
@@ -9,17 +9,19 @@ import torch
 from numpy.typing import ArrayLike
 
 from nnrmt.errors import AccuracyError, InputError
-from nnrmt.numerics.checks import finite, non_negative, whole
+from nnrmt.numerics.checks import finite, whole
 from nnrmt.numerics.quadrature import legendre_rule
-from nnrmt.numerics.spectra import rounding_floor
-from nnrmt.numerics.tensors import as_real
+from nnrmt.numerics.tensors import as_array
 from nnrmt.theory.laws.population import Atoms, Population, Shifted
 
 Interval = tuple[float, float]
 
 
 class Law(ABC):
-    """A probability law on the line with a bounded support: a density, and perhaps atoms."""
+    """A probability law on the line with a bounded support: a density, and perhaps atoms.
+
+    Its functions take numbers, arrays, or tensors on any device, and return NumPy arrays.
+    """
 
     _GRADES = 4  # how many times the panels of `quadrature` shrink fourfold towards an edge
 
@@ -28,21 +30,21 @@ class Law(ABC):
     def atoms(self) -> Atoms:
         """The point masses, as (location, mass) pairs."""
 
-    @abstractmethod
     def pdf(self, t: ArrayLike) -> np.ndarray:
         """The density of the continuous part. With the atoms, its mass is 1."""
+        return self._pdf(as_array(t, float))[()]
 
-    @abstractmethod
     def cdf(self, t: ArrayLike) -> np.ndarray:
         """P(x ≤ t), atoms included."""
+        return self._cdf(as_array(t, float))[()]
 
-    @abstractmethod
     def stieltjes(self, z: ArrayLike) -> np.ndarray:
         """m(z) = ∫ dμ(x)/(x − z). On the real line, its limit from above."""
+        return self._stieltjes(as_array(z, complex))[()]
 
     @abstractmethod
     def support(self) -> Interval:
-        """The left and right edges of the continuous part."""
+        """The edges of the continuous part. An atom may lie outside them: see `extremes`."""
 
     @abstractmethod
     def pieces(self) -> list[Interval]:
@@ -87,7 +89,7 @@ class Law(ABC):
 
         def rule(low: np.ndarray, high: np.ndarray) -> np.ndarray:
             # Under x = −cos θ, a square-root edge is smooth.
-            theta, step = map(np.asarray, legendre_rule(torch.tensor(low), torch.tensor(high)))
+            theta, step = map(np.asarray, legendre_rule(*map(torch.from_numpy, (low, high))))
             nodes = left + (right - left) * np.sin(theta / 2) ** 2
             return np.stack([nodes, (right - left) / 2 * np.sin(theta) * step * self.pdf(nodes)])
 
@@ -109,6 +111,15 @@ class Law(ABC):
         return np.concatenate([*settled, coarse], axis=1).reshape(2, -1)
 
     @abstractmethod
+    def _pdf(self, t: np.ndarray) -> np.ndarray: ...
+
+    @abstractmethod
+    def _cdf(self, t: np.ndarray) -> np.ndarray: ...
+
+    @abstractmethod
+    def _stieltjes(self, z: np.ndarray) -> np.ndarray: ...
+
+    @abstractmethod
     def _as_population(self) -> Population: ...
 
 
@@ -122,20 +133,20 @@ class _Affine(Law):
     def atoms(self) -> Atoms:
         return sorted((self.scale * x + self.shift, mass) for x, mass in self.base.atoms)
 
-    def pdf(self, t: ArrayLike) -> np.ndarray:
+    def _pdf(self, t: np.ndarray) -> np.ndarray:
         return self.base.pdf(self._back(t)) / abs(self.scale)
 
-    def cdf(self, t: ArrayLike) -> np.ndarray:
+    def _cdf(self, t: np.ndarray) -> np.ndarray:
         # The atoms are counted here, where t can equal their locations exactly.
         back = self._back(t)
         below = self.base.cdf(back) - mass_up_to(back, self.base.atoms)
         if self.scale < 0:
             below = 1 - sum(mass for _, mass in self.atoms) - below
-        return np.clip(below + mass_up_to(np.asarray(t), self.atoms), 0, 1)
+        return np.clip(below + mass_up_to(t, self.atoms), 0, 1)
 
-    def stieltjes(self, z: ArrayLike) -> np.ndarray:
+    def _stieltjes(self, z: np.ndarray) -> np.ndarray:
         m = self.base.stieltjes(self._back(z)) / self.scale
-        return np.where((np.imag(z) == 0) & (self.scale < 0), m.conj(), m)[()]
+        return np.where((z.imag == 0) & (self.scale < 0), m.conj(), m)
 
     def support(self) -> Interval:
         return self._forth(self.base.support())
@@ -146,8 +157,8 @@ class _Affine(Law):
     def _as_population(self) -> Population:
         return Shifted(self.base._as_population(), self.scale, self.shift, self.extremes()[1])
 
-    def _back(self, t: ArrayLike) -> np.ndarray:
-        return (np.asarray(t) - np.float64(self.shift)) / self.scale
+    def _back(self, t: np.ndarray) -> np.ndarray:
+        return (t - self.shift) / self.scale
 
     def _forth(self, interval: Interval) -> Interval:
         left, right = sorted(self.scale * end + self.shift for end in interval)
@@ -156,27 +167,3 @@ class _Affine(Law):
 
 def mass_up_to(t: np.ndarray, atoms: Atoms) -> np.ndarray:
     return sum((mass * (t >= x) for x, mass in atoms), start=np.zeros(np.shape(t)))
-
-
-def ks_distance(eigenvalues: ArrayLike, law: Law, resolution: float = 0.0) -> float:
-    """The Kolmogorov distance between the empirical law of `eigenvalues` and `law`.
-
-    An eigenvalue counts as on an atom if it is within rounding of it, or within `resolution`.
-    So does whatever mass the law has that near to the atom.
-    """
-    given = as_real(eigenvalues, "eigenvalues").cpu()
-    if not given.numel():
-        raise InputError("eigenvalues=[] is not allowed: give at least one.")
-    values = np.sort(given.double().numpy().ravel())
-    rounding = rounding_floor(np.abs(values).max(), len(values), torch.finfo(given.dtype).eps)
-    blur = max(non_negative("resolution", resolution), rounding)
-    upper = law.cdf(values)
-    lower = upper.copy()
-    for location, _ in law.atoms:
-        near = np.abs(values - location) <= blur
-        values[near] = location
-        window = np.nextafter(location - blur, -np.inf), location + blur
-        lower[near], upper[near] = law.cdf(window)
-    at_most = np.searchsorted(values, values, side="right") / len(values)
-    below = np.searchsorted(values, values, side="left") / len(values)
-    return float(max(np.abs(at_most - upper).max(), np.abs(below - lower).max()))

@@ -18,8 +18,17 @@ from nnrmt.theory.laws.population import Atoms, Point, Population
 class DeformedMarchenkoPastur(DeformedLaw):
     """The law of the raw kernel K, for the population spec Φ and the ratio γ = n/width.
 
-    It solves z = s·e with e = 1 + γ ∫ x dν/(s − x). `population` is a list of eigenvalues, or
+    It solves z = s·e with e = 1 + γ ∫ x dν/(s − x), the equation of Marchenko and Pastur (1967).
+    Louart, Liao and Couillet (2018) prove it for a CK. `population` is a list of eigenvalues, or
     another law.
+
+    Example:
+        With fewer neurons than rows, the least eigenvalue is 0 and not the density's edge.
+
+        >>> import nnrmt
+        >>> law = nnrmt.DeformedMarchenkoPastur([1.0], ratio=4)
+        >>> law.atoms, law.extremes()[0], round(law.support()[0], 6)
+        ([(0.0, 0.75)], 0.0, 1.0)
     """
 
     def __init__(self, population: Law | ArrayLike, ratio: float) -> None:
@@ -83,15 +92,21 @@ class DeformedMarchenkoPastur(DeformedLaw):
 
 
 class MarchenkoPastur(DeformedMarchenkoPastur):
-    """The spectrum of XXᵀ for X of shape (n, dim) with entries of variance 1/dim, at n/dim."""
+    """The spectrum of XXᵀ for X of shape (n, dim) with entries of variance 1/dim, at n/dim.
+
+    Example:
+        >>> import nnrmt
+        >>> nnrmt.MarchenkoPastur(0.25).support()
+        (0.25, 2.25)
+    """
 
     _GRADES = 14  # its density is exact however near to an edge
 
     def __init__(self, ratio: float) -> None:
         super().__init__([1.0], ratio)
 
-    def pdf(self, t: ArrayLike) -> np.ndarray:
-        t, (left, right) = np.asarray(t, dtype=float), self.support()
+    def _pdf(self, t: np.ndarray) -> np.ndarray:
+        left, right = self.support()
         t = t.clip(left, right)
         root = np.sqrt((right - t) * (t - left))
         return root / (2 * math.pi * self.ratio * np.where(t > 0, t, 1))

@@ -15,12 +15,17 @@ from nnrmt.theory.laws.population import Atoms, Point, Population
 
 
 class DeformedSemicircle(DeformedLaw):
-    """The law of √(width/n)(K − Φ), for the population spec Φ and the ratio γ = n/width.
+    """The law of a centred kernel √(width/n)(K − Φ), for the population spec Φ and γ = n/width.
 
-    It solves β = ∫ x dν/(x·e − z) with e = −β/(1 + √γ β). At γ = 0 it is the semicircle ⊠ ν.
-    `population` is a list of eigenvalues, or another law.
+    It solves β = ∫ x dν/(x·e − z) with e = −β/(1 + √γ β). At γ = 0 it is the semicircle ⊠ ν
+    of Wang and Zhu (2024). `population` is a list of eigenvalues, or another law.
 
     At s = z/e and with g = ∫ x dν/(s − x), these reduce to 1/e² + √γ/e = 1/g.
+
+    Example:
+        >>> import nnrmt
+        >>> [round(edge, 6) for edge in nnrmt.DeformedSemicircle([1.0]).support()]
+        [-2.0, 2.0]
     """
 
     def __init__(self, population: Law | ArrayLike, ratio: float = 0.0) -> None:
@@ -38,10 +43,10 @@ class DeformedSemicircle(DeformedLaw):
         ]
         return sorted(atoms)
 
-    def pdf(self, t: ArrayLike) -> np.ndarray:
+    def _pdf(self, t: np.ndarray) -> np.ndarray:
         # An atom at 0 lies inside the bulk, where its pole would drown the density.
         clearance = 1e-8 * self._nu.grain if 0 in dict(self.atoms) else 0
-        return super().pdf(step_off(np.asarray(t, dtype=float), 0, clearance))
+        return super()._pdf(step_off(t, 0, clearance))
 
     def _factor(self, s: Point) -> tuple[np.ndarray, np.ndarray]:
         root = 1j * np.sqrt(-self.ratio - 4 / s.g)  # the one of the two that has Im e < 0
