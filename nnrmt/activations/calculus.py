@@ -20,7 +20,7 @@ class Calculus:
     ) -> None:
         self.raw, self.name, self.normalize, self.is_builtin = raw, name, normalize, is_builtin
         self._kinks = list(kinks)
-        self._breaks: dict[tuple[bool, int], tuple[Tensor, Tensor, float]] = {}
+        self._breaks: dict[tuple[bool, float], tuple[Tensor, Tensor, float]] = {}
         self._error_reported = 1e-5
 
         self._shift, self._gain = 0.0, 1.0
@@ -52,7 +52,7 @@ class Calculus:
         name = f"{'the derivative of ' * derivative}activation={self.name}"
         try:
             radius = gaussian_radius(function, norm, name)
-            reach = 2 ** math.ceil(math.log2(max(radius * norm, 16)))
+            reach = 2.0 ** math.ceil(math.log2(max(radius * norm, 16)))
             if (derivative, reach) not in self._breaks:
                 found = find_breaks(function, reach, self._kinks, name)
                 if derivative:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from nnrmt import InputError
+from nnrmt import Activation, InputError, expected_ntk
 from nnrmt.numerics.piecewise import find_breaks, gaussian_radius
 
 
@@ -42,3 +42,9 @@ def test_a_kink_is_found_beyond_the_range_of_integers(reach):
 def test_inputs_whose_squares_overflow_are_refused(scale):
     with pytest.raises(InputError, match="fewer layers"):
         gaussian_radius(torch.relu, scale, "f")
+
+
+def test_the_expected_ntk_of_a_row_beyond_the_range_of_integers():
+    x = torch.tensor([[2.0**70]], dtype=torch.float64)
+    # Each of a raw ReLU's two layers gives ‖x‖²/2.
+    assert float(expected_ntk(Activation("relu", normalize=False), x)) == pytest.approx(2.0**140)
