@@ -51,6 +51,7 @@ if TYPE_CHECKING:
     from nnrmt.models import TwoLayerNet as TwoLayerNet
     from nnrmt.numerics.entries import Entries as Entries
     from nnrmt.reporting.results import load_results as load_results
+    from nnrmt.ridge import KernelRegression as KernelRegression
     from nnrmt.ridge import ridge_path as ridge_path
     from nnrmt.theory.approximations import phi0 as phi0
     from nnrmt.theory.approximations import psi0 as psi0

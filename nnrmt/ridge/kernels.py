@@ -23,9 +23,8 @@ def training_kernel(kernel: Kernel) -> tuple[Tensor | Operator, int]:
             raise InputError("kernel is not symmetric: make the operator without x2.")
         if isinstance(kernel, DenseOperator):
             return kernel.matrix, 1
-        return _entries(kernel) if kernel.shape[0] <= SMALL and not _is_narrow(
-            kernel
-        ) else kernel, 1
+        is_small = kernel.shape[0] <= SMALL and not _is_narrow(kernel)
+        return _entries(kernel) if is_small else kernel, 1
     matrix = as_real(kernel, "kernel")
     shape = tuple(matrix.shape)
     if matrix.ndim not in (2, 4) or shape[::2] != shape[1::2] or not matrix.numel():

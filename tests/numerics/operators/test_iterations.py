@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from nnrmt import AccuracyWarning, InputError, ks_distance
-from nnrmt.numerics.operators import DenseOperator, FactorOperator, lanczos
+from nnrmt.numerics.operators import DenseOperator, FactorOperator, distance, lanczos
 from tests.numerics.operators.contract import draw
 from tests.numerics.operators.planted import MatrixFree, N, planted, ranks
 
@@ -60,6 +60,16 @@ def test_a_narrow_factor_is_exact():
     np.testing.assert_allclose(spectrum.eigenvalues[:-7:-1], exact)
     np.testing.assert_allclose(spectrum.cdf(1.001 * exact), 1 - np.arange(6) / len(factor))
     np.testing.assert_allclose(op.top(8)[0], np.r_[exact, 0, 0])
+
+
+@pytest.mark.parametrize("step", [0, 1e-10, 1])
+def test_the_distance_between_two_kernels(step):
+    f, change = draw(2, N, 30)
+    g = f + step * change
+    exact = float((step * (f @ change.T + change @ f.T) + step**2 * change @ change.T).norm())
+    assert distance(FactorOperator(f), FactorOperator(g)) == pytest.approx(exact, 1e-5, 0)
+    for kind, tolerance in ((DenseOperator, 1e-5), (MatrixFree, 0.01)):  # four standard errors
+        assert distance(kind(f @ f.T), kind(g @ g.T)) == pytest.approx(exact, tolerance, 0)
 
 
 @pytest.mark.parametrize(
