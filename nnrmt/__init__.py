@@ -42,6 +42,8 @@ if TYPE_CHECKING:
     from nnrmt.empirical.modules import empirical_ck as empirical_ck
     from nnrmt.empirical.modules import empirical_ntk as empirical_ntk
     from nnrmt.empirical.modules import empirical_ntk_by_layer as empirical_ntk_by_layer
+    from nnrmt.empirical.modules.operators import ck_operator as ck_operator
+    from nnrmt.empirical.modules.operators import ntk_operator as ntk_operator
     from nnrmt.empirical.monitor import KernelMonitor as KernelMonitor
     from nnrmt.empirical.two_layer import stream_kernels as stream_kernels
     from nnrmt.errors import AccuracyError as AccuracyError

@@ -3,6 +3,7 @@
 inputs          the model and the samples, checked, and the dtype and device of the work
 function        the model as a pure function: on copies from `state`, and watched by `guard`
 checkpoints     what `guard` does about activation checkpoints
+parameters      the parameters that `parameters=` names
 selection       the tensor that `select=` picks from what the model returns
 rowwise         the proof, from the functions that it calls, that a model keeps its samples apart
 independence    the test of the same, where there is no proof

@@ -40,7 +40,8 @@ class Guard(TorchFunctionMode):
     Attributes:
         rows: The tensors that are proven to keep the samples apart.
         differentiates: Whether the pass has called `torch.autograd` itself.
-        nbytes: The size of all that the pass has computed, which bounds its autograd graph.
+        bytes_a_sample: The size of all that the pass has computed, which bounds its graph.
+        running: The names of the modules that are running, innermost last, given a listener.
     """
 
     def __init__(
@@ -52,9 +53,10 @@ class Guard(TorchFunctionMode):
         widen: dict[torch.dtype, torch.dtype],
     ) -> None:
         super().__init__()
-        self.rows, self.differentiates, self.nbytes = Rows(samples), False, 0
+        self.rows, self.differentiates, self.bytes_a_sample = Rows(samples), False, 0
+        self._count = len(samples[0])
         self._model, self._stand_ins, self._leaves, self._widen = model, stand_ins, leaves, widen
-        self._running = [""]
+        self.running = [""]
         self._generators = [torch.default_generator]
         if samples[0].is_cuda:
             self._generators.append(torch.cuda.default_generators[samples[0].device.index])
@@ -90,7 +92,7 @@ class Guard(TorchFunctionMode):
         self.rows.follow(func, args, kwargs, result)
         if isinstance(result, Tensor):
             is_new = result._base is None and not (args and result is args[0])
-            self.nbytes += is_new * result.numel() * result.itemsize
+            self.bytes_a_sample += is_new * result.numel() * result.itemsize // self._count
             if self._leaves and hides_gradients([*args, *kwargs.values()], self._leaves):
                 raise self._refusal(REENTRANT)
         return result
@@ -126,13 +128,13 @@ class Guard(TorchFunctionMode):
 
     def _enter(self, name: str, module: nn.Module, inputs: tuple[Any, ...]) -> None:
         self._check_generators()
-        self._running.append(name)
+        self.running.append(name)
 
     def _leave(
         self, name: str, listener: Any, module: nn.Module, inputs: tuple[Any, ...], output: Any
     ) -> None:
         self._check_generators()
-        self._running.pop()
+        self.running.pop()
         listener(name, module, inputs, output)
 
     def _check_generators(self) -> None:
@@ -156,7 +158,7 @@ class Guard(TorchFunctionMode):
             )
 
     def _refusal(self, reason: str) -> InputError:
-        return InputError(f"{describe(self._model, self._running[-1])} {reason}")
+        return InputError(f"{describe(self._model, self.running[-1])} {reason}")
 
 
 def _allow_backward(args: list[Any]) -> None:

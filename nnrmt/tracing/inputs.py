@@ -14,24 +14,34 @@ from nnrmt.numerics.samples import Samples, Source, is_finite
 class Inputs:
     """The samples `x` and `x2`, ready for the model, and the way back to the caller's dtype.
 
-    The work is done on the model's device, in the widest of float32 and the dtypes of the
-    samples and the model. `x2` is `x` itself for a square kernel.
+    The work is done on the model's device, in `dtype` or else in the widest of float32 and the
+    dtypes of the samples and the model. For a square kernel `x2` is `x` itself, and `sets` holds
+    it once.
     """
 
-    def __init__(self, model: nn.Module, x: Source, x2: "Source | None" = None) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        x: Source,
+        x2: "Source | None" = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
         _check_model(model)
+        if dtype not in (None, torch.float32, torch.float64):
+            raise InputError(f"dtype must be torch.float32 or torch.float64, not {dtype!r}.")
         given = [Samples.of(x)] + ([] if x2 is None or x2 is x else [Samples.of(x2, "x2")])
         tensors = [tensor for samples in given for tensor in samples.parts[0].tensors]
         state = [t for t in chain(model.parameters(), model.buffers()) if t.is_floating_point()]
-        self.dtype = _widest(tensors + state)
+        self.dtype = dtype or _widest(tensors + state)
         self.device = (state or tensors)[0].device
-        ready = [samples.to(self.device) for samples in given]
-        self.x, self.x2 = ready[0], ready[-1]
+        self.sets = [samples.to(self.device) for samples in given]
+        self.x, self.x2 = self.sets[0], self.sets[-1]
         self._requires_grad = any(tensor.requires_grad for tensor in tensors)
 
         own = given[0].parts[0].tensors
         self.result_device = own[0].device
-        self.result_dtype = _widest(own) if all(t.is_floating_point() for t in own) else self.dtype
+        is_floating = all(tensor.is_floating_point() for tensor in own)
+        self.result_dtype = dtype or (_widest(own) if is_floating else self.dtype)
 
     def warn_of_detaching(self, remedy: str, stacklevel: int) -> None:
         """Tells a caller who may mean to backpropagate through a kernel that is detached."""
@@ -44,7 +54,10 @@ class Inputs:
 
     def result(self, kernel: Tensor) -> Tensor:
         """`kernel` with the device and dtype of the caller's `x`, and at least in float32."""
-        kernel = kernel.to(self.result_device, self.result_dtype).contiguous()
+        return self.finite(kernel.to(self.result_device, self.result_dtype).contiguous())
+
+    @staticmethod
+    def finite(kernel: Tensor) -> Tensor:
         if not is_finite(kernel):
             raise InputError(
                 f"The kernel is not finite in {kernel.dtype}: the model overflows, holds NaN "

@@ -1,6 +1,7 @@
 """The empirical kernels of any `nn.Module`, which `nnrmt.tracing` runs.
 
-ntk, ck         the public functions; `parameters` reads the choice of parameters
+ntk, ck         the dense kernels
+operators       the same kernels, known by their products
 blocking        the kernel, from blocks that fit the memory budget
 differentiable  the kernel as a node of the caller's autograd graph
 gradients       the route of each parameter: the tape if it can be proven, or else `jacobian`

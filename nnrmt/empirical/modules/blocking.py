@@ -4,6 +4,7 @@ A quarter of the budget is workspace, for a backward pass or for a product's tem
 rest holds the features of one block of samples, or of two.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -29,7 +30,15 @@ class Plan:
     batch: int
 
     @classmethod
-    def of(cls, gradients: Gradients, x: Samples, x2: Samples, memory: float, held: int) -> "Plan":
+    def of(
+        cls,
+        gradients: Gradients,
+        x: Samples,
+        x2: Samples,
+        memory: float,
+        held: int,
+        most_outputs: float = math.inf,
+    ) -> "Plan":
         """A plan under which the features of `held` samples fit, if any can have them fit.
 
         Splitting the outputs repeats only the forward pass, whereas splitting the samples repeats
@@ -43,7 +52,7 @@ class Plan:
                 s.holding.outputs_in(room / held),
                 s.making.outputs_in(workspace / _FAIR_BATCH),
             )
-            chunk = min(chunk, *fitting)
+            chunk = int(min(chunk, *fitting, max(1, most_outputs)))
         capacity = int(room / max(s.holding(chunk) for s in surveys))
         batch = int(workspace / max(s.making(chunk) for s in surveys))
         return cls([range(k)[part] for part in even_slices(k, chunk)], capacity, max(1, batch))

@@ -24,6 +24,7 @@ def empirical_ck(
     layer: str | None = None,
     *,
     select: Select = None,
+    dtype: torch.dtype | None = None,
     differentiable: bool = False,
     memory: float = 1e9,
     progress: bool = True,
@@ -41,6 +42,7 @@ def empirical_ck(
             last `F.linear`. A layer that runs more than once is read the last time.
         select: In place of `layer`, takes h from what the model returns: a key, an index, or a
             function of the output, or of the output and the batch.
+        dtype: `torch.float32` or `torch.float64`, for the work and the kernel.
         differentiable: Whether gradients flow from the kernel to `x`, `x2` and the parameters.
             By default it is detached.
         memory: About how many bytes a forward pass may use.
@@ -55,53 +57,55 @@ def empirical_ck(
         tensor([[1., 1.],
                 [1., 2.]])
     """
-    inputs = Inputs(model, x, x2)
+    inputs = Inputs(model, x, x2, dtype)
     if not differentiable:
         inputs.warn_of_detaching("Pass differentiable=True.", stacklevel=2)
     with plain_autograd(inputs.device):
         function = Function(model, [], inputs.dtype, select, attached=differentiable)
-        left, right = layer_features(function, inputs, layer, memory, progress)
-        if differentiable:
-            return inputs.result(left @ right.T / left.shape[1])
-        return inputs.result(gram(left, None if right is left else right).div_(left.shape[1]))
+        features = LayerFeatures(function, inputs, layer, memory)
+        factors = [features(samples, progress) for samples in inputs.sets]
+        kernel = factors[0] @ factors[-1].T if differentiable else gram(*factors)
+        return inputs.result(kernel.div_(features.size))
 
 
-def layer_features(
-    function: Function, inputs: Inputs, layer: str | None, memory: float, progress: bool
-) -> tuple[Tensor, Tensor]:
-    """h(x) and h(x2), of shapes (n, size) and (n2, size). They are one tensor if x2 is x."""
-    if function.select is not None and layer:
-        raise InputError(
-            f"layer={layer!r} and select= both say where the features are. Pass one of them: "
-            "select= takes them from what the model returns."
+class LayerFeatures:
+    """h(x): n samples -> (n, size), made `batch` samples at a time."""
+
+    def __init__(
+        self, function: Function, inputs: Inputs, layer: str | None, memory: float
+    ) -> None:
+        if function.select is not None and layer:
+            raise InputError(
+                f"layer={layer!r} and select= both say where the features are. Pass one of them: "
+                "select= takes them from what the model returns."
+            )
+        self._capture = Capture(function, layer if function.select is None else "")
+        room, self.batch = positive("memory", memory) / 4, _BATCHES[1]
+        for samples in inputs.sets:
+            probe = samples.probe()
+            with refusing_a_fixed_batch(function, samples):
+                block = self._capture(probe)
+                if not repeats(block, self._capture(probe)):
+                    self._capture.one_by_one(probe)
+            each = max(function.guard.bytes_a_sample, block[0].nbytes)
+            self.size, self.batch = block.shape[1], min(self.batch, int(room / each))
+        self.batch = max(self.batch, _BATCHES[0])
+
+    def __call__(self, x: Samples, progress: bool) -> Tensor:
+        features = torch.empty(
+            len(x), self.size, dtype=self._capture.function.dtype, device=x.device
         )
-    capture = Capture(function, layer if function.select is None else "")
-    memory, size = positive("memory", memory), None
-
-    def of(x: Samples) -> Tensor:
-        nonlocal size
-        probe, start = x.probe(), 0
-        with refusing_a_fixed_batch(function, x):
-            block = capture(probe)
-            if not repeats(block, capture(probe)):
-                capture.one_by_one(probe)
-            function.run(probe)
-        size = size or block.shape[1]
-        fitting = int(memory / 2 * len(probe) / max(1, function.guard.nbytes))
-        features = torch.empty(len(x), size, dtype=function.dtype, device=x.device)
+        start = 0
         with progress_bar(len(x), "CK", "samples", progress) as bar:
-            for batch in x.batches(min(max(_BATCHES[0], fitting), _BATCHES[1])):
-                block = capture(batch)
-                if block.shape[1] != size:
+            for batch in x.batches(self.batch):
+                block = self._capture(batch)
+                if block.shape[1] != self.size:
                     raise InputError(
-                        f"The layer has {size} features for some samples and {block.shape[1]} "
-                        "for others, so they cannot be paired. Pad the samples to one shape, or "
-                        "pool the features with select=."
+                        f"The layer has {self.size} features for some samples and "
+                        f"{block.shape[1]} for others, so they cannot be paired. Pad the samples "
+                        "to one shape, or pool the features with select=."
                     )
                 features[start : start + len(batch)] = block
                 start += len(batch)
                 bar.update(len(batch))
         return features
-
-    left = of(inputs.x)
-    return left, left if inputs.x2 is inputs.x else of(inputs.x2)

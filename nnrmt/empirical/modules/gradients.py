@@ -83,7 +83,7 @@ class Gradients:
         batch, untaped = x.probe(), self._jacobians.names
         with refusing_a_fixed_batch(self.function, x):
             tape, outputs = self._forward(batch)
-            graph, is_proven = self.function.guard.nbytes // len(batch), self._is_proven(outputs)
+            graph, is_proven = self.function.guard.bytes_a_sample, self._is_proven(outputs)
             features = self._read(tape, outputs, torch.ones_like(outputs[:1]))
             if not (is_proven and repeats(outputs, self.function(batch))):
                 check_independence(self.function, batch)

@@ -3,18 +3,19 @@
 import math
 from typing import Literal
 
+import torch
 from torch import Tensor, nn
 
 from nnrmt.empirical.modules.blocking import WORKSPACE, blocked_kernels
 from nnrmt.empirical.modules.differentiable import attached_kernels
 from nnrmt.empirical.modules.features import Pairing
 from nnrmt.empirical.modules.gradients import Gradients
-from nnrmt.empirical.modules.parameters import Selection, chosen, layer_of
 from nnrmt.errors import InputError
 from nnrmt.numerics.products import resolve_backend
 from nnrmt.numerics.samples import Source
 from nnrmt.tracing.function import Function, plain_autograd
 from nnrmt.tracing.inputs import Inputs
+from nnrmt.tracing.parameters import Selection, chosen, layer_of
 from nnrmt.tracing.selection import Select
 
 Outputs = Literal["sum", "full"]
@@ -30,6 +31,7 @@ def empirical_ntk(
     diagonal: bool = False,
     parameters: Selection = None,
     select: Select = None,
+    dtype: torch.dtype | None = None,
     differentiable: bool = False,
     method: Method = "auto",
     memory: float = 1e9,
@@ -52,6 +54,7 @@ def empirical_ntk(
             default all that require grad.
         select: Takes f from what the model returns: a key, an index, or a function of the
             output, or of the output and the batch.
+        dtype: `torch.float32` or `torch.float64`, for the work and the kernel, whatever x's is.
         differentiable: Whether gradients flow from the kernel to `x`, `x2` and the parameters.
             That holds whole Jacobians, whatever `memory` is. By default the kernel is detached.
         method: "auto" takes the cheapest exact route for each parameter. "jacobian" takes plain
@@ -70,7 +73,7 @@ def empirical_ntk(
         tensor([[2., 1.],
                 [1., 2.]])
     """
-    options = parameters, select, differentiable, method, memory, backend, progress
+    options = parameters, select, dtype, differentiable, method, memory, backend, progress
     return _kernels(model, x, x2, outputs, diagonal, *options, by_layer=False)[""]
 
 
@@ -83,6 +86,7 @@ def empirical_ntk_by_layer(
     diagonal: bool = False,
     parameters: Selection = None,
     select: Select = None,
+    dtype: torch.dtype | None = None,
     differentiable: bool = False,
     method: Method = "auto",
     memory: float = 1e9,
@@ -101,7 +105,7 @@ def empirical_ntk_by_layer(
         >>> nnrmt.empirical_ntk_by_layer(torch.nn.Linear(2, 1), torch.eye(2), diagonal=True)
         {'weight': tensor([1., 1.]), 'bias': tensor([1., 1.])}
     """
-    options = parameters, select, differentiable, method, memory, backend, progress
+    options = parameters, select, dtype, differentiable, method, memory, backend, progress
     return _kernels(model, x, x2, outputs, diagonal, *options, by_layer=True)
 
 
@@ -122,6 +126,7 @@ def _kernels(
     diagonal: bool,
     parameters: Selection,
     select: Select,
+    dtype: torch.dtype | None,
     differentiable: bool,
     method: Method,
     memory: float,
@@ -134,7 +139,7 @@ def _kernels(
         raise InputError(f'outputs must be "sum" or "full", not {outputs!r}.')
     if diagonal and x2 is not None and x2 is not x:
         raise InputError("diagonal=True pairs each sample of x with itself. Leave x2 out.")
-    inputs = Inputs(model, x, x2)
+    inputs = Inputs(model, x, x2, dtype)
     if not differentiable:
         inputs.warn_of_detaching("Pass differentiable=True.", stacklevel=3)
     layers = {n: layer_of(model, n) if by_layer else "" for n in chosen(model, parameters)}
