@@ -20,6 +20,8 @@ kernels: [ck, ntk]
 trials: 3
 seed: 0
 scale: 1
+test_data: null
+theory: full
 
 device: auto
 precision: auto

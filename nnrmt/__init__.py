@@ -19,6 +19,8 @@ _EXPORTS = {
     "models": ["MLP", "TwoLayerNet"],
     "numerics.entries": ["Entries"],
     "reporting.results": ["load_results"],
+    "reporting.report": ["Report"],
+    "running.api": ["run"],
     "ridge": ["KernelRegression", "ridge_path"],
     "theory.approximations": ["phi0", "psi0"],
     "theory.depth": ["deep_ck_laws"],
@@ -52,9 +54,11 @@ if TYPE_CHECKING:
     from nnrmt.models import MLP as MLP
     from nnrmt.models import TwoLayerNet as TwoLayerNet
     from nnrmt.numerics.entries import Entries as Entries
+    from nnrmt.reporting.report import Report as Report
     from nnrmt.reporting.results import load_results as load_results
     from nnrmt.ridge import KernelRegression as KernelRegression
     from nnrmt.ridge import ridge_path as ridge_path
+    from nnrmt.running.api import run as run
     from nnrmt.theory.approximations import phi0 as phi0
     from nnrmt.theory.approximations import psi0 as psi0
     from nnrmt.theory.depth import deep_ck_laws as deep_ck_laws

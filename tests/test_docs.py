@@ -12,7 +12,7 @@ import torch
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-SHRINK = ["scale=0.02", "trials=1", "kernels=ck", "figures=false"]
+SHRINK = ["scale=0.02", "trials=1", "figures=false"]
 # Commands that other tests run: the presets, the launchers, and --help.
 ELSEWHERE = re.compile(r"^nnrmt experiment=\w+$|hydra/launcher=|--help")
 

@@ -11,6 +11,10 @@ data: # docs/files.md explains the keys of the reader
   delimiter: null
   decimal: null
   skip_rows: 0
+  drop_columns: null
+  keep_columns: null
+  encoding: utf-8
+  format: null
   preprocess: [centre, scale]
   classes: null
   task: auto

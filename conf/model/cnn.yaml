@@ -2,6 +2,7 @@
 model:
   name: cnn
   depth: 2
+  pooling: none
   input_shape: null
   checkpoint: null
   initialisations: 16

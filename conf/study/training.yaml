@@ -4,6 +4,8 @@ study:
   steps: 100
   every: 10
   learning_rate: null
+  optimizer: sgd
+  batch_size: null
 
 n: 100
 dim: 100

@@ -10,25 +10,24 @@ import time
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 from unittest.mock import patch
+from urllib.parse import unquote
 
 import hydra
-from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
+from nnrmt.cli.choices import store_presets
+from nnrmt.cli.job import Job
 from nnrmt.cli.overrides import explain, for_hydra
-from nnrmt.config import CONF, GROUPS, options
 from nnrmt.errors import AccuracyError, InputError
 from nnrmt.reporting.results import Launch
+from nnrmt.running.options import CONF, GROUPS
+from nnrmt.running.request import Request
 from nnrmt.sweeps.launch import RecordLaunch, parse, register_resolvers, task_config
-
-if TYPE_CHECKING:
-    from nnrmt.config.job import Job
 
 
 class _Escape(BaseException):
@@ -36,8 +35,7 @@ class _Escape(BaseException):
 
 
 def launch(arguments: list[str]) -> int:
-    for name, path in options("experiment").items():
-        ConfigStore.instance().store(name, OmegaConf.load(path), "experiment", "_global_")
+    store_presets()
     own_folder, RecordLaunch.folder = Path("outputs", register_resolvers()), None
     try:
         with _hydra_environment(for_hydra(arguments)):
@@ -82,24 +80,22 @@ def closing_lines(folder: Path) -> str:
     )
 
 
-def _job(config: DictConfig) -> "Job":
-    from nnrmt.config.job import Job
-
+def _job(config: DictConfig) -> Job:
     settings = HydraConfig.get()
     cwd, chosen = Path(settings.runtime.cwd), settings.runtime.choices
     is_swept = settings.mode == RunMode.MULTIRUN
-    return Job(
-        task_config(config),
-        Path(settings.runtime.output_dir),
+    launch = Launch.read(cwd / settings.sweep.dir) if is_swept else Launch()
+    request = Request(
+        task_config(config, chosen, launch.swept),
         cwd,
-        {group: chosen[group] for group in (*GROUPS, "experiment") if chosen.get(group)},
+        {group: unquote(chosen[group]) for group in (*GROUPS, "experiment") if chosen.get(group)},
         tuple(override.key_or_group for override in parse(list(settings.overrides.task))),
-        Launch.read(cwd / settings.sweep.dir) if is_swept else Launch(),
-        settings.job.num if is_swept else 0,
     )
+    folder = Path(settings.runtime.output_dir)
+    return Job(request, folder, launch, settings.job.num if is_swept else 0)
 
 
-def _run_in_sweep(job: "Job") -> None:
+def _run_in_sweep(job: Job) -> None:
     """A failure goes to run.json and no further, so that the other jobs go on."""
     job.launch.write(job.folder)
     start, outcome = time.perf_counter(), "kept"

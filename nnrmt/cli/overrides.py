@@ -6,9 +6,11 @@ from pathlib import Path
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import MissingConfigException, OverrideParseException
 
-from nnrmt.config import GROUPS, options
+from nnrmt.cli.choices import with_own_options
 from nnrmt.errors import InputError
+from nnrmt.numerics.checks import unknown_key, unknown_value
 from nnrmt.reporting.record import RECORD
+from nnrmt.running.options import GROUPS, base, is_own, options
 from nnrmt.sweeps.launch import parse
 
 _EXTRAS = {
@@ -24,7 +26,10 @@ def for_hydra(arguments: list[str]) -> list[str]:
     is_override = re.compile(r"[+~]*[\w./]+=").match
     given = [argument for argument in arguments if is_override(argument)]
     flags = [argument for argument in arguments if not is_override(argument)]
-    overrides = [_override(text) for text in given]
+    overrides = with_own_options([_override(text) for text in given])
+    keys = {text.partition("=")[0] for text in overrides}
+    if "test_data" in keys and "n_test" not in keys and "test_data=null" not in overrides:
+        overrides.append("n_test=null")
     _check_folder(flags, overrides)
     return flags + overrides
 
@@ -66,8 +71,6 @@ def _override(text: str) -> str:
 
 
 def explain(error: Exception, arguments: list[str]) -> InputError:
-    from nnrmt.config.cases import KEYS
-
     text = " ".join(str(error).split())
     if isinstance(error, MissingConfigException) and error.missing_cfg_file:
         group, _, name = error.missing_cfg_file.rpartition("/")
@@ -75,11 +78,11 @@ def explain(error: Exception, arguments: list[str]) -> InputError:
             extra = _EXTRAS[name]
             return InputError(f"{group}={name} is an extra: pip install hydra-{extra}-launcher.")
         if group:
-            valid = ", ".join(error.options or options(group))
-            return InputError(f"{group}={name} is unknown: choose from {valid}.")
+            known = error.options or options(group)
+            return unknown_value(group, name, [each for each in known if not is_own(group, each)])
     if match := re.match(r"Could not override '(.*?)'", text):
         given = next((a for a in arguments if a.startswith(f"{match[1]}=")), match[1])
-        return InputError(f"{given} sets an unknown key: choose from {', '.join(KEYS)}.")
+        return unknown_key(match[1], given.partition("=")[2], [*GROUPS, "experiment", *base()])
     if match := re.match(r"Ambiguous value for argument '\+*(.*?)'", text):
         return InputError(
             f"{match[1]} has several values: add -m to sweep, or [ ] if it takes a list."

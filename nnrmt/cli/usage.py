@@ -2,7 +2,7 @@
 
 import textwrap
 
-from nnrmt.config import GROUPS, options
+from nnrmt.running.options import GROUPS, options
 
 _TEMPLATE = """\
 nnrmt measures a network's CK and NTK, each beside what random-matrix theory predicts.

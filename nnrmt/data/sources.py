@@ -85,11 +85,18 @@ class Mixture(Synthetic):
 
 
 class Pool(NamedTuple):
-    """Recorded samples with their positions in the source, and perhaps their labels."""
+    """Recorded samples in float64, with their positions in the source and perhaps their labels."""
 
     positions: np.ndarray
     x: np.ndarray
     y: np.ndarray | None
+    integer_dtype: torch.dtype | None
+
+    def part(self, start: int, stop: int) -> "Pool":
+        """Some of the samples, back in the order of the source."""
+        rows = start + self.positions[start:stop].argsort()
+        y = None if self.y is None else self.y[rows]
+        return Pool(self.positions[rows], self.x[rows], y, self.integer_dtype)
 
 
 @dataclass(frozen=True)
@@ -115,22 +122,34 @@ class Recorded:
                 )
 
     @classmethod
-    def of(cls, dataset: Any, classes: Sequence[object] | None = None) -> "Recorded":
+    def of(
+        cls, dataset: Any, classes: Sequence[object] | None = None, notes: tuple[str, ...] = ()
+    ) -> "Recorded":
         """A `Dataset`, an array or table of samples, or a pair of those (x, y)."""
         is_indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
         is_plain = isinstance(dataset, tuple | list | Mapping | str) or hasattr(dataset, "shape")
         if isinstance(dataset, IterableDataset) or (is_indexed and not is_plain):
             return cls(dataset, None, classes)
         parts = dataset if isinstance(dataset, tuple | list) else [dataset]
-        if len(parts) not in (1, 2) or not all(hasattr(part, "shape") for part in parts):
+        if len(parts) not in (1, 2) or not hasattr(parts[0], "shape"):
             raise InputError(
-                f"data._target_ gave a {type(dataset).__name__}: return one torch Dataset, one "
+                f"the data is a {type(dataset).__name__}: give one torch Dataset, one "
                 "array, or a pair of arrays (x, y)."
             )
         x, *y = map(_as_array, parts)
         if y and len(y[0]) != len(x):
-            raise InputError(f"data._target_ gave {len(x)} samples and {len(y[0])} labels.")
-        return cls(x, y[0] if y else None, classes)
+            raise InputError(
+                f"the data has {len(x)} samples and {len(y[0])} labels: make them agree."
+            )
+        return cls(x, y[0] if y else None, classes, notes)
+
+    def count(self, key: str, most: int | None = None) -> int:
+        """How many samples to take where the size `key` does not say: all, or up to `most`."""
+        if hasattr(self.samples, "__len__"):
+            return min(len(self.samples), most or len(self.samples))
+        if most is None:
+            raise InputError(f"the data has no length, and may be endless: give {key}=.")
+        return most
 
     def pool(self, count: int, seed: int) -> Pool:
         """The first `count` samples of a seeded shuffle, or all if there are fewer."""
@@ -145,7 +164,9 @@ class Recorded:
                 f"the samples have the shapes {sorted(shapes)[:3]}: resize them to one."
             )
         y = None if labels[0] is None else np.stack(labels)
-        return Pool(np.array(positions), np.stack(samples), y)
+        x = np.stack(samples)
+        integers = torch.from_numpy(x).dtype if x.dtype.kind in "iu" else None
+        return Pool(np.array(positions), x.astype(float, copy=False), y, integers)
 
     def _items(self, seed: int) -> Iterator[tuple[int, np.ndarray, np.ndarray | None]]:
         if isinstance(self.samples, IterableDataset):  # it can be read only in its own order
@@ -183,7 +204,10 @@ def _as_array(value: Any) -> np.ndarray:
 
 def _as_sample(sample: Any, position: int) -> np.ndarray:
     try:
-        values = _as_array(sample).astype(float, casting="same_kind")
+        values = _as_array(sample)
+        values = values.astype(
+            values.dtype if values.dtype.kind in "iu" else float, casting="same_kind"
+        )
     except (TypeError, ValueError):
         raise InputError(
             f"sample {position} of the data is a {type(sample).__name__} that is not one array of "
@@ -191,7 +215,10 @@ def _as_sample(sample: Any, position: int) -> np.ndarray:
         ) from None
     if hasattr(sample, "getbands") and values.ndim == 3:  # a PIL image has its channels last
         values = values.transpose(2, 0, 1)
-    return as_real(np.atleast_1d(values), f"sample {position} of the data, at ").numpy()
+    values = np.atleast_1d(values)
+    if not np.isfinite(values).all():
+        as_real(values, f"sample {position} of the data, at ")  # which names the entry
+    return values
 
 
 def digits() -> tuple[np.ndarray, np.ndarray]:

@@ -1,22 +1,21 @@
 """From a source to what a study works on: training rows, disjoint test rows, and labels."""
 
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nnrmt.data.labels import TASKS, Teacher, encode_labels
+from nnrmt.data.labels import TASKS, Encoded, Teacher, encode_labels
 from nnrmt.data.preprocess import STEPS, preprocess
-from nnrmt.data.sources import Recorded, Source, Synthetic
+from nnrmt.data.sources import Pool, Recorded, Source, Synthetic
 from nnrmt.errors import InputError
 from nnrmt.numerics.checks import one_of
 from nnrmt.numerics.seeds import derive
 from nnrmt.numerics.tensors import require_memory
 
 TARGETS = ("auto", "labels", "linear", "single_index")
-_MOST_ROWS_BY_DEFAULT = 1000
 
 
 @dataclass(frozen=True)
@@ -26,6 +25,7 @@ class Task:
     shape: that of one sample before it was flattened.
     teacher: draws the labels if they are synthetic; otherwise they are `recorded`.
     positions: where the training and the test rows are in a recorded source.
+    integer_dtype: that of the source, if it holds integers and nothing has changed them.
     """
 
     x: Tensor
@@ -36,6 +36,11 @@ class Task:
     is_classification: bool
     positions: dict[str, np.ndarray] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    integer_dtype: torch.dtype | None = None
+
+    @cached_property
+    def is_whole(self) -> bool:
+        return all(rows.equal(rows.round()) for rows in (self.x, self.x_test))
 
     def labels(self, seed: int, trial: int) -> tuple[Tensor, Tensor]:
         """Training labels (n, k) and test targets (n_test, k). A teacher is new in each trial."""
@@ -47,7 +52,11 @@ class Task:
 
 @dataclass(frozen=True)
 class Recipe:
-    """How to make a `Task` of any size. The fields after `source` are keys of the data config."""
+    """How to make a `Task` of any size. The fields up to `link` are keys of the data config.
+
+    test: where the test rows come from, if not from `source`.
+    most_rows: how many of a recorded source's rows to take if `n` does not say; None is all.
+    """
 
     source: Source
     preprocess: tuple[str, ...] = ()
@@ -56,6 +65,8 @@ class Recipe:
     signal: float = 2.0
     noise: float = 1.0
     link: str = "tanh"
+    test: Recorded | None = field(default=None, kw_only=True)
+    most_rows: int | None = field(default=1000, kw_only=True)
 
     def __post_init__(self) -> None:
         given: object = self.preprocess or ()
@@ -66,17 +77,34 @@ class Recipe:
         one_of("data.task", self.task, TASKS)
         Teacher(self.signal, self.noise, self.link)
 
-    def make(self, n: int | None, n_test: int, dim: int | None, seed: int) -> Task:
+    def sizes(self, n: int | None, n_test: int | None) -> tuple[int, int]:
+        """Bounds on the numbers of training and test rows, found without loading any."""
+        if isinstance(self.source, Synthetic):
+            return _given("n", n), _given("n_test", n_test)
+        if n_test is None:
+            n_test = (self.test or self.source).count("n_test") // (1 if self.test else 5)
+        return n or self.source.count("n", self.most_rows), n_test
+
+    def make(self, n: int | None, n_test: int | None, dim: int | None, seed: int) -> Task:
         """Recorded data fixes dim, and may fix n and leave fewer test rows."""
         positions: dict[str, np.ndarray] = {}
         notes: list[str] = []
+        integers = None
         if isinstance(self.source, Synthetic):
-            x, labels, n = _drawn(self.source, n, n_test, dim, seed)
+            n, n_test = self.sizes(n, n_test)
+            x, labels = _drawn(self.source, n, n_test, _given("dim", dim), seed)
         else:
-            x, labels, positions, notes = _taken(self.source, n, n_test, dim, seed)
-            n = len(positions["train_rows"])
+            first, second = self._split(self.source, n, n_test, seed)
+            x, labels = _joined(first, second, dim)
+            n, positions = (
+                len(first.x),
+                {"train_rows": first.positions, "test_rows": second.positions},
+            )
+            notes = [*self.source.notes, _usage(self.source, first, second)]
+            integers = None if self.preprocess else first.integer_dtype
         train, test = preprocess(x[:n].flatten(1), x[n:].flatten(1), self.preprocess)
-        task = partial(Task, train, test, tuple(x.shape[1:]), positions=positions)
+        shape = tuple(x.shape[1:])
+        task = partial(Task, train, test, shape, positions=positions, integer_dtype=integers)
 
         if labels is None and self.target == "labels":
             raise InputError("data.target=labels, but the data has none: use data.target=linear.")
@@ -86,54 +114,82 @@ class Recipe:
             link = self.link if self.target == "single_index" else None
             return task(Teacher(self.signal, self.noise, link), None, False, notes=tuple(notes))
 
-        # Encoding all the labels keeps the classes, and so the errors, comparable across subsets.
-        source = self.source
-        if isinstance(source, Recorded) and source.labels is not None and source.classes is None:
-            values, classes = encode_labels(source.labels, self.task)
-            values = values[np.concatenate(list(positions.values()))]
-        else:
-            # A subset is too small to judge by, but torch's custom is that integers are classes.
-            are_classes = labels.dtype.kind in "iu" and labels.size == len(labels)
-            reading = "classification" if self.task == "auto" and are_classes else self.task
-            values, classes = encode_labels(labels, reading)
+        values, classes = self._encoded(labels, positions)
         notes.append(_reading(classes))
         return task(None, values, classes is not None, notes=tuple(notes))
 
+    def linear_teacher(self, task: Task) -> tuple[float, float] | None:
+        """The signal and the noise, if the task is a linear target on untouched isotropic rows."""
+        is_isotropic = isinstance(self.source, Synthetic) and self.source.is_isotropic
+        if not is_isotropic or self.preprocess or task.teacher is None or task.teacher.link:
+            return None
+        return task.teacher.signal, task.teacher.noise
+
+    def _split(
+        self, source: Recorded, n: int | None, n_test: int | None, seed: int
+    ) -> tuple[Pool, Pool]:
+        """The training rows and the test rows, each in the order of their source."""
+        most, most_test = self.sizes(n, n_test)
+        held = 0 if self.test else most_test
+        pool = source.pool(most + held, seed)
+        if n is None:
+            n = min(most, len(pool.x) - min(held, len(pool.x) // 5))
+        if n > len(pool.x):
+            raise InputError(f"n={n} is more than the {len(pool.x)} rows of the data: give fewer.")
+        if self.test and most_test:
+            return pool.part(0, n), self.test.pool(most_test, seed).part(0, most_test)
+        return pool.part(0, n), pool.part(n, n + held)
+
+    def _encoded(self, labels: np.ndarray, positions: dict[str, np.ndarray]) -> Encoded:
+        source = self.source
+        if isinstance(source, Recorded) and source.labels is not None and source.classes is None:
+            # Encoding all the labels keeps the classes, and so the errors, alike across subsets.
+            others = labels[len(positions["train_rows"]) :] if self.test else labels[:0]
+            values, classes = encode_labels(np.concatenate([source.labels, others]), self.task)
+            tested = len(source.labels) + np.arange(len(others))
+            rows = np.r_[positions["train_rows"], tested if self.test else positions["test_rows"]]
+            return Encoded(values[rows], classes)
+        # A subset is too small to judge by, but torch's custom is that integers are classes.
+        are_classes = labels.dtype.kind in "iu" and labels.size == len(labels)
+        reading = "classification" if self.task == "auto" and are_classes else self.task
+        return encode_labels(labels, reading)
+
+
+def _given(key: str, size: int | None) -> int:
+    if size is None:
+        raise InputError(f"{key}=null suits only recorded data: give a size.")
+    return size
+
 
 def _drawn(
-    source: Synthetic, n: int | None, n_test: int, dim: int | None, seed: int
-) -> tuple[Tensor, np.ndarray | None, int]:
-    if n is None or dim is None:
-        raise InputError(
-            f"{'n' if n is None else 'dim'}=null suits only recorded data: give a size."
-        )
+    source: Synthetic, n: int, n_test: int, dim: int, seed: int
+) -> tuple[Tensor, np.ndarray | None]:
     require_memory(32 * (n + n_test) * dim, f"n={n}, n_test={n_test} and dim={dim}")
-    (x, y), (x_test, y_test) = (
-        source.draw(n, dim, seed, "train"),
-        source.draw(n_test, dim, seed, "test"),
-    )
-    return torch.cat([x, x_test]), None if y is None else np.r_[y, y_test], n
+    x, y = source.draw(n, dim, seed, "train")
+    x_test, y_test = source.draw(n_test, dim, seed, "test")
+    return torch.cat([x, x_test]), None if y is None else np.r_[y, y_test]
 
 
-def _taken(
-    source: Recorded, n: int | None, n_test: int, dim: int | None, seed: int
-) -> tuple[Tensor, np.ndarray | None, dict[str, np.ndarray], list[str]]:
-    pool = source.pool((n or _MOST_ROWS_BY_DEFAULT) + n_test, seed)
-    available, columns = len(pool.x), pool.x[0].size
-    if n is None:
-        n = min(_MOST_ROWS_BY_DEFAULT, available - min(n_test, available // 5))
-    if n > available:
-        raise InputError(f"n={n} is more than the {available} rows of the data: give fewer.")
-    if dim not in (None, columns):
+def _joined(train: Pool, test: Pool, dim: int | None) -> tuple[Tensor, np.ndarray | None]:
+    if dim not in (None, columns := train.x[0].size):
         raise InputError(f"dim={dim}, but the data has {columns} columns: leave dim out.")
-    train, test = pool.positions[:n].argsort(), n + pool.positions[n : n + n_test].argsort()
-    order = np.r_[train, test]
-    positions = {"train_rows": pool.positions[train], "test_rows": pool.positions[test]}
+    if test.x.shape[1:] != train.x.shape[1:]:
+        raise InputError(
+            f"test_data has samples of shape {test.x.shape[1:]}, and data of shape "
+            f"{train.x.shape[1:]}: make them agree."
+        )
+    x = torch.from_numpy(np.concatenate([train.x, test.x]))
+    if train.y is None and test.y is None:
+        return x, None
+    if train.y is None or test.y is None or train.y.shape[1:] != test.y.shape[1:]:
+        raise InputError("data and test_data must both have labels, of one shape, or neither.")
+    return x, np.concatenate([train.y, test.y])
+
+
+def _usage(source: Recorded, train: Pool, test: Pool) -> str:
     total = f" of the {len(source.samples)}" if hasattr(source.samples, "__len__") else ""
-    tested = f", and {len(test)} others for the test" if len(test) else ""
-    notes = [*source.notes, f"Using {n}{total} rows, of {columns} columns each{tested}."]
-    labels = None if pool.y is None else pool.y[order]
-    return torch.from_numpy(pool.x[order]), labels, positions, notes
+    tested = f", and {len(test.x)} others for the test" if len(test.x) else ""
+    return f"Using {len(train.x)}{total} rows, of {train.x[0].size} columns each{tested}."
 
 
 def _reading(classes: list[object] | None) -> str:

@@ -1,5 +1,6 @@
 """Checks of single values. Each returns the value in its plain type, or names the remedy."""
 
+import difflib
 import math
 import numbers
 from collections.abc import Callable, Collection, Iterable
@@ -47,8 +48,29 @@ def flag(key: str, value: Any) -> bool:
 
 def one_of(key: str, value: Any, names: Collection[str]) -> str:
     if not isinstance(value, str) or value not in names:
-        raise InputError(f"{key}={value} is unknown: choose from {', '.join(names)}.")
+        raise unknown_value(key, value, names)
     return value
+
+
+def unknown_value(key: str, value: Any, names: Iterable[str]) -> InputError:
+    return InputError(f"{key}={value} is unknown: {_choice(str(value), names)}")
+
+
+def unknown_key(key: str, value: Any, known: Iterable[str]) -> InputError:
+    shown = value if isinstance(value, str | int | float) else "…"
+    return InputError(f"{key}={shown} sets an unknown key: {_choice(key, known)}")
+
+
+def _choice(given: str, known: Iterable[str]) -> str:
+    names = list(dict.fromkeys(known))
+    prefix = given[: given.rfind(".") + 1]  # which would make all of a group's keys look alike
+    nearest = difflib.get_close_matches(
+        given.removeprefix(prefix), [name.removeprefix(prefix) for name in names], n=1
+    )
+    if not nearest:
+        return f"choose from {', '.join(names)}."
+    full = prefix + nearest[0] if prefix + nearest[0] in names else nearest[0]
+    return f"did you mean {full}? Choose from {', '.join(names)}."
 
 
 def several(key: str, values: Any, check: Callable[[str, Any], T]) -> tuple[T, ...]:

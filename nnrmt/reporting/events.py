@@ -14,10 +14,10 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import summary as summaries
 
-from nnrmt.reporting.table import COLUMNS, cell_of
+from nnrmt.reporting.table import cell_of
 from nnrmt.studies.charts import ROLES
+from nnrmt.studies.schema import own_keys
 
-EVENTS = "events.out.tfevents.0.nnrmt"
 # TensorBoard opens on the first tags in the alphabet, and makes them the HParams columns.
 # So these quantities' measurements appear once more, under brief/.
 _BRIEF = (
@@ -88,7 +88,7 @@ class Events:
 
 def _series(table: pd.DataFrame) -> Iterator[tuple[list[str], pd.DataFrame]]:
     """The parts of each tag, with its means by step: the training step, the size or the width."""
-    own = [column for column in table if column not in COLUMNS]
+    own = own_keys(table)
     for name, rows in table.groupby(["study", "kernel", "quantity"], sort=False):
         filled = [key for key in ["width", "ridge", "step", *own] if rows[key].notna().any()]
         axis = next((key for key in ("step", "size", "width") if key in filled), None)

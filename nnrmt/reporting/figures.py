@@ -1,10 +1,11 @@
-"""Draws the figures that studies describe. No pyplot, so no global state and no window."""
+"""Draws the figures that studies describe."""
 
 import io
 import itertools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, cast
 
 import matplotlib
 import numpy as np
@@ -55,24 +56,39 @@ _SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 def render(description: Figure, formats: Sequence[str] = ("png", "pdf")) -> dict[str, bytes]:
     """The figure's file in each format."""
-    count = len(description.panels)
-    columns = min(description.columns, count)
-    rows = math.ceil(count / columns)
-    breadth, height = _PANEL_INCHES if count > 1 else _SINGLE_INCHES
     with matplotlib.rc_context(_STYLE):
-        inches = columns * breadth, rows * height + 0.3
-        canvas = figure.Figure(inches, dpi=150, layout="constrained")
-        legends = [
-            _draw(canvas.add_subplot(rows, columns, index), panel)
-            for index, panel in enumerate(description.panels, start=1)
-        ]
-        _add_legends(canvas, legends)
+        canvas = _laid_out(description, partial(figure.Figure, dpi=150))
         files = {}
         for suffix in formats:
             canvas.savefig(buffer := io.BytesIO(), format=suffix)
             canvas.set_layout_engine(None)  # the first format has settled the layout
             files[suffix] = buffer.getvalue()
     return files
+
+
+def show(description: Figure, axes: Sequence[Axes] = ()) -> figure.Figure:
+    """In the caller's own style: on a new pyplot figure, or the first panels on their axes."""
+    if not axes:
+        from matplotlib import pyplot
+
+        return _laid_out(description, pyplot.figure)
+    for own, panel in zip(axes, description.panels, strict=False):
+        _add_legend(own, _draw(own, panel))
+    return cast(figure.Figure, axes[0].figure.figure)
+
+
+def _laid_out(description: Figure, new: Callable[..., figure.Figure]) -> figure.Figure:
+    count = len(description.panels)
+    columns = min(description.columns, count)
+    rows = math.ceil(count / columns)
+    breadth, height = _PANEL_INCHES if count > 1 else _SINGLE_INCHES
+    canvas = new(figsize=(columns * breadth, rows * height + 0.3), layout="constrained")
+    legends = [
+        _draw(canvas.add_subplot(rows, columns, index), panel)
+        for index, panel in enumerate(description.panels, start=1)
+    ]
+    _add_legends(canvas, legends)
+    return canvas
 
 
 def _add_legends(canvas: figure.Figure, legends: list[Legend]) -> None:
@@ -85,9 +101,13 @@ def _add_legends(canvas: figure.Figure, legends: list[Legend]) -> None:
         canvas.legend(longest.values(), labels, loc="outside upper center", ncols=columns)
         return
     for axes, legend in zip(canvas.axes, legends, strict=True):
-        if legend:
-            labels = [label for label, _ in legend]
-            axes.legend(legend.values(), labels, ncols=1 + (len(legend) > 8), labelspacing=0.3)
+        _add_legend(axes, legend)
+
+
+def _add_legend(axes: Axes, legend: Legend) -> None:
+    if legend:
+        labels = [label for label, _ in legend]
+        axes.legend(legend.values(), labels, ncols=1 + (len(legend) > 8), labelspacing=0.3)
 
 
 def _draw(axes: Axes, panel: Panel) -> Legend:
@@ -132,8 +152,11 @@ def _curve(axes: Axes, curve: Curve, colour: str, marker: str) -> dict[str, Any]
         style = _POINTS[curve.role]  # nothing lies in between
     elif curve.role == "measured" and curve.error is None:
         style = style | {"markersize": 2}
-    if curve.error is None:
+    if curve.error is None or curve.role != "measured":
         axes.plot(curve.x, y, color=colour, **style)
+        if curve.error is not None and curve.x.dtype != object:
+            band = y - curve.error, y + curve.error
+            axes.fill_between(curve.x, *band, color=colour, alpha=0.18, linewidth=0)
     else:
         # Open markers let one series show through another.
         own = style | _ERROR_BARS

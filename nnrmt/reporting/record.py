@@ -1,6 +1,7 @@
 """run.json, which says what a folder holds and whether it is whole: see docs/outputs.md."""
 
 import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from nnrmt.errors import InputError
 from nnrmt.reporting.atomic import write_atomically
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RECORD = "run.json"
 WITHOUT_EFFECT = ("progress", "figures")  # the config keys that change no number
 
@@ -16,7 +17,9 @@ Record = dict[str, Any]
 
 
 def write_record(folder: Path, record: Record) -> None:
-    content = {"format_version": FORMAT_VERSION, **record}
+    """`cwd` is stored relative to the folder, so that the two can move together."""
+    cwd = os.path.relpath(Path(record["cwd"]).resolve(), folder.resolve())
+    content = {"format_version": FORMAT_VERSION, **record, "cwd": cwd}
     write_atomically(
         folder / RECORD, json.dumps(content, indent=2, ensure_ascii=False, default=str) + "\n"
     )
@@ -48,7 +51,7 @@ def leaves(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """A nested config by its dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in config.items():
-        is_nested = isinstance(value, Mapping)
+        is_nested = isinstance(value, dict)
         flat |= leaves(value, f"{prefix}{key}.") if is_nested else {f"{prefix}{key}": value}
     return flat
 

@@ -1,6 +1,5 @@
 """Read back a run or a sweep, from the disk alone."""
 
-import io
 import json
 import os
 import warnings
@@ -21,7 +20,8 @@ from nnrmt.reporting.record import (
     look_up,
     read_record,
 )
-from nnrmt.reporting.table import COLUMNS, RESULTS, cell_of, from_csv, to_csv, with_keys
+from nnrmt.reporting.table import RESULTS, applicable, as_stored, cell_of, from_csv, with_keys
+from nnrmt.studies.schema import COLUMNS
 
 _LAUNCH = "launch.json"
 
@@ -105,14 +105,14 @@ class Sweep:
         not_begun = max(last.jobs - list(stamps.values()).count(last.stamp), 0)
         return cls(finished, superseded, unfinished, not_begun, _keys(last, [*finished.values()]))
 
-    def table(self) -> pd.DataFrame:
-        tables = [
-            with_keys(from_csv(path / RESULTS), {key: look_up(record, key) for key in self.keys})
-            for path, record in self.finished.items()
-        ]
+    def table(self, for_drawing: bool = False) -> pd.DataFrame:
+        tables = []
+        for path, record in self.finished.items():
+            rows = from_csv(path / RESULTS)
+            rows = applicable(rows, record) if for_drawing else rows
+            tables.append(with_keys(rows, {key: look_up(record, key) for key in self.keys}))
         empty = with_keys(pd.DataFrame(columns=COLUMNS), dict.fromkeys(self.keys, ""))
-        # Passing through the text gives the very types that the sweep's own file is read with.
-        return from_csv(io.StringIO(to_csv(pd.concat(tables) if tables else empty)))
+        return as_stored(pd.concat(tables) if tables else empty)
 
 
 def _keys(last: Launch, records: list[Record]) -> list[str]:

@@ -8,10 +8,8 @@ from typing import Any
 
 import pandas as pd
 
-COLUMNS = (
-    *("study", "kernel", "quantity", "width", "ridge", "step", "trial"),
-    *("measured", "predicted", "limit"),
-)
+from nnrmt.studies.schema import COLUMNS, in_order
+
 RESULTS = "results.csv"
 _COUNTS = ("width", "step", "trial", "size")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -30,7 +28,20 @@ def to_csv(table: pd.DataFrame) -> str:
 
 
 def from_csv(source: Path | io.StringIO) -> pd.DataFrame:
-    return pd.read_csv(source, keep_default_na=False, na_values=[""], low_memory=False)
+    """A table of any format. A column that came after it was stored is empty."""
+    blanks = {"keep_default_na": False, "na_values": [""]}
+    return in_order(pd.read_csv(source, low_memory=False, float_precision="round_trip", **blanks))
+
+
+def as_stored(table: pd.DataFrame) -> pd.DataFrame:
+    """With the very types that it has when it is read back from its file."""
+    return from_csv(io.StringIO(to_csv(table)))
+
+
+def applicable(table: pd.DataFrame, record: Mapping[str, Any]) -> pd.DataFrame:
+    """A run's table for drawing: without each `limit` that the run says does not apply."""
+    tags = table.study + ("/panel_" + table.panel.astype(str) if "panel" in table else "")
+    return table.assign(limit=table.limit.mask(tags.isin(record.get("doubted_limits", ()))))
 
 
 def with_keys(table: pd.DataFrame, values: Mapping[str, Any]) -> pd.DataFrame:

@@ -5,13 +5,17 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import pandas as pd
 
-from nnrmt.reporting.table import COLUMNS, cell_of
+from nnrmt.reporting.table import cell_of
 from nnrmt.studies.charts import ROLES
+from nnrmt.studies.schema import KEYS, own_keys
 
 
-def headline_table(table: pd.DataFrame, headlines: Mapping[str, Sequence[str]]) -> str:
-    """Each study's main quantities at their last width and step: the mean ± its standard error."""
-    own = [column for column in table if column not in COLUMNS]
+def headline_rows(table: pd.DataFrame, headlines: Mapping[str, Sequence[str]]) -> list[list[str]]:
+    """Each study's main quantities at their last width and step: the mean ± its standard error.
+
+    The first row names the columns.
+    """
+    own = own_keys(table)
     lines = []
     for study, quantities in headlines.items():
         rows = table[(table.study == study) & table.quantity.isin(quantities)]
@@ -20,12 +24,15 @@ def headline_table(table: pd.DataFrame, headlines: Mapping[str, Sequence[str]]) 
         for _, group in _in_order(rows, apart, quantities):
             for key in ranges:
                 group = group[group[key].isna() | (group[key] == group[key].max())]
-            where = {key: _cell(group[key].iloc[0]) for key in [*COLUMNS[:6], *own]}
+            where = {key: _cell(group[key].iloc[0]) for key in [*KEYS, *own] if key != "trial"}
             mean, error = group[list(ROLES)].mean(), group.measured.sem()
             spread = f" ± {error:.1g}" if error > 1e-12 * abs(mean.measured) else ""
             numbers = {role: "" if pd.isna(mean[role]) else f"{mean[role]:.4g}" for role in ROLES}
             lines.append(where | numbers | {"measured": numbers["measured"] + spread})
-    return _aligned(lines)
+    used = [
+        key for key in next(iter(lines), ROLES) if key in ROLES or any(line[key] for line in lines)
+    ]
+    return [used, *([line[key] for key in used] for line in lines)]
 
 
 def paragraphs(notes: Iterable[str]) -> str:
@@ -43,8 +50,6 @@ def _cell(value: object) -> str:
     return "" if pd.isna(value) else str(cell_of(getattr(value, "item", lambda: value)()))
 
 
-def _aligned(lines: list[dict[str, str]]) -> str:
-    keys = [key for key in lines[0] if key in ROLES or any(line[key] for line in lines)]
-    rows = [keys, *([line[key] for key in keys] for line in lines)]
+def aligned(rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

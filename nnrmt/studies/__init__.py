@@ -1,17 +1,17 @@
-"""One file a study. Each takes a `Setup` and its options, returns a `Report`, writes nothing."""
+"""One file a study. Each takes a `Setup` and its options, returns `Findings`, writes nothing."""
 
 from collections.abc import Callable
 
 from nnrmt.studies.concentration import concentration
+from nnrmt.studies.findings import Findings
 from nnrmt.studies.kernels import kernels
 from nnrmt.studies.outliers import outliers
 from nnrmt.studies.quadratic_form import quadratic_form
-from nnrmt.studies.report import Report
 from nnrmt.studies.ridge import ridge
 from nnrmt.studies.spectrum import spectrum
 from nnrmt.studies.training import training
 
-STUDIES: dict[str, Callable[..., Report]] = {
+STUDIES: dict[str, Callable[..., Findings]] = {
     "spectrum": spectrum,
     "concentration": concentration,
     "ridge": ridge,
@@ -20,3 +20,5 @@ STUDIES: dict[str, Callable[..., Report]] = {
     "kernels": kernels,
     "training": training,
 }
+NEED_TEST_ROWS = {"ridge"}
+OVER_WIDTHS = {"concentration", "ridge", "training"}  # the others run at `width` alone

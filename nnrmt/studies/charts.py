@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
+from nnrmt.studies.schema import VALUES
 from nnrmt.theory.laws import Law
 
 Role = Literal["measured", "predicted", "limit"]
@@ -15,6 +16,7 @@ _LABELS = {
     "ks_distance": "KS distance to the predicted law",
     "ks_distance_limit": "KS distance to the limit",
     "spectral_error": "spectral distance to the mean",
+    "relative_error": "relative distance to the mean",
     "frobenius_error": "Frobenius distance to the mean",
     "hermite_error": "distance to the Hermite kernel",
     "lambda_min": "smallest eigenvalue",
@@ -29,7 +31,10 @@ _SELF_EVIDENT = ("activation", "activation.name", "matrix")
 
 @dataclass(frozen=True)
 class Curve:
-    """The role sets the line's style, and the series, if it has one, its colour."""
+    """The role sets the line's style, and the series, if it has one, its colour.
+
+    error: a measurement's standard error, or the deviation of one trial from a prediction.
+    """
 
     x: np.ndarray
     y: np.ndarray
@@ -115,11 +120,14 @@ def trend_panel(
     items: list[Curve | Histogram | Marks] = []
     for values, group in rows.groupby(series, sort=False, dropna=False) if series else [((), rows)]:
         at_x = group.groupby(x, sort=pd.api.types.is_numeric_dtype(rows[x]))
-        mean, error = at_x[list(ROLES)].mean(), at_x.measured.sem().to_numpy()
+        mean = at_x[list(VALUES)].mean()
+        errors = {"measured": at_x.measured.sem(), "predicted": mean.predicted_std}
         name = describe(dict(zip(series, values, strict=True)))
         for role in (role for role in ROLES if mean[role].notna().any()):
-            bars = error if role == "measured" else None
-            items.append(Curve(mean.index.to_numpy(), mean[role].to_numpy(), role, name, bars))
+            # Where a prediction is withheld its line breaks. The others pass over such places.
+            y = mean[role] if role == "predicted" else mean[role].dropna()
+            error = errors[role][y.index].to_numpy() if role in errors else None
+            items.append(Curve(y.index.to_numpy(), y.to_numpy(), role, name, error))
     return Panel(title, x, _LABELS.get(quantity, quantity.replace("_", " ")), items, log_x, log_y)
 
 

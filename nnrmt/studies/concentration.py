@@ -1,8 +1,8 @@
 """How fast the kernels approach their means, and their smallest eigenvalues: [WZ] §2.2."""
 
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,61 +10,77 @@ from torch import Tensor
 
 from nnrmt.numerics.spectra import eigenvalues, spectral_norm
 from nnrmt.studies.charts import Figure, describe, trend_panel
-from nnrmt.studies.models import TwoLayer
-from nnrmt.studies.models.base import Reference
-from nnrmt.studies.report import Report
+from nnrmt.studies.findings import Findings
 from nnrmt.studies.rounding import rounding_notes
 from nnrmt.studies.setup import Setup
-from nnrmt.theory.approximations import eigenvalue_floor
-from nnrmt.theory.two_layer import TwoLayerTheory
+from nnrmt.theory.base import Prediction
+from nnrmt.theory.reference import Reference
 
-# (predicted, limit) by kernel, quantity and width.
-Expectations = dict[tuple[str, str, int], tuple[float, float]]
-_UNKNOWN = (math.nan, math.nan)
+_DISTANCES = ("spectral_error", "frobenius_error", "hermite_error", "hermite_frobenius_error")
+
+Sizes = dict[tuple[str, int | None], float]  # ‖EK‖, by kernel and by the width that it holds for
 
 
-def concentration(setup: Setup) -> Report:
-    setup.require_any_width("concentration")
+def concentration(setup: Setup) -> Findings:
+    """Measure ‖K − EK‖ and λ_min up a ladder of widths, and the rate at which the first falls."""
     widths, n = setup.ladder, len(setup.task.x)
-    references = setup.model.references(setup)
-    expected: Expectations = {}
-    hermite: dict[str, Tensor] = {}
-    margin = None
-    if isinstance(setup.model, TwoLayer):
-        hermite = {k: setup.theory.centre(k, "hermite").to(setup.device) for k in setup.kernels}
-        expected, margin = _two_layer(setup.theory, hermite, widths), setup.theory.margin
-    elif setup.model.is_dense:
-        for kernel in setup.kernels:
-            least = eigenvalues(getattr(references(setup.width).kernels, kernel))[0]
-            expected |= {(kernel, "lambda_min", width): (math.nan, least) for width in widths}
+    setup.architecture.require_fresh_draws(setup.task, widths[0], "concentration")
+    headline = ("spectral_error", "relative_error", "hermite_error", "lambda_min", "rate")
+    findings = Findings("concentration", headline, setup.between)
+    findings.doubt_limit(setup.theory.objections())
+    for kernel, quantity in itertools.product(setup.compute.kernels, (*_DISTANCES, "lambda_min")):
+        predictions = setup.theory.predict(kernel, quantity, widths, setup.between)
+        findings.expect_by_width(kernel, quantity, predictions)
+    if setup.trials:
+        _measure(setup, findings)
+        wide = [width for width in widths if width >= n]
+        _add_rates(findings, wide if len(wide) > 1 else widths)
+    findings.figures["concentration"] = _figure(findings)
+    return findings
 
-    report = Report("concentration", ("spectral_error", "hermite_error", "lambda_min", "rate"))
-    spectra = defaultdict(list)
-    with report.measuring():
-        draws = setup.model.draws(setup, widths, margin=margin)
-        for trial, drawn in draws.kernels:
-            width, reference = drawn.width, references(drawn.width)
-            for kernel in setup.kernels:
-                matrix = getattr(drawn, kernel)
-                spectra[kernel, width].append(eigenvalues(matrix))
-                found = _errors("", matrix - getattr(reference.kernels, kernel))
-                if hermite:
+
+def _measure(setup: Setup, findings: Findings) -> None:
+    theory, device = setup.theory, setup.compute.device
+    hermite = {
+        kernel: matrix.to(device)
+        for kernel in setup.compute.kernels
+        if (matrix := theory.approximation(kernel, "hermite")) is not None
+    }
+    spectra, sizes = defaultdict(list), Sizes()
+    with findings.measuring():
+        draws = setup.architecture.draws(
+            setup.task, setup.ladder, setup.seeds, margin=theory.margin
+        )
+        for trial, width, kernels, _ in draws:
+            reference = theory.reference(width)
+            assert reference is not None, "a random architecture has at least a sampled one"
+            reference = reference.to(device)
+            for kernel, matrix in kernels.items():
+                mean, where = reference.square[kernel], {"width": width, "trial": trial}
+                if (kernel, reference.width) not in sizes:
+                    sizes[kernel, reference.width] = spectral_norm(mean)
+                found = _errors("", matrix - mean)
+                if kernel in hermite:
                     found |= _errors("hermite_", matrix - hermite[kernel])
-                found["lambda_min"] = spectra[kernel, width][-1][0]
                 for quantity, value in found.items():
-                    theory = expected.get((kernel, quantity, width), _UNKNOWN)
-                    report.add(kernel, quantity, value, *theory, width=width, trial=trial)
+                    findings.add(kernel, quantity, value, **where)
+                size = sizes[kernel, reference.width] or math.nan
+                expected = findings.expected(kernel, "spectral_error", **where)
+                relative = Prediction(*(each / size for each in expected))
+                findings.add(
+                    kernel, "relative_error", found["spectral_error"] / size, relative, **where
+                )
+
+                spectra[kernel, width].append(values := eigenvalues(matrix))
+                resolution = draws.resolution(kernel, width, values[-1], len(values))
+                findings.add(kernel, "lambda_min", values[0], resolution=resolution, **where)
                 if reference.parts and trial == 0:
                     error = _standard_error(reference, kernel)
-                    report.add(kernel, "reference_standard_error", error, width=width)
+                    findings.add(kernel, "reference_standard_error", error, width=width)
 
-    report.spectra = {key: np.stack(trials) for key, trials in spectra.items()}
-    wide = [width for width in widths if width >= n]
-    _add_rates(report, wide if setup.model.is_dense and len(wide) > 1 else widths)
-    report.figures["concentration"] = _figure(report)
-    report.precision = draws.precision
-    report.note(*setup.model.notes(setup, widths), *rounding_notes(draws, report.spectra))
-    return report
+    findings.spectra = {key: np.stack(trials) for key, trials in spectra.items()}
+    findings.precision = draws.precision
+    findings.note(*_growth_notes(sizes), *rounding_notes(draws, findings.spectra))
 
 
 def _errors(prefix: str, difference: Tensor) -> dict[str, float]:
@@ -74,62 +90,46 @@ def _errors(prefix: str, difference: Tensor) -> dict[str, float]:
     }
 
 
-def _two_layer(
-    theory: TwoLayerTheory, hermite: dict[str, Tensor], widths: Sequence[int]
-) -> Expectations:
-    """K − Φ is √γ times a matrix that follows the centred law, and H − EH is close to it."""
-    n, distances = len(theory.x), {}
-    for width in widths:
-        root, laws = math.sqrt(n / width), (theory.centred_law(width), theory.limit_law)
-        predicted, limit = (root * max(map(abs, law.extremes())) for law in laws)
-        distances["spectral_error", width] = predicted, limit
-        means = theory.population.mean(), theory.limit_population.mean()
-        predicted, limit = (root * math.sqrt(n) * mean for mean in means)  # [WZ] Remark 2.4
-        distances["frobenius_error", width] = predicted, limit
-
-    expected: Expectations = {}
-    for kernel, approximation in hermite.items():
-        floor = eigenvalue_floor(theory.activation, kernel)
-        bias = _errors("hermite_", theory.centre(kernel, "exact") - approximation.cpu())
-        for width, least in theory.smallest(kernel, widths).items():
-            expected[kernel, "lambda_min", width] = least, floor
-            expected |= {(kernel, name, width): (math.nan, size) for name, size in bias.items()}
-            if kernel != "psi":
-                # The noise and the bias are orthogonal, so their squares add.
-                noise, size = (
-                    distances["frobenius_error", width][0],
-                    bias["hermite_frobenius_error"],
-                )
-                expected[kernel, "hermite_frobenius_error", width] = math.hypot(noise, size), size
-        if kernel != "psi":
-            expected |= {(kernel, *key): pair for key, pair in distances.items()}
-    return expected
-
-
 def _standard_error(reference: Reference, kernel: str) -> float:
     """That of the sampled mean, in spectral norm."""
-    mean, count = getattr(reference.kernels, kernel), len(reference.parts)
-    squares = sum(spectral_norm(getattr(part, kernel) - mean) ** 2 for part in reference.parts)
+    mean, count = reference.square[kernel], len(reference.parts)
+    squares = sum(spectral_norm(part.square[kernel] - mean) ** 2 for part in reference.parts)
     return math.sqrt(squares / (count * (count - 1)))
 
 
-def _add_rates(report: Report, fitted: list[int]) -> None:
-    """The slope of log ‖K − EK‖ in log width, over the `fitted` widths."""
-    table = report.table()
-    rows = table[(table.quantity == "spectral_error") & table.width.isin(fitted)]
+def _growth_notes(sizes: Sizes) -> list[str]:
+    by_kernel = defaultdict(list)
+    for (kernel, _), size in sizes.items():
+        by_kernel[kernel].append(size)
+    return [
+        f"The expected {describe({'kernel': kernel})} grows with the width, by a factor of "
+        f"{norms[-1] / norms[0]:.3g} over the ladder, as it does under PyTorch's default "
+        "initialisation. So read relative_error, to which `rate` is fitted."
+        for kernel, norms in by_kernel.items()
+        if norms[-1] > 1.5 * norms[0] > 0
+    ]
+
+
+def _add_rates(findings: Findings, fitted: list[int]) -> None:
+    """The slope of log ‖K − EK‖/‖EK‖ in log width, over the `fitted` widths."""
+    table = findings.table()
+    rows = table[(table.quantity == "relative_error") & table.width.isin(fitted)]
     for (kernel, trial), group in rows.groupby(["kernel", "trial"]) if len(fitted) > 1 else ():
         x = np.log(group.width) - np.log(group.width).mean()
         errors = group[["measured", "predicted", "limit"]]
-        slopes = x @ np.log(errors.where(errors > 0)) / (x @ x)
-        report.add(kernel, "rate", *slopes, trial=trial)
+        measured, predicted, limit = x @ np.log(errors.where(errors > 0)) / (x @ x)
+        findings.add(kernel, "rate", measured, Prediction(predicted, limit=limit), trial=trial)
 
 
-def _figure(report: Report) -> Figure:
-    table = report.table()
+def _figure(findings: Findings) -> Figure:
+    table = findings.plotted()
+    present = set(table.quantity)
+    distance = "spectral_error" if "hermite_error" in present else "relative_error"
+    second = "frobenius_error" if "hermite_error" in present else "spectral_error"
     panels = [
         trend_panel(table, quantity, log_y=quantity != "lambda_min")
-        for quantity in ("spectral_error", "frobenius_error", "lambda_min", "hermite_error")
-        if (table.quantity == quantity).any()
+        for quantity in (distance, second, "lambda_min", "hermite_error")
+        if quantity in present
     ]
     rates = table[table.quantity == "rate"].groupby("kernel").measured.mean()
     if fitted := [f"{describe({'kernel': kernel})} {rate:.2f}" for kernel, rate in rates.items()]:

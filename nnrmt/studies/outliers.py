@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from nnrmt.activations import Activation
+from nnrmt.architectures import NotApplicable
 from nnrmt.data.sources import Synthetic
 from nnrmt.empirical.precision import plan_precision
 from nnrmt.empirical.stream import Stream
@@ -15,40 +16,46 @@ from nnrmt.numerics.seeds import derive
 from nnrmt.numerics.spectra import eigenvalues, rounding_floor
 from nnrmt.numerics.tensors import require_memory
 from nnrmt.studies.charts import Figure, Marks, spectrum_panel
-from nnrmt.studies.models import TwoLayer
-from nnrmt.studies.report import Report
-from nnrmt.studies.setup import NotApplicable, Setup
+from nnrmt.studies.findings import Findings
+from nnrmt.studies.setup import Setup
+from nnrmt.theory.base import Prediction
 from nnrmt.theory.laws import ks_distance
 from nnrmt.theory.linear_width import PenningtonWorah, Thetas, linear_equivalent, thetas
 
 _TOP = 3
 
 
-def outliers(setup: Setup) -> Report:
-    """Each trial has new weights and new data. No n × n matrix is formed, and X is never whole."""
+def outliers(setup: Setup) -> Findings:
+    """Hold the largest eigenvalues of one random layer against the spikes of the theory.
+
+    Each trial has new weights and new data. No n × n matrix is formed, and X is never whole.
+    """
     data, n, dim = _checked(setup)
-    width, kurtoses = setup.width, (setup.weights.kurtosis, data.kurtosis)
-    report = Report("outliers", ("ks_distance", *(f"eigenvalue_{k + 1}" for k in range(_TOP))))
-    sigma = _centred(setup.activation, math.sqrt(setup.weights.variance * data.variance), report)
+    width, weights = setup.width, setup.architecture.weights
+    kurtoses, scale = (weights.kurtosis, data.kurtosis), math.sqrt(weights.variance * data.variance)
+    findings = Findings("outliers", ("ks_distance", *(f"eigenvalue_{k + 1}" for k in range(_TOP))))
+    sigma = _centred(setup.architecture.activation, scale, findings)
     constants = thetas(sigma)
     law = PenningtonWorah(constants.theta1, constants.theta2, dim / n, dim / width)
     spikes = [constants.spike(kurtosis, dim / width) for kurtosis in kurtoses]
     limits, edge = law.top_eigenvalues(spikes, _TOP), law.support()[1]
 
-    with report.measuring():
-        spectra, error = _measure(setup, sigma, replace(data, variance=1.0), n, dim, report)
+    with findings.measuring():
+        spectra, error = _measure(setup, sigma, replace(data, variance=1.0), n, dim, findings)
     seeds = [derive(setup.seed, "equivalent", trial) for trial in range(setup.trials)]
     draws = (
-        linear_equivalent(constants, n, dim, width, kurtoses, s, device=setup.device) for s in seeds
+        linear_equivalent(constants, n, dim, width, kurtoses, s, device=setup.compute.device)
+        for s in seeds
     )
     equivalents = np.stack([eigenvalues(draw)[::-1][:_TOP] for draw in draws])
 
     resolution = max(error, rounding_floor(spectra.max(), width))
     for trial, values in enumerate(spectra):
         where = {"width": width, "trial": trial}
-        report.add("ck", "ks_distance", ks_distance(values, law, resolution), **where)
+        findings.add("ck", "ks_distance", ks_distance(values, law, resolution), **where)
         for k, predicted in enumerate(equivalents.mean(0)):
-            report.add("ck", f"eigenvalue_{k + 1}", values[-1 - k], predicted, limits[k], **where)
+            prediction = Prediction(predicted, limit=limits[k])
+            findings.add("ck", f"eigenvalue_{k + 1}", values[-1 - k], prediction, **where)
 
     shown = max(sum(limit > edge for limit in limits), 1)
     panel = spectrum_panel("", "eigenvalue of M", spectra, {"limit": law}, resolution)
@@ -58,37 +65,36 @@ def outliers(setup: Setup) -> Report:
         Marks([limit for limit in limits if limit > edge], "limit", "predicted outlier"),
     ]
     panel = replace(panel, items=[*panel.items, *marks], names={"limit": "Pennington–Worah law"})
-    report.figures["outliers"] = Figure([panel])
-    report.spectra["ck", width] = spectra
-    report.arrays = {
+    findings.figures["outliers"] = Figure([panel])
+    findings.spectra["ck", width] = spectra
+    findings.arrays = {
         "thetas": np.array(constants),
         "spikes": np.array(spikes),
         "threshold": np.array(law.threshold),
         "edges": np.array(law.support()),
         "linear_equivalent": equivalents,
     }
-    report.note(*_standing(constants, spikes, law))
-    return report
+    findings.note(*_standing(constants, spikes, law))
+    return findings
 
 
 def _checked(setup: Setup) -> tuple[Entries, int, int]:
+    setup.architecture.require_one_layer("outliers")
+    setup.require_trials("outliers")
+    if "ck" not in setup.compute.kernels:
+        raise NotApplicable("study=outliers is about the CK: use kernels=[ck], or study=kernels.")
     source = setup.data.source
-    if not isinstance(setup.model, TwoLayer) or "ck" not in setup.kernels:
-        raise NotApplicable(
-            "study=outliers is about the CK of one random layer: use model=two_layer and "
-            "kernels=[ck], or study=kernels."
-        )
     if type(source) is not Synthetic or setup.data.preprocess or not (setup.n and setup.dim):
         raise NotApplicable(
             "study=outliers needs data with independent entries, n, dim and no preprocessing: "
             "use data=gaussian, rademacher, uniform or gaussian_rademacher, or study=kernels."
         )
     sizes = f"width={setup.width} with dim={setup.dim}"
-    require_memory(8 * setup.width * (6 * setup.width + 3 * setup.dim), sizes, setup.device)
+    require_memory(8 * setup.width * (6 * setup.width + 3 * setup.dim), sizes, setup.compute.device)
     return source.entries, setup.n, setup.dim
 
 
-def _centred(activation: Activation, scale: float, report: Report) -> Activation:
+def _centred(activation: Activation, scale: float, findings: Findings) -> Activation:
     """z ↦ σ(scale·z) less its mean, which takes the variances over from the weights and data."""
     scaled = activation
     if scale != 1:
@@ -96,7 +102,7 @@ def _centred(activation: Activation, scale: float, report: Report) -> Activation
     mean = float(scaled.hermite(0)[0])
     if abs(mean) < 1e-9:
         return scaled
-    report.note(
+    findings.note(
         f"The theory needs a centred activation, so its mean on these inputs, {mean:.4g}, is "
         "subtracted from Y. Otherwise the top eigenvalue would be about width·mean²."
     )
@@ -104,20 +110,22 @@ def _centred(activation: Activation, scale: float, report: Report) -> Activation
 
 
 def _measure(
-    setup: Setup, sigma: Activation, data: Entries, n: int, dim: int, report: Report
+    setup: Setup, sigma: Activation, data: Entries, n: int, dim: int, findings: Findings
 ) -> tuple[np.ndarray, float]:
     """M is the CK with the roles swapped: W's rows are the inputs, and the samples the neurons."""
-    spectra, weights = [], replace(setup.weights, variance=1.0)
-    with progress_bar(setup.trials * n, "outliers", "samples", setup.progress) as bar:
+    spectra, weights = [], replace(setup.architecture.weights, variance=1.0)
+    with progress_bar(setup.trials * n, "outliers", "samples", setup.compute.progress) as bar:
         for trial in range(setup.trials):
-            neurons = Neurons(dim, setup.weight_seed(trial), weights, setup.device)
+            neurons = Neurons(dim, setup.seeds[trial], weights, setup.compute.device)
             w, _ = neurons.draw(0, setup.width)
-            stream = Stream(sigma, w.double() / math.sqrt(dim), entries=data, backend=setup.backend)
+            stream = Stream(
+                sigma, w.double() / math.sqrt(dim), entries=data, backend=setup.compute.backend
+            )
             if trial == 0:
-                plan = plan_precision(stream, [n], setup.precision, ["ck"])
+                plan = plan_precision(stream, [n], setup.compute.precision, ["ck"])
             (drawn,) = stream.run(plan.precisions, derive(setup.seed, "data", trial), bar.update)
             spectra.append(eigenvalues(drawn.ck))
-    report.precision = str(plan)
+    findings.precision = str(plan)
     return np.stack(spectra), plan.errors["ck", n]
 
 

@@ -10,67 +10,71 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nnrmt.architectures import NotApplicable
 from nnrmt.numerics.checks import one_of, positive, several
 from nnrmt.numerics.entries import Neurons
 from nnrmt.numerics.progress import progress_bar
 from nnrmt.numerics.seeds import gaussian
 from nnrmt.studies.charts import Figure, trend_panel
-from nnrmt.studies.models import TwoLayer
-from nnrmt.studies.report import Report
-from nnrmt.studies.setup import NotApplicable, Setup
+from nnrmt.studies.findings import Findings
+from nnrmt.studies.setup import Setup
+from nnrmt.theory.base import Prediction
 from nnrmt.theory.hanson_wright import TailBound
 
 MATRICES = ("identity", "projection", "resolvent")
 _BLOCK = 2048
 
 
-def quadratic_form(
-    setup: Setup, *, matrices: Sequence[str] = MATRICES, shift: float = 1.0
-) -> Report:
-    """yᵀAy over `width` neurons, on the first n/8, n/4, n/2 and n rows (the column `size`).
+def quadratic_form(setup: Setup, *, matrices: Sequence[str], shift: float) -> Findings:
+    """Sample yᵀAy over `width` neurons, beside its mean and the scale of its tails.
 
+    It uses the first n/8, n/4, n/2 and n rows (the column `size`).
     A is the identity, the projection on a random half of the space, or (Φ + shift·I)⁻¹.
     """
     names = several("study.matrices", matrices, partial(one_of, names=MATRICES))
     shift = positive("study.shift", shift)
-    if not isinstance(setup.model, TwoLayer) or "ck" not in setup.kernels or setup.width < 2:
+    setup.architecture.require_one_layer("quadratic_form")
+    setup.require_trials("quadratic_form")
+    theory, activation = setup.theory, setup.architecture.activation
+    infinite = theory.infinite(setup.width)
+    if infinite is None or "ck" not in setup.compute.kernels or setup.width < 2:
         raise NotApplicable(
-            "study=quadratic_form samples the neurons of one random layer: use model=two_layer, "
-            "kernels=[ck] and a width of at least 2."
+            "study=quadratic_form samples the CK's neurons: use kernels=[ck] and a width above 1."
         )
-    theory, phi = setup.theory, setup.theory.square.phi
+    phi = infinite.square["ck"]
     sizes = sorted({max(len(phi) // part, 1) for part in (8, 4, 2, 1)})
     forms = {
         (name, size): _matrix(name, phi[:size, :size], shift, setup.seed)
         for name, size in itertools.product(names, sizes)
     }
-    report = Report("quadratic_form", ("mean", "spread", "constant"))
-    with report.measuring():
+    findings = Findings("quadratic_form", ("mean", "spread", "constant"))
+    with findings.measuring():
         samples = _sample(setup, list(forms.values()))
 
     for ((name, size), matrix), trials in zip(forms.items(), samples, strict=True):
         trace = float((matrix * phi[:size, :size]).sum())
-        bound = TailBound.of(setup.activation, theory.x[:size], matrix)
+        bound = TailBound.of(activation, theory.x[:size], matrix)
         scale = bound.scale if math.isfinite(bound.scale) else math.nan
         for trial, values in enumerate(trials):
-            add = partial(report.add, "ck", width=setup.width, trial=trial, matrix=name, size=size)
-            add("mean", values.mean(), trace)
-            add("spread", values.std(ddof=1), limit=scale)
+            add = partial(
+                findings.add, "ck", width=setup.width, trial=trial, matrix=name, size=size
+            )
+            add("mean", values.mean(), Prediction(trace))
+            add("spread", values.std(ddof=1), Prediction(limit=scale))
             add("constant", bound.smallest_constant(values - trace))
-        report.arrays[f"{name}/{size}"] = trials
+        findings.arrays[f"{name}/{size}"] = trials
 
-    table = report.table()
-    panels = [trend_panel(table, quantity, "size", ["matrix"]) for quantity in report.headline]
+    table = findings.table()
+    panels = [trend_panel(table, quantity, "size", ["matrix"]) for quantity in findings.headline]
     mean, spread, constant = (replace(panel, x_label="n") for panel in panels)
-    report.figures["quadratic_form"] = Figure([
+    findings.figures["quadratic_form"] = Figure([
         replace(mean, y_label="mean of yᵀAy", names={"predicted": "Tr AΦ"}),
         replace(spread, y_label="standard deviation", names={"limit": "scale of the bound"}),
         replace(constant, y_label="smallest constant C", log_y=False),
     ])  # fmt: skip
-    if math.isinf(setup.activation.lipschitz):
-        report.note(f"{setup.activation.name} is not Lipschitz, so the bound does not apply to it.")
-    report.note(*setup.model.weight_notes(setup))
-    return report
+    if math.isinf(activation.lipschitz):
+        findings.note(f"{activation.name} is not Lipschitz, so the bound does not apply to it.")
+    return findings
 
 
 def _matrix(name: str, phi: Tensor, shift: float, seed: int) -> Tensor:
@@ -84,13 +88,16 @@ def _matrix(name: str, phi: Tensor, shift: float, seed: int) -> Tensor:
 
 def _sample(setup: Setup, matrices: list[Tensor]) -> np.ndarray:
     """yᵀAy in float64, of shape (matrices, trials, width)."""
-    x, matrices = setup.task.x.to(setup.device), [matrix.to(setup.device) for matrix in matrices]
+    layer, device = setup.architecture, setup.compute.device
+    x, matrices = setup.task.x.to(device), [matrix.to(device) for matrix in matrices]
     samples = x.new_empty(len(matrices), setup.trials, setup.width)
-    with progress_bar(setup.trials * setup.width, "forms", "neurons", setup.progress) as bar:
+    with progress_bar(
+        setup.trials * setup.width, "forms", "neurons", setup.compute.progress
+    ) as bar:
         for trial, start in itertools.product(range(setup.trials), range(0, setup.width, _BLOCK)):
-            neurons = Neurons(x.shape[1], setup.weight_seed(trial), setup.weights, setup.device)
+            neurons = Neurons(x.shape[1], setup.seeds[trial], layer.weights, device)
             stop = min(start + _BLOCK, setup.width)
-            y = setup.activation(neurons.draw(start, stop)[0].double() @ x.T)
+            y = layer.activation(neurons.draw(start, stop)[0].double() @ x.T)
             for index, matrix in enumerate(matrices):
                 part = y[:, : len(matrix)]
                 samples[index, trial, start:stop] = ((part @ matrix) * part).sum(1)

@@ -2,179 +2,178 @@
 
 import itertools
 import math
-from collections import defaultdict
-from functools import partial
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 
-from nnrmt.data.sources import Synthetic
+from nnrmt.architectures import NotApplicable
+from nnrmt.numerics.spectra import eigenvalues, rounding_floor
 from nnrmt.studies.charts import Figure, describe, trend_panel
-from nnrmt.studies.models import TwoLayer
-from nnrmt.studies.models.base import Reference
-from nnrmt.studies.report import Report
+from nnrmt.studies.findings import Findings
 from nnrmt.studies.scoring import Scorer, Scores
-from nnrmt.studies.setup import NotApplicable, Setup
-from nnrmt.theory.ridge import FiniteWidthRidge, ridge_limit
+from nnrmt.studies.setup import Setup
+from nnrmt.theory.base import UNKNOWN, Prediction
+from nnrmt.theory.reference import Reference
 
 # The scores of every trial, by kernel and ridge.
 Scoreboard = dict[tuple[str, float], list[Scores]]
 
 
-def ridge(setup: Setup) -> Report:
-    """The rows stay fixed. Each trial has new weights and, if they are synthetic, new labels."""
-    setup.require_any_width("ridge")
-    if not len(setup.task.x_test):
+def ridge(setup: Setup) -> Findings:
+    """Fit each kernel at each width and ridge, which draws the double-descent curve.
+
+    The rows stay fixed. Each trial has new weights and, if they are synthetic, new labels.
+    """
+    task, architecture = setup.task, setup.architecture
+    if not len(task.x_test):
         raise NotApplicable(
-            f"study=ridge has no test rows at n={len(setup.task.x)} and n_test={setup.n_test}: "
+            f"study=ridge has no test rows at n={len(task.x)} and n_test={setup.n_test}: "
             "lower n to leave some, and keep n_test above 0."
         )
-    report = Report("ridge", ("train_error", "test_error", "test_accuracy", "kernel_test_error"))
-    scorer, references = Scorer(setup), setup.model.references(setup, test=True)
-    is_two_layer = isinstance(setup.model, TwoLayer)
-    predicted: dict[int, Scoreboard] = defaultdict(dict)
-    limit: Scoreboard = _limits(setup, report) if is_two_layer else {}
-    if setup.model.is_dense:
-        infinite = _kernel_regression(report, setup, scorer, references(setup.width), limit)
-        if is_two_layer:
-            predicted = _forecasts(setup, scorer, infinite)
+    if not architecture.fixed_by:
+        architecture.require_fresh_draws(task, setup.ladder[0], "ridge")
+    headline = ("train_error", "test_error", "test_accuracy", "kernel_test_error")
+    findings = Findings("ridge", headline, setup.between, architecture.has_width)
+    scorer = Scorer(setup)
+    limits = _limits(setup, findings, scorer)
+    for kernel, penalty in itertools.product(setup.compute.kernels, setup.ridges):
+        _expect(setup, findings, scorer, kernel, penalty, limits)
+    if setup.trials:
+        _measure(setup, findings, scorer)
+    findings.figures["ridge"] = _figure(findings, setup)
+    return findings
+
+
+def _limits(setup: Setup, findings: Findings, scorer: Scorer) -> dict[int, Scoreboard]:
+    """The limit at each width. On the way, add the rows of the regression on the mean kernel."""
+    formula = setup.theory.ridge_limits(setup.data.linear_teacher(setup.task))
+    asymptotic: Scoreboard = {}
+    if formula:
+        findings.doubt_limit(setup.theory.objections())
+        for case in itertools.product(setup.compute.kernels, setup.ridges):
+            train, test = formula(*case)
+            asymptotic[case] = [{"train_error": train, "test_error": test}] * len(scorer.trials)
+    limits = {}
+    for widths, reference in _references(setup):
+        board = _regress_on(reference, setup, scorer)
+        if setup.trials:
+            _add_kernel_rows(findings, reference, board, asymptotic)
+        if reference.parts:
+            replicas = [_regress_on(rest, setup, scorer) for rest in reference.jackknife()]
+            _add_kernel_rows(findings, reference, _jackknife(replicas), {})
         else:
-            limit = infinite
-
-    def margin(kernel: str, width: int) -> float:
-        return min(setup.ridges) + (setup.theory.margin(kernel, width) if is_two_layer else 0)
-
-    with report.measuring():
-        draws = setup.model.draws(setup, setup.ladder, test=True, margin=margin)
-        for trial, drawn in draws.kernels:
-            width = drawn.width
-            if trial == 0 and not setup.model.is_dense:
-                _kernel_regression(report, setup, scorer, references(width), {})
-            for kernel in setup.kernels:
-                square = getattr(drawn, kernel)
-                resolution = draws.resolution(kernel, width, float(square.norm()), len(square))
-                for penalty, (scores,) in scorer.regress(
-                    drawn, kernel, [trial], resolution
-                ).items():
-                    theory = predicted[width], limit
-                    _add(report, kernel, penalty, trial, scores, *theory, width=width)
-                if (
-                    setup.precision in ("float32", "half")
-                    and resolution > margin(kernel, width) / 100
-                ):
-                    report.note(
-                        f"At precision={setup.precision}, rounding may exceed 1% of λ_min + λ and "
-                        "move the ridge errors: compare with precision=auto."
-                    )
-
-    report.figures["ridge"] = _figure(report, setup)
-    report.precision = draws.precision
-    report.note(*setup.model.notes(setup, setup.ladder))
-    return report
+            limits |= dict.fromkeys(widths, asymptotic or board)
+    return limits
 
 
-def _add(
-    report: Report,
+def _references(setup: Setup) -> Iterator[tuple[list[int], Reference]]:
+    """Each distinct expected kernel, with the widths that it holds for."""
+    ask = setup.theory.reference if setup.trials else setup.theory.infinite
+    for width in setup.ladder:
+        if reference := ask(width, test=True):
+            if reference.width is None:
+                yield setup.ladder, reference
+                return
+            yield [width], reference
+
+
+def _regress_on(reference: Reference, setup: Setup, scorer: Scorer) -> Scoreboard:
+    reference, board = reference.to(setup.compute.device), {}
+    for kernel in setup.compute.kernels:
+        path = scorer.regress(reference.square[kernel], reference.cross[kernel], scorer.trials)
+        board |= {(kernel, penalty): scores for penalty, scores in path.items()}
+    return board
+
+
+def _jackknife(replicas: list[Scoreboard]) -> Scoreboard:
+    def errors(scores: tuple[Scores, ...]) -> Scores:
+        spreads = {quantity: np.std([each[quantity] for each in scores]) for quantity in scores[0]}
+        return {f"{q}_standard_error": s * math.sqrt(len(scores) - 1) for q, s in spreads.items()}
+
+    return {
+        case: list(map(errors, zip(*(replica[case] for replica in replicas), strict=True)))
+        for case in replicas[0]
+    }
+
+
+def _add_kernel_rows(
+    findings: Findings, reference: Reference, board: Scoreboard, limits: Scoreboard
+) -> None:
+    for (kernel, penalty), trials in board.items():
+        for trial, scores in enumerate(trials):
+            known = limits[kernel, penalty][trial] if limits else {}
+            for quantity, value in scores.items():
+                limit = Prediction(limit=known.get(quantity, math.nan))
+                where = {"width": reference.width, "ridge": penalty, "trial": trial}
+                findings.add(kernel, f"kernel_{quantity}", value, limit, **where)
+
+
+def _expect(
+    setup: Setup,
+    findings: Findings,
+    scorer: Scorer,
     kernel: str,
     penalty: float,
-    trial: int,
-    scores: Scores,
-    predicted: Scoreboard,
-    limit: Scoreboard,
-    prefix: str = "",
-    **where: Any,
+    limits: dict[int, Scoreboard],
 ) -> None:
-    key = kernel, penalty
-    theory = [board[key][trial] if key in board else {} for board in (predicted, limit)]
-    for quantity, value in scores.items():
-        beside = (each.get(quantity, math.nan) for each in theory)
-        report.add(kernel, prefix + quantity, value, *beside, ridge=penalty, trial=trial, **where)
+    theory, widths, between = setup.theory, setup.ladder, setup.between
+    forecasts = theory.forecasts(kernel, scorer.y, penalty, widths, between)
+    nothing: list[Scores] = [{}] * len(scorer.trials)
+    for width in sorted({*widths, *forecasts}):
+        predicted = scorer.expect(forecasts[width]) if width in forecasts else nothing
+        limit = limits.get(width, {}).get((kernel, penalty), nothing)
+        for trial, (values, ends) in enumerate(zip(predicted, limit, strict=True)):
+            for quantity in values | ends:
+                both = UNKNOWN._replace(
+                    value=values.get(quantity, math.nan), limit=ends.get(quantity, math.nan)
+                )
+                findings.expect(kernel, quantity, both, width=width, ridge=penalty, trial=trial)
+    dimensions = theory.effective_dimensions(kernel, penalty, widths, between)
+    findings.expect_by_width(kernel, "effective_dimension", dimensions, ridge=penalty)
 
 
-def _kernel_regression(
-    report: Report, setup: Setup, scorer: Scorer, reference: Reference, limit: Scoreboard
-) -> Scoreboard:
-    """Add the rows of the regression on the expected kernel, and return its scores."""
-    trials, width = range(setup.trials), reference.kernels.width if reference.parts else None
-    board: Scoreboard = {}
-    for kernel in setup.kernels:
-        path = scorer.regress(reference.kernels, kernel, trials)
-        board |= {(kernel, penalty): scores for penalty, scores in path.items()}
-        for penalty, trial in itertools.product(path, trials):
-            _add(
-                report,
-                kernel,
-                penalty,
-                trial,
-                path[penalty][trial],
-                {},
-                limit,
-                "kernel_",
-                width=width,
-            )
-        if reference.parts:
-            replicas = [scorer.regress(rest, kernel, trials) for rest in reference.jackknife()]
-            for penalty, trial in itertools.product(path, trials):
-                errors = _jackknife([replica[penalty][trial] for replica in replicas])
-                _add(report, kernel, penalty, trial, errors, {}, {}, "kernel_", width=width)
-    return board
+def _measure(setup: Setup, findings: Findings, scorer: Scorer) -> None:
+    def margin(kernel: str, width: int) -> float:
+        return min(setup.ridges) + setup.theory.margin(kernel, width)
 
-
-def _jackknife(replicas: list[Scores]) -> Scores:
-    def error(quantity: str) -> float:
-        return float(np.std([each[quantity] for each in replicas])) * math.sqrt(len(replicas) - 1)
-
-    return {f"{quantity}_standard_error": error(quantity) for quantity in replicas[0]}
-
-
-def _forecasts(setup: Setup, scorer: Scorer, infinite: Scoreboard) -> dict[int, Scoreboard]:
-    """Ψ alone has so many features that its forecast is the regression on its mean."""
-    boards = {width: dict(infinite) for width in setup.ladder}
-    for kernel in (kernel for kernel in setup.kernels if kernel != "psi"):
-        square, cross = setup.theory.square, setup.theory.cross
-        if kernel == "ck":
-            square, cross = square._replace(psi=None), cross._replace(psi=None)
-        equivalent = FiniteWidthRidge(square, cross)
-        for penalty in setup.ridges:
-            for width, forecast in equivalent.forecasts(scorer.y, penalty, setup.ladder).items():
-                boards[width][kernel, penalty] = scorer.expect(forecast)
-    return boards
-
-
-def _limits(setup: Setup, report: Report) -> Scoreboard:
-    teacher, source, (n, dim) = setup.task.teacher, setup.data.source, setup.task.x.shape
-    is_isotropic = (
-        isinstance(source, Synthetic) and source.is_isotropic and not setup.data.preprocess
-    )
-    if not is_isotropic or setup.weights.variance != 1 or teacher is None or teacher.link:
-        report.note(
-            "The ridge errors' `limit` does not apply, and is left empty: it needs isotropic "
-            "synthetic rows with no preprocessing, weights of variance 1 and a linear target."
+    precision, negligible = setup.compute.precision, 1e-12 * float(scorer.y.square().mean())
+    with findings.measuring():
+        draws = setup.architecture.draws(
+            setup.task, setup.ladder, setup.seeds, test=True, margin=margin
         )
-        return {}
-    spectrum, signal, noise = setup.theory.geometry.spectrum, teacher.signal, teacher.noise
-    errors = partial(ridge_limit, setup.activation, n / dim, signal=signal, noise=noise)
-    board: Scoreboard = {}
-    for kernel, penalty in itertools.product(setup.kernels, setup.ridges):
-        train, test = errors(penalty, kernel=kernel, spectrum=spectrum)
-        board[kernel, penalty] = [{"train_error": train, "test_error": test}] * setup.trials
-    return board
+        for trial, width, squares, crosses in draws:
+            for kernel, square in squares.items():
+                resolution = draws.resolution(kernel, width, float(square.norm()), len(square))
+                path = scorer.regress(square, crosses[kernel], [trial], resolution)
+                spectrum = eigenvalues(square)
+                spectrum = spectrum[spectrum > rounding_floor(spectrum[-1], len(square), draws.eps)]
+                for penalty, (scores,) in path.items():
+                    scores["effective_dimension"] = (spectrum / (spectrum + penalty)).sum()
+                    where = {"width": width, "ridge": penalty, "trial": trial}
+                    for quantity, value in scores.items():
+                        findings.add(kernel, quantity, value, resolution=negligible, **where)
+                if precision in ("float32", "half") and resolution > margin(kernel, width) / 100:
+                    findings.note(
+                        f"At precision={precision}, rounding may exceed 1% of λ_min + λ and "
+                        "move the ridge errors: compare with precision=auto."
+                    )
+    findings.precision = draws.precision
 
 
-def _figure(report: Report, setup: Setup) -> Figure:
-    table = report.table()
-    quantities = ["test_error", "train_error"]
-    if setup.task.is_classification:
-        quantities.append("test_accuracy")
+def _figure(findings: Findings, setup: Setup) -> Figure:
+    table = findings.plotted()
+    quantities = ["test_error", "train_error", *["test_accuracy"] * setup.task.is_classification]
+    x, series = ("ridge", []) if setup.architecture.fixed_by else ("width", ["ridge"])
     panels = [
         trend_panel(
             table[table.kernel == kernel],
             quantity,
-            series=["ridge"],
+            x,
+            series,
             title=describe({"kernel": kernel}),
             log_y=quantity != "test_accuracy",
         )
-        for kernel in setup.kernels
+        for kernel in setup.compute.kernels
         for quantity in quantities
     ]
     return Figure(panels, columns=len(quantities))

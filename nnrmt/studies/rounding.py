@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from nnrmt.architectures import Draws
 from nnrmt.studies.charts import describe
-from nnrmt.studies.models.base import Draws
 
 
 def rounding_notes(draws: Draws, spectra: Mapping[tuple[str, int | None], np.ndarray]) -> list[str]:

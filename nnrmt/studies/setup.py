@@ -1,74 +1,48 @@
-"""`Setup`: the arguments that all studies share, checked, and what they compute from them once."""
+"""`Setup`: what all the studies of a run share."""
 
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 
-import torch
+import numpy as np
 
-from nnrmt.activations import Activation
+from nnrmt.architectures import Architecture, Compute, NotApplicable
 from nnrmt.data.task import Recipe, Task
-from nnrmt.errors import InputError
-from nnrmt.numerics.checks import flag, non_negative, one_of, several, whole
-from nnrmt.numerics.entries import Entries
-from nnrmt.numerics.products import BACKENDS, PRECISIONS
 from nnrmt.numerics.seeds import derive
-from nnrmt.numerics.tensors import CPU, require_memory
-from nnrmt.studies.models.base import Model
-from nnrmt.theory.approximations import KERNELS
-from nnrmt.theory.two_layer import TwoLayerTheory
+from nnrmt.numerics.tensors import require_memory
+from nnrmt.theory.base import Theory
+
+_POINTS_OF_A_CURVE = 33
 
 
-class NotApplicable(InputError):
-    """A study has no meaning for this model or data, though others may."""
-
-
-@dataclass
+@dataclass(frozen=True)
 class Setup:
-    """The fields from `n` on are the config keys of those names."""
+    """The fields from `n` on are the config keys of those names, checked."""
 
-    activation: Activation
-    model: Model
+    architecture: Architecture
     data: Recipe
-    weights: Entries = Entries()
-    n: int | None = 400
-    n_test: int = 400
-    dim: int | None = 400
-    width: int = 12800
-    widths: tuple[int, ...] | None = None
-    ridges: tuple[float, ...] = (0.001,)
-    kernels: tuple[str, ...] = ("ck", "ntk")
-    trials: int = 3
-    seed: int = 0
-    device: torch.device = CPU
-    precision: str = "auto"
-    backend: str = "auto"
-    progress: bool = True
+    n: int | None
+    n_test: int | None
+    dim: int | None
+    width: int
+    widths: tuple[int, ...] | None
+    ridges: tuple[float, ...]
+    trials: int
+    seed: int
 
-    def __post_init__(self) -> None:
-        self.n = None if self.n is None else whole("n", self.n)
-        self.dim = None if self.dim is None else whole("dim", self.dim)
-        self.n_test, self.seed = whole("n_test", self.n_test, 0), whole("seed", self.seed, 0)
-        self.width, self.trials = whole("width", self.width), whole("trials", self.trials)
-        self.widths = None if self.widths is None else several("widths", self.widths, whole)
-        self.ridges = several("ridges", self.ridges, non_negative)
-        self.kernels = several("kernels", self.kernels, partial(one_of, names=KERNELS))
-        one_of("precision", self.precision, ("auto", *PRECISIONS))
-        one_of("backend", self.backend, BACKENDS)
-        flag("progress", self.progress)
-        self.model.check(self)
+    @property
+    def compute(self) -> Compute:
+        return self.architecture.compute
 
     @cached_property
     def task(self) -> Task:
-        n = self.n or 0
-        require_memory(8 * n * (14 * n + 12 * self.n_test), f"n={n}" + self._and_test)
+        n, n_test = self.data.sizes(self.n, self.n_test)
+        sizes = f"n={n}" + f" with n_test={n_test}" * (n_test > n)
+        require_memory(8 * n * (14 * n + 12 * n_test), sizes)
         return self.data.make(self.n, self.n_test, self.dim, self.seed)
 
     @cached_property
-    def theory(self) -> TwoLayerTheory:
-        """Weights of variance v act as unit ones on rows that are √v times longer."""
-        stretch = self.weights.variance**0.5
-        x, x_test = self.task.x * stretch, self.task.x_test * stretch
-        return TwoLayerTheory(self.activation, x, x_test, self.needs_ntk)
+    def theory(self) -> Theory:
+        return self.architecture.theory(self.task, self.seed)
 
     @property
     def has_task(self) -> bool:
@@ -76,29 +50,26 @@ class Setup:
         return "task" in vars(self)
 
     @property
-    def needs_ntk(self) -> bool:
-        return self.kernels != ("ck",)
+    def seeds(self) -> list[int]:
+        """That of each trial's weights."""
+        return [derive(self.seed, "weights", trial) for trial in range(self.trials)]
 
     @property
     def ladder(self) -> list[int]:
-        """`widths`, or else doublings up to `width`. For dense networks one of them is n."""
-        if self.widths is not None:
-            return sorted(self.widths)
-        anchor = len(self.task.x) if self.model.is_dense else self.width
-        least = max(min(anchor / 4, self.width / 8), 1)
-        rungs = (anchor * 2.0**power for power in range(-40, 64))
-        return sorted({round(rung) for rung in rungs if least <= rung < self.width} | {self.width})
-
-    def weight_seed(self, trial: int) -> int:
-        return derive(self.seed, "weights", trial)
-
-    def require_any_width(self, study: str) -> None:
-        if reason := self.model.fixed_by:
-            raise NotApplicable(
-                f"study={study} draws model={self.model.name} afresh at each width, but {reason}: "
-                "use study=kernels."
-            )
+        if self.architecture.fixed_by:
+            return [self.width]
+        return sorted(self.widths or self.architecture.ladder(len(self.task.x), self.width))
 
     @property
-    def _and_test(self) -> str:
-        return f" with n_test={self.n_test}" if self.n_test > (self.n or 0) else ""
+    def between(self) -> list[int]:
+        """Widths inside the ladder for the theory's curves, which are closer around a peak."""
+        ladder, (n, dim) = self.ladder, self.task.x.shape
+        near = np.geomspace(0.8, 1.25, 9)
+        widths = np.r_[
+            np.geomspace(ladder[0], ladder[-1], _POINTS_OF_A_CURVE), n * near, n / dim * near
+        ]
+        return sorted({w for w in map(round, widths) if ladder[0] < w < ladder[-1]} - set(ladder))
+
+    def require_trials(self, study: str) -> None:
+        if not self.trials:
+            raise NotApplicable(f"study={study} has nothing to say at trials=0: give at least 1.")

@@ -1,121 +1,182 @@
-"""Full-batch gradient descent, beside the prediction from the NTK at initialisation."""
+"""Training, beside the prediction from the NTK at initialisation."""
 
 import itertools
-from dataclasses import replace
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from nnrmt.architectures import Network, NotApplicable
 from nnrmt.empirical.modules import empirical_ntk
 from nnrmt.empirical.monitor import KernelMonitor
 from nnrmt.errors import InputError
-from nnrmt.numerics.checks import positive, whole
+from nnrmt.numerics.checks import one_of, positive, whole
 from nnrmt.numerics.progress import progress_bar
+from nnrmt.numerics.seeds import generator
 from nnrmt.numerics.tensors import require_memory
 from nnrmt.studies.charts import Figure, trend_panel
-from nnrmt.studies.models import Custom
-from nnrmt.studies.models.base import module_dtype
-from nnrmt.studies.report import Report
-from nnrmt.studies.setup import NotApplicable, Setup
+from nnrmt.studies.findings import Findings
+from nnrmt.studies.setup import Setup
+from nnrmt.theory.base import Prediction
 from nnrmt.theory.training import LinearisedDescent
 
-_SHARE_OF_CRITICAL = 0.1
+_OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam}
+_SHARE_OF_CRITICAL, _ADAMS_RATE = 0.1, 1e-3
 _DIVERGED = 1e6  # times the initial loss
 
 
-def training(
-    setup: Setup, *, steps: int = 100, every: int = 10, learning_rate: float | None = None
-) -> Report:
-    """Descends half the mean squared error; `loss` is the whole of it.
+@dataclass(frozen=True)
+class _Schedule:
+    steps: int
+    every: int
+    optimizer: str
+    rate: float | None
+    batch_size: int | None  # None for all the rows
 
-    The kernels are measured `every` so many steps. The learning rate is by default a tenth of
-    the largest that is stable for each network's own NTK.
+    @property
+    def is_gradient_descent(self) -> bool:
+        return self.optimizer == "sgd" and self.batch_size is None
+
+
+def training(
+    setup: Setup,
+    *,
+    steps: int,
+    every: int,
+    learning_rate: float | None,
+    optimizer: str,
+    batch_size: int | None,
+) -> Findings:
+    """Train networks of each width. Follow the loss and, `every` so many steps, the kernels.
+
+    Descent is on half the mean squared error, and `loss` is the whole of it, on all the rows.
     """
-    steps, every = whole("study.steps", steps), whole("study.every", every)
-    rate = None if learning_rate is None else positive("study.learning_rate", learning_rate)
-    if "psi" in setup.kernels or setup.precision == "half":
+    setup.require_trials("training")
+    if "psi" in setup.compute.kernels or setup.compute.precision == "half":
         raise NotApplicable("study=training has neither kernels=[psi] nor precision=half: drop it.")
-    widths = [setup.width] if setup.model.fixed_by else setup.ladder
-    report = Report("training", ("loss", "loss_gap", "drift"))
-    cases = list(itertools.product(widths, range(setup.trials)))
-    with (
-        report.measuring(),
-        progress_bar(len(cases), "training", "networks", setup.progress) as bar,
-    ):
-        for width, trial in cases:
-            _train(report, setup, width, trial, steps, every, rate)
+    n = len(setup.task.x)
+    size = n if batch_size is None else whole("study.batch_size", batch_size)
+    schedule = _Schedule(
+        whole("study.steps", steps),
+        whole("study.every", every),
+        one_of("study.optimizer", optimizer, _OPTIMIZERS),
+        None if learning_rate is None else positive("study.learning_rate", learning_rate),
+        size if size < n else None,
+    )
+    architecture = setup.architecture
+    findings = Findings("training", ("loss", "loss_gap", "drift"), has_width=architecture.has_width)
+    cases = list(itertools.product(setup.ladder, enumerate(setup.seeds)))
+    bar = progress_bar(len(cases), "training", "networks", setup.compute.progress)
+    with findings.measuring(), bar:
+        for width, (trial, seed) in cases:
+            with architecture.build(setup.task, width, seed) as network, torch.enable_grad():
+                _follow(setup, findings, schedule, network, width, trial)
             bar.update()
 
-    table = report.table()
-    last = table[table.step == steps]
-    some = table[
-        table.width.isin([widths[0], widths[len(widths) // 2], widths[-1]]) | table.width.isna()
-    ]
-    loss = trend_panel(some, "loss", "step", ["width"], log_x=False)
-    panels = [replace(loss, names={"predicted": "initial NTK"})]
-    if len(widths) > 1:
-        panels += [trend_panel(table, "loss_gap"), trend_panel(last, "drift")]
-    report.figures["training"] = Figure(panels)
-    report.precision = str(module_dtype(setup)).removeprefix("torch.")
-    if isinstance(setup.model, Custom):
-        report.note(
+    findings.figures["training"] = _figure(findings, setup.ladder, schedule)
+    findings.precision = str(setup.compute.dtype).removeprefix("torch.")
+    if not schedule.is_gradient_descent:
+        findings.note("`predicted` is empty: the theory is for full-batch gradient descent alone.")
+    elif not architecture.is_lazy:
+        findings.note(
             "The initial NTK predicts a wide network's loss only if it is scaled to be lazy."
         )
-    return report
+    return findings
 
 
-def _train(
-    report: Report, setup: Setup, width: int, trial: int, steps: int, every: int, rate: float | None
+def _follow(
+    setup: Setup, findings: Findings, schedule: _Schedule, network: Network, width: int, trial: int
 ) -> None:
-    net = setup.model.build(setup, width, setup.weight_seed(trial))
-    x = setup.model.inputs(setup, net, setup.task.x)
-    y = setup.task.labels(setup.seed, trial)[0].to(setup.device, module_dtype(setup))
-    descent = _linearised(net, x, y)
-    rate = rate or _SHARE_OF_CRITICAL * descent.critical_rate
-    if rate >= descent.critical_rate:
-        raise InputError(
-            f"study.learning_rate={rate:g} diverges at width {width}: "
-            f"give less than {descent.critical_rate:.3g}, or null."
-        )
-    layer = setup.model.layer if isinstance(setup.model, Custom) else None
-    monitor = KernelMonitor(net, x, y, kernels=setup.kernels, layer=layer, task="regression")
-    optimiser, losses = torch.optim.SGD(net.parameters(), rate), np.full(steps + 1, np.inf)
-    for step in range(steps + 1):
+    net, x = network.module, network.x
+    y = setup.task.labels(setup.seed, trial)[0].to(setup.compute.device, setup.compute.dtype)
+    residuals = _residuals(network, y)
+    descent = _linearised(network, residuals) if schedule.optimizer == "sgd" else None
+    rate = _rate(schedule, descent, width)
+    monitor = KernelMonitor(
+        net, x, y, kernels=setup.compute.kernels, layer=network.layer, task="regression"
+    )
+    optimiser = _OPTIMIZERS[schedule.optimizer](net.parameters(), rate)
+    batches = _batches(len(x), schedule.batch_size, generator(setup.seed, "batches", trial))
+    losses = np.full(schedule.steps + 1, np.inf)
+    for step, rows in zip(range(schedule.steps + 1), batches, strict=False):
         loss = (net(x).reshape(y.shape) - y).square().mean()
         if not loss.item() <= _DIVERGED * losses[0]:
-            report.note(f"Training diverged at width {width}, whose loss is inf from there on.")
+            findings.note(f"Training diverged at width {width}, whose loss is inf from there on.")
             break
         losses[step] = loss.item()
-        if step % every == 0 or step == steps:
+        if step % schedule.every == 0 or step == schedule.steps:
             monitor.log(step)
+        if rows is not None:
+            loss = (net(x[rows]).reshape(y[rows].shape) - y[rows]).square().mean()
         optimiser.zero_grad()
         (loss / 2).backward()
         optimiser.step()
 
-    add = partial(report.add, width=width if setup.model.takes_width else None, trial=trial)
-    predicted = descent.losses(rate, steps)
-    for step, pair in enumerate(zip(losses, predicted, strict=True)):
-        add("ntk", "loss", *pair, step=step)
-    add("ntk", "loss_gap", np.abs(losses - predicted).max() / losses[0], limit=0)
+    add = partial(findings.add, width=width, trial=trial)
+    predicted = np.full_like(losses, np.nan)
+    if descent and schedule.is_gradient_descent:
+        predicted = descent.losses(rate, schedule.steps)
+        add("ntk", "loss_gap", np.abs(losses - predicted).max() / losses[0], Prediction(limit=0))
+    for step, (value, expected) in enumerate(zip(losses, predicted, strict=True)):
+        add("ntk", "loss", value, Prediction(expected), resolution=1e-12 * losses[0], step=step)
     add("ntk", "learning_rate", rate)
     for step, numbers in monitor.history.items():
         for tag, value in numbers.items():
+            # At infinite width the kernels do not move, unless steps are rescaled as Adam's are.
+            limit = monitor.history[0][tag] if descent else math.nan
             kernel, quantity = tag.split("/")
-            # At infinite width the kernels do not move.
-            add(kernel, quantity, value, limit=monitor.history[0][tag], step=step)
+            add(kernel, quantity, value, Prediction(limit=limit), step=step)
 
 
-def _linearised(net: nn.Module, x: Tensor, y: Tensor) -> LinearisedDescent:
-    with torch.no_grad():
-        outputs = net(x).reshape(len(x), -1)
+def _batches(n: int, size: int | None, source: torch.Generator) -> Iterator[Tensor | None]:
+    """Each epoch is a new shuffle, less the rows that do not fill a batch."""
+    while True:
+        if size is None:
+            yield None
+        else:
+            yield from torch.randperm(n, generator=source, device="cpu").split(size)[: n // size]
+
+
+def _residuals(network: Network, y: Tensor) -> Tensor:
+    outputs = network.module(network.x).detach().reshape(len(y), -1)
     if outputs.shape != y.shape:
         raise NotApplicable(
             f"study=training needs an output for each column of labels, but there are "
             f"{outputs.shape[1]} and {y.shape[1]}: for one output, use two classes, "
             "as by data.classes=[a,b]."
         )
-    require_memory(40 * y.numel() ** 2, f"n={len(y)} with {y.shape[1]} outputs", y.device)
-    ntk = empirical_ntk(net, x, outputs="full").transpose(1, 2).reshape(y.numel(), y.numel())
-    return LinearisedDescent(ntk, (outputs - y).flatten())
+    return outputs - y
+
+
+def _linearised(network: Network, residuals: Tensor) -> LinearisedDescent:
+    (n, outputs), size = residuals.shape, residuals.numel()
+    require_memory(40 * size**2, f"n={n} with {outputs} outputs", residuals.device)
+    ntk = empirical_ntk(network.module, network.x, outputs="full")
+    return LinearisedDescent(ntk.transpose(1, 2).reshape(size, size), residuals.flatten())
+
+
+def _rate(schedule: _Schedule, descent: LinearisedDescent | None, width: int) -> float:
+    """For SGD the default is a tenth of the largest rate that is stable for the network's NTK."""
+    if descent is None:
+        return schedule.rate or _ADAMS_RATE
+    if schedule.rate and schedule.rate >= descent.critical_rate:
+        raise InputError(
+            f"study.learning_rate={schedule.rate:g} diverges at width {width}: "
+            f"give less than {descent.critical_rate:.3g}, or null."
+        )
+    return schedule.rate or _SHARE_OF_CRITICAL * descent.stable_rate(schedule.batch_size)
+
+
+def _figure(findings: Findings, widths: list[int], schedule: _Schedule) -> Figure:
+    table = findings.plotted()
+    some = table.width.isin([widths[0], widths[len(widths) // 2], widths[-1]]) | table.width.isna()
+    loss = trend_panel(table[some], "loss", "step", ["width"], log_x=False)
+    panels = [replace(loss, names={"predicted": "initial NTK"})]
+    if len(widths) > 1:
+        panels += [trend_panel(table, "loss_gap")] * schedule.is_gradient_descent
+        panels.append(trend_panel(table[table.step == schedule.steps], "drift"))
+    return Figure(panels)

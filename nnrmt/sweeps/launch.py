@@ -3,9 +3,11 @@
 import math
 import re
 import secrets
+from collections.abc import Collection, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, ClassVar
+from urllib.parse import unquote
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, ValueType
@@ -13,11 +15,11 @@ from hydra.core.utils import JobReturn
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
-from nnrmt.config import Config
-from nnrmt.config.fingerprint import fingerprint
 from nnrmt.reporting.record import look_up
 from nnrmt.reporting.results import Launch
 from nnrmt.reporting.table import RESULTS, cell_of
+from nnrmt.running.fingerprint import fingerprint
+from nnrmt.running.options import GROUPS, Config, keys_of
 
 _LONGEST_VALUE, _LONGEST_LABEL = 32, 120
 
@@ -54,14 +56,21 @@ def parse(overrides: list[str]) -> list[Override]:
     return OverridesParser.create().parse_overrides(overrides)
 
 
-def task_config(root: DictConfig) -> Config:
-    """The job's own keys, resolved, as plain values."""
+def task_config(root: DictConfig, choices: Mapping[str, str], swept: Collection[str]) -> Config:
+    """The job's own keys, resolved, as plain values.
+
+    Where a group is swept, a key that was given for its other options is left out.
+    """
     keys = (str(key) for key in root if key != "hydra")
     nodes = {key: OmegaConf.select(root, key, default=None) for key in keys}
-    return {
+    config: Config = {
         key: OmegaConf.to_container(node, resolve=True) if OmegaConf.is_config(node) else node
         for key, node in nodes.items()
     }
+    for group in set(GROUPS) & set(swept):
+        if (takes := keys_of(group, unquote(choices[group]))) is not None:
+            config[group] = {key: value for key, value in config[group].items() if key in takes}
+    return config
 
 
 def _size(override: Override) -> int:
@@ -75,15 +84,15 @@ def _size(override: Override) -> int:
 
 def _job_folder(*, _root_: DictConfig) -> str:
     """The swept values, for the reader, and then the fingerprint, which identifies the job."""
-    config, hydra = task_config(_root_), _root_.hydra
-    sweep, identity = (
-        Path(hydra.runtime.cwd, hydra.sweep.dir),
-        fingerprint(config, Path(hydra.runtime.cwd)),
-    )
+    hydra = _root_.hydra
+    sweep, choices = Path(hydra.runtime.cwd, hydra.sweep.dir), dict(hydra.runtime.choices)
+    swept = Launch.read(sweep).swept
+    config = task_config(_root_, choices, swept)
+    identity = fingerprint(config, Path(hydra.runtime.cwd))
     if earlier := next(sweep.glob(f"*-{identity}"), None):
         return earlier.name
-    record = {"config": config, "choices": dict(hydra.runtime.choices)}
-    pairs = (f"{_safe(key)}={_safe(look_up(record, key))}" for key in Launch.read(sweep).swept)
+    record = {"config": config, "choices": choices}
+    pairs = (f"{_safe(key)}={_safe(look_up(record, key))}" for key in swept)
     return f"{','.join(pairs)[:_LONGEST_LABEL] or 'job'}-{identity}"
 
 

@@ -10,9 +10,10 @@ import pandas as pd
 from nnrmt.reporting.atomic import write_atomically
 from nnrmt.reporting.outputs import remove_figures, write_figures
 from nnrmt.reporting.results import Sweep
-from nnrmt.reporting.table import COLUMNS, RESULTS, column_of, to_csv
+from nnrmt.reporting.table import RESULTS, column_of, to_csv
 from nnrmt.reporting.terminal import paragraphs
-from nnrmt.studies.charts import ROLES, Figure, Panel, describe, trend_panel
+from nnrmt.studies.charts import Figure, Panel, describe, trend_panel
+from nnrmt.studies.schema import VALUES, own_keys
 
 
 def summarise(folder: Path, draw: bool = True) -> tuple[str, bool]:
@@ -23,7 +24,7 @@ def summarise(folder: Path, draw: bool = True) -> tuple[str, bool]:
     write_atomically(folder / RESULTS, to_csv(table))
     remove_figures(folder, [path.stem for path in folder.glob("figures/summary_*.png")])
     if draw:
-        write_figures(folder, _figures(sweep, table))
+        write_figures(folder, _figures(sweep))
     return text, not sweep.unfinished and not sweep.not_begun
 
 
@@ -54,10 +55,10 @@ def _notes(sweep: Sweep) -> list[str]:
     return [paragraphs(counted), ""] if counted else []
 
 
-def _figures(sweep: Sweep, table: pd.DataFrame) -> dict[str, Figure]:
+def _figures(sweep: Sweep) -> dict[str, Figure]:
     """One for each main quantity, with a row for each kernel and a column for each ridge."""
     headlines = {s: q for record in sweep.finished.values() for s, q in record["headlines"].items()}
-    figures = {}
+    table, figures = sweep.table(for_drawing=True), {}
     for (study, quantity), rows in table.groupby(["study", "quantity"], sort=False):
         if quantity in headlines[study]:
             parts = rows.groupby(["kernel", "ridge"], dropna=False)
@@ -73,7 +74,7 @@ def _figures(sweep: Sweep, table: pd.DataFrame) -> dict[str, Figure]:
 
 def _panel(rows: pd.DataFrame, quantity: str) -> Panel:
     """The error bars are over the seeds if there are several, and otherwise over the trials."""
-    own = [key for key in rows if key not in (*COLUMNS, "seed", "size", column_of("width"))]
+    own = [key for key in own_keys(rows) if key not in ("seed", "size", column_of("width"))]
     if rows.step.nunique() > 1 and rows.width.nunique() > 1:  # each job's own last step
         last = rows.groupby(["study", *own], dropna=False).step.transform("max")
         rows = rows[rows.step == last].assign(step=None)
@@ -85,7 +86,7 @@ def _panel(rows: pd.DataFrame, quantity: str) -> Panel:
     x = next(iter(numeric + varied), "kernel")
     repeat = "seed" if "seed" in rows and rows.seed.nunique() > 1 else "trial"
     by = list(dict.fromkeys(["quantity", *varied, x, repeat]))
-    means = rows.groupby(by, dropna=False)[list(ROLES)].mean().reset_index()
+    means = rows.groupby(by, dropna=False)[list(VALUES)].mean().reset_index()
     if x not in numeric:
         means[x] = means[x].astype(str).astype(object)
     series = [key for key in varied if key != x]

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from nnrmt.config import EXPERIMENTS
+from nnrmt.running.options import EXPERIMENTS
 
 SMALL = "n=20 n_test=20 width=40 trials=1"
 MINE = """
@@ -89,3 +89,38 @@ def test_a_run_repeats_from_its_folder_unless_its_files_changed(command, here, m
 def test_data_that_numpy_draws_is_the_same_in_every_run(command):
     line = f"study=kernels {SMALL} data=custom data._target_=sklearn.datasets.make_classification"
     assert command(line).table.equals(command(line).table)
+
+
+SWEPT = "-m study=kernels n=8 width=10 trials=1 kernels=[ck] theory=cheap"
+
+
+def test_a_dotted_name_is_an_option_beside_the_built_in_ones(command, here):
+    (here / "mine.py").write_text(MINE)
+    line = f"{SWEPT} dim=5 activation.slope=0.01"
+    table = command(f"{line} activation=relu,leaky_relu,mine.leaky").table
+    top = table.query("quantity == 'lambda_max'").set_index("activation").measured
+    assert top["mine.leaky"] == pytest.approx(top["leaky_relu"], rel=1e-5)
+    assert top["mine.leaky"] != pytest.approx(top["relu"], rel=1e-5)
+    spelt_out = command(f"{line} activation=relu,custom activation._target_=mine.leaky")
+    assert spelt_out.status == 0 and spelt_out.out.count(": kept") == 2
+
+
+def test_models_and_data_are_swept_by_dotted_names_and_paths(command, here):
+    for example in EXPERIMENTS.glob("*.py"):
+        shutil.copy(example, here)
+    (here / "my files").mkdir()
+    np.save(here / "my files/x.npy", np.random.default_rng(0).normal(size=(9, 5)))
+    data = "data=sphere,my_data.Stripes,'my files/x.npy'"
+    outcome = command(f"{SWEPT} model=two_layer,my_model.ResidualNet model.blocks=1", data)
+    jobs = outcome.table.groupby(["model", "data"]).measured.max()
+    assert len(set(jobs)) == 6 and ("my_model.ResidualNet", "my_data.Stripes") in jobs
+
+
+def test_an_argument_may_have_a_target_of_its_own(command, here):
+    (here / "nets.py").write_text(
+        "from torch import nn\n"
+        "def net(dim, act):\n"
+        "    return nn.Sequential(nn.Linear(dim, 4), act, nn.Linear(4, 1))"
+    )
+    line = "study=kernels n=5 dim=3 trials=1 model=nets.net model.act._target_=torch.nn."
+    assert not command(f"{line}Tanh").table.equals(command(f"{line}ReLU").table)

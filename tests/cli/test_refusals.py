@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from nnrmt.config.cases import device_of
 from nnrmt.errors import InputError
+from nnrmt.running.cases import device_of
 
 CASES = {
     "n=0": "n=0 at least 1",
@@ -15,6 +15,11 @@ CASES = {
     "experiment=nope": "experiment=nope wz_fig1",
     "kernels=[ck,nope]": "kernels=nope ntk",
     "typo=3": "typo=3 trials",
+    "trails=3": "mean trials?",
+    "model=mlp model.deepth=3": "mean model.depth?",
+    "activation._target_=torch.tanh": "activation=custom",
+    "-m activation=relu,tanh activation._target_=torch.tanh": "activation=custom",
+    "-m activation=relu,cos activation.frequncy=2": "mean activation.frequency?",
     "+typo=3": "typo=3 trials",
     "data.typo=3": "data.typo=3 data.noise",
     "activation.alpha=1": "activation.alpha=1 activation.normalize",

@@ -6,8 +6,8 @@ import pandas as pd
 import pytest
 
 import nnrmt
-from nnrmt.config import options
 from nnrmt.reporting.record import leaves
+from nnrmt.running.options import options
 from nnrmt.studies import STUDIES
 
 SMALL = "n=24 dim=16 n_test=20 width=96 trials=2"
@@ -22,6 +22,7 @@ COLUMNS = [
     "measured",
     "predicted",
     "limit",
+    "predicted_std",
 ]
 
 
@@ -50,7 +51,7 @@ def test_the_main_job_prints_a_table_and_leaves_every_file(command):
 
     record = outcome._replace(folder=folder).record
     assert (record["format_version"], record["status"], record["config"]["n"]) == (
-        1,
+        2,
         "complete",
         24,
     )
@@ -150,7 +151,7 @@ def test_a_list_of_studies_runs_them_all_and_an_idle_key_is_named(command):
 
 
 def test_a_presets_panels_can_be_replaced_and_then_lose_their_written_titles(command):
-    from nnrmt.config.layout import Layout
+    from nnrmt.running.layout import Layout
 
     outcome = command("experiment=bp_fig2 scale=0.01 trials=1 panels.activation.frequency=[3,4]")
     assert set(outcome.table["activation.frequency"]) == {3, 4}

@@ -1,26 +1,30 @@
 import nnrmt
-from nnrmt.data.sources import Recorded, Synthetic, digits
-from nnrmt.data.task import Recipe
-from nnrmt.studies.models import TwoLayer
-from nnrmt.studies.setup import Setup
+from nnrmt.running.cases import cases_of
+from nnrmt.running.keys import request_of
+
+QUIET = {"progress": False, "device": "cpu", "ridges": [0.001]}
+DIGITS = {"data": "digits", "preprocess": ["centre", "unit_norm"]}
 
 
-def setup_of(activation="relu", model=None, data=None, **keys):
-    sigma = (
-        nnrmt.Activation(activation) if not isinstance(activation, nnrmt.Activation) else activation
-    )
-    return Setup(sigma, model or TwoLayer(), data or Recipe(Synthetic()), progress=False, **keys)
+def run(study, **keys):
+    return nnrmt.run(study, **QUIET | keys)
 
 
-def on_digits(**keys):
-    return setup_of(data=Recipe(Recorded(*digits()), ("centre", "unit_norm")), dim=None, **keys)
+def setup_of(study, **keys):
+    """What `run` hands to the study, which holds the rows and the trials' seeds."""
+    return cases_of(request_of({"study": study, **QUIET, **keys}).config)[0].setup
+
+
+def says(report, words):
+    return any(words in note for note in report.notes)
 
 
 def means(report, quantity, kernel="ck", by="width"):
     """The means over the trials, with the standard error of measured − predicted."""
-    rows = report.table().query("quantity == @quantity and kernel == @kernel")
+    rows = report.table.query("quantity == @quantity and kernel == @kernel")
     groups = rows.assign(gap=rows.measured - rows.predicted).groupby(by, dropna=False)
-    return groups[["measured", "predicted", "limit"]].mean().assign(error=groups.gap.sem())
+    values = ["measured", "predicted", "limit", "predicted_std"]
+    return groups[values].mean().assign(error=groups.gap.sem())
 
 
 def agree(found, share, errors=3):

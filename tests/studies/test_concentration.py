@@ -1,15 +1,15 @@
+import json
+
 import pytest
 import torch
 
 from nnrmt import InputError
-from nnrmt.studies import concentration
-from nnrmt.studies.models import Cnn, Custom, Mlp
-from tests.studies.helpers import agree, means, on_digits, setup_of
+from tests.studies.helpers import DIGITS, agree, means, run, says, setup_of
 
 
 @pytest.fixture(scope="module")
 def report():
-    return concentration(setup_of(n=500, dim=500, widths=[250, 1000, 4000, 16000], trials=4))
+    return run("concentration", n=500, dim=500, widths=[250, 1000, 4000, 16000], trials=4)
 
 
 def test_the_distances_to_the_mean_are_as_predicted(report):
@@ -31,42 +31,61 @@ def test_the_smallest_eigenvalues_are_as_predicted_and_far_above_the_floors(repo
 
 
 def test_an_unresolved_eigenvalue_is_said_to_be_so(report):
-    assert any("CK at width 250 is below what the precision resolves" in n for n in report.notes)
+    assert says(report, "CK at width 250 is below what the precision resolves")
 
 
-def test_a_singular_kernel_is_summed_in_float64_and_a_wide_one_need_not_be():
-    report = concentration(setup_of("tanh", n=50, dim=50, widths=[25, 5000], trials=1))
-    assert report.precision == "float64 to width 25, then float32"
+def test_a_singular_kernel_is_summed_in_float64_and_a_wide_one_need_not_be(tmp_path):
+    report = run(
+        "concentration", activation="tanh", n=50, dim=50, widths=[25, 5000], figures=False, trials=1
+    )
+    record = json.loads((report.save(tmp_path) / "run.json").read_bytes())
+    assert record["precision"]["concentration"] == "float64 to width 25, then float32"
 
 
 def test_on_digits_the_prediction_holds_where_the_limit_does_not():
-    report = concentration(on_digits(n=600, widths=[1200, 4800], trials=5, kernels=["ck"]))
+    report = run("concentration", n=600, widths=[1200, 4800], trials=5, kernels=["ck"], **DIGITS)
     assert agree(means(report, "lambda_min"), 0.05, errors=0)
-    assert any("`limit` does not apply" in note for note in report.notes)
+    assert says(report, "`limit` does not apply")
 
 
 def test_the_default_ladder_doubles_through_n_and_ends_at_the_width():
-    assert setup_of(n=100, dim=5, width=500).ladder == [25, 50, 100, 200, 400, 500]
-    assert setup_of(model=Cnn(), n=100, dim=4, width=32).ladder == [4, 8, 16, 32]
+    assert setup_of("ridge", n=100, dim=5, width=500).ladder == [25, 50, 100, 200, 400, 500]
+    assert setup_of("ridge", model="cnn", n=100, dim=4, width=32).ladder == [4, 8, 16, 32]
 
 
 def test_a_deep_network_approaches_its_own_kernels_with_no_two_layer_theory():
-    setup = setup_of("tanh", Mlp(depth=2), n=40, dim=30, widths=[100, 400, 1600])
-    report = concentration(setup)
+    report = run(
+        "concentration",
+        activation="tanh",
+        model="mlp",
+        depth=2,
+        n=40,
+        dim=30,
+        widths=[100, 400, 1600],
+    )
     for kernel in ("ck", "ntk"):
         assert means(report, "rate", kernel, "kernel").measured.item() == pytest.approx(
             -0.5, abs=0.15
         )
-    assert report.table().predicted.isna().all()
+    assert report.table.predicted.isna().all()
 
 
 def test_a_sampled_mean_comes_with_its_standard_error():
-    report = concentration(setup_of("tanh", Cnn(depth=1), n=20, dim=16, widths=[4, 64], trials=6))
+    report = run(
+        "concentration",
+        activation="tanh",
+        model="cnn",
+        depth=1,
+        n=20,
+        dim=16,
+        widths=[4, 64],
+        trials=6,
+    )
     distance, error = means(report, "spectral_error"), means(report, "reference_standard_error")
     assert distance.measured[64] < distance.measured[4] / 2
     # One draw lies √17 standard errors from the mean of 16 others.
     assert (distance.measured / error.measured).between(17**0.5 / 2, 17**0.5 * 2).all()
-    assert any("mean over 16 other initialisations" in note for note in report.notes)
+    assert says(report, "mean over 16 other initialisations")
 
 
 def test_a_model_that_seeds_itself_is_refused():
@@ -74,5 +93,5 @@ def test_a_model_that_seeds_itself_is_refused():
         torch.manual_seed(0)
         return torch.nn.Linear(dim, width)
 
-    with pytest.raises(InputError, match="same weights under every seed"):
-        concentration(setup_of(model=Custom(factory=factory), n=5, dim=4, width=8))
+    with pytest.raises(InputError, match="the same under every seed"):
+        run("concentration", model=factory, n=5, dim=4, width=8)

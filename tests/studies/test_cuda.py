@@ -2,11 +2,9 @@
 
 import numpy as np
 import pytest
-import torch
 
 from nnrmt.studies import STUDIES
-from nnrmt.studies.models import Cnn, Mlp
-from tests.studies.helpers import setup_of
+from tests.studies.helpers import run
 
 pytestmark = pytest.mark.cuda
 SIZES = {"n": 64, "dim": 64, "n_test": 32, "widths": [128, 512], "width": 512, "trials": 2}
@@ -15,8 +13,7 @@ SIZES = {"n": 64, "dim": 64, "n_test": 32, "widths": [128, 512], "width": 512, "
 @pytest.mark.parametrize("study", STUDIES)
 def test_each_study_matches_float64_and_the_cpus_theory(study):
     def table(device, precision):
-        setup = setup_of("tanh", device=torch.device(device), precision=precision, **SIZES)
-        return STUDIES[study](setup).table()
+        return run(study, activation="tanh", device=device, precision=precision, **SIZES).table
 
     auto, exact, cpu = table("cuda", "auto"), table("cuda", "float64"), table("cpu", "float64")
     steady = ~auto.quantity.str.startswith("ks_distance")  # one eigenvalue can move it by 1/n
@@ -25,9 +22,9 @@ def test_each_study_matches_float64_and_the_cpus_theory(study):
         assert np.allclose(exact.limit, cpu.limit, equal_nan=True)
 
 
-@pytest.mark.parametrize("model", [Mlp(depth=2), Cnn(initialisations=4)], ids=["mlp", "cnn"])
+@pytest.mark.parametrize("model", [{"name": "mlp", "depth": 2}, {"name": "cnn"}], ids=str)
 @pytest.mark.parametrize("study", ["kernels", "concentration", "ridge", "training"])
 def test_other_models_run(study, model):
     sizes = SIZES | {"n": 16, "widths": [8, 16], "width": 16, "trials": 1}
-    report = STUDIES[study](setup_of("tanh", model, device=torch.device("cuda"), **sizes))
-    assert np.isfinite(report.table().measured).all()
+    report = run(study, activation="tanh", model=model, device="cuda", **sizes)
+    assert np.isfinite(report.table.measured).all()

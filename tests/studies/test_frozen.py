@@ -1,4 +1,4 @@
-"""What each study measured on each model in release 0.1.0. A seed must keep giving those numbers."""
+"""What each study measured on each model in release 0.1.0. A seed must keep its numbers."""
 
 import shutil
 from pathlib import Path

@@ -3,15 +3,11 @@ import torch
 from torch import nn
 
 import nnrmt
-from nnrmt.data.sources import Recorded
-from nnrmt.data.task import Recipe
-from nnrmt.studies import kernels
-from nnrmt.studies.models import Custom, Mlp
-from tests.studies.helpers import agree, means, on_digits, setup_of
+from tests.studies.helpers import DIGITS, agree, means, run, says, setup_of
 
 
 def test_a_two_layer_network_has_a_prediction_for_each_number():
-    report = kernels(setup_of(n=400, dim=400, width=1600))
+    report = run("kernels", n=400, dim=400, width=1600)
     assert means(report, "ks_distance").measured.item() < 0.015
     for quantity, share in [("lambda_min", 0.015), ("lambda_max", 0.04), ("effective_rank", 0.01)]:
         assert agree(means(report, quantity), share)
@@ -22,7 +18,9 @@ def test_a_two_layer_network_has_a_prediction_for_each_number():
 
 
 def test_an_mlp_has_a_law_at_each_layer():
-    report = kernels(setup_of("tanh", Mlp(depth=3), n=400, dim=400, width=800, trials=2))
+    report = run(
+        "kernels", activation="tanh", model="mlp", depth=3, n=400, dim=400, width=800, trials=2
+    )
     for layer in ("ck_1", "ck_2", "ck"):
         assert means(report, "ks_distance", layer).measured.item() < 0.02
         assert agree(means(report, "effective_rank", layer), 0.02)
@@ -30,9 +28,9 @@ def test_an_mlp_has_a_law_at_each_layer():
 
 
 def test_the_law_at_depth_is_withheld_on_data_that_it_does_not_fit():
-    report = kernels(on_digits(model=Mlp(depth=2), n=100, width=50, trials=1))
-    assert report.table().predicted.isna().all()
-    assert any("law at depth does not apply" in note for note in report.notes)
+    report = run("kernels", model="mlp", depth=2, n=100, width=50, trials=1, **DIGITS)
+    assert report.table.predicted.isna().all()
+    assert says(report, "law at depth does not apply")
 
 
 def test_a_checkpoint_gives_that_networks_kernels_and_no_theory(tmp_path):
@@ -41,29 +39,34 @@ def test_a_checkpoint_gives_that_networks_kernels_and_no_theory(tmp_path):
 
     trained = factory().eval()
     torch.save({"epoch": 3, "state_dict": trained.state_dict()}, tmp_path / "net.pt")
-    setup = setup_of(model=Custom(factory=factory, checkpoint=tmp_path / "net.pt"), n=12, dim=5)
-    report = kernels(setup)
+    keys = {"model": factory, "checkpoint": tmp_path / "net.pt", "n": 12, "dim": 5}
+    setup, report = setup_of("kernels", **keys), run("kernels", **keys)
     expected = torch.linalg.eigvalsh(nnrmt.empirical_ntk(trained, setup.task.x, method="jacobian"))
-    assert report.spectra["ntk", None] == pytest.approx(expected[None].numpy())
-    assert report.table()[["width", "predicted", "limit"]].isna().all(axis=None)
+    assert report.arrays["kernels/ntk/eigenvalues"] == pytest.approx(expected[None].numpy())
+    assert report.table[["width", "predicted", "limit"]].isna().all(axis=None)
 
 
 def test_a_model_that_starts_with_an_embedding_gets_whole_numbers():
     def factory(width):
         return nn.Sequential(nn.Embedding(9, width), nn.Flatten(), nn.Linear(3 * width, 1))
 
-    data = Recipe(Recorded(torch.arange(9).view(3, 3)))
-    report = kernels(setup_of(model=Custom(factory=factory), data=data, n=3, dim=None, width=3000))
+    data = torch.arange(9).view(3, 3)
+    report = run("kernels", model=factory, data=data, n=3, dim=None, width=3000)
     assert means(report, "effective_rank").measured.item() == pytest.approx(3, rel=0.01)
 
 
 def test_an_isolated_top_eigenvalue_is_predicted_and_not_the_edge_of_its_piece():
     uncentred = nnrmt.Activation("relu", normalize=False)
-    report = kernels(setup_of(uncentred, n=200, dim=200, width=200, trials=10, kernels=["ck"]))
+    report = run(
+        "kernels", activation=uncentred, n=200, dim=200, width=200, trials=10, kernels=["ck"]
+    )
     assert agree(means(report, "lambda_max"), 0.01)
 
 
 def test_lazy_layers_follow_the_trials_seed():
-    model = Custom(factory=lambda width: nn.Sequential(nn.LazyLinear(width), nn.Linear(width, 1)))
-    first, again = (kernels(setup_of(model=model, n=5, dim=4, width=6)) for _ in range(2))
-    assert first.table().equals(again.table()) and len(set(first.spectra["ck", 6][:, -1])) == 3
+    def model(width):
+        return nn.Sequential(nn.LazyLinear(width), nn.Linear(width, 1))
+
+    first, again = (run("kernels", model=model, n=5, dim=4, width=6) for _ in range(2))
+    assert first.table.equals(again.table)
+    assert len(set(first.arrays["kernels/ck/eigenvalues/6"][:, -1])) == 3

@@ -1,14 +1,13 @@
 import numpy as np
 import pytest
 
-from nnrmt.studies import quadratic_form
-from tests.studies.helpers import agree, means, setup_of
+from tests.studies.helpers import agree, means, run, says, setup_of
 
 BY = ["matrix", "size"]
 
 
 def test_the_mean_is_the_trace_and_the_spread_is_within_the_scale_of_the_bound():
-    report = quadratic_form(setup_of("tanh", n=80, dim=80, width=3000, trials=6))
+    report = run("quadratic_form", activation="tanh", n=80, dim=80, width=3000, trials=6)
     assert len(means(report, "mean", by=BY)) == 12 and agree(means(report, "mean", by=BY), 0, 5)
     spread = means(report, "spread", by=BY)
     assert (spread.measured < spread.limit).all()
@@ -18,13 +17,16 @@ def test_the_mean_is_the_trace_and_the_spread_is_within_the_scale_of_the_bound()
 
 
 def test_a_linear_activation_has_the_spread_of_a_gaussian_form():
-    setup = setup_of("linear", n=40, dim=60, width=20000, trials=1)
+    keys = {"activation": "linear", "n": 40, "dim": 60, "width": 20000, "trials": 1}
+    setup = setup_of("quadratic_form", **keys)
     overlaps = (setup.task.x @ setup.task.x.T).numpy()
     product = overlaps @ np.linalg.inv(overlaps + 0.5 * np.eye(40))
-    spread = means(quadratic_form(setup, matrices="resolvent", shift=0.5), "spread", by="size")
+    spread = means(
+        run("quadratic_form", matrices="resolvent", shift=0.5, **keys), "spread", by="size"
+    )
     assert spread.measured[40] == pytest.approx(np.sqrt(2 * (product @ product).trace()), rel=0.02)
 
 
 def test_there_is_no_constant_without_a_lipschitz_one():
-    report = quadratic_form(setup_of("quadratic", n=8, dim=8, width=50))
-    assert means(report, "constant").measured.isna().all() and "not Lipschitz" in report.notes[0]
+    report = run("quadratic_form", activation="quadratic", n=8, dim=8, width=50)
+    assert means(report, "constant").measured.isna().all() and says(report, "not Lipschitz")

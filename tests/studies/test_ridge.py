@@ -2,24 +2,21 @@ import numpy as np
 import pytest
 
 import nnrmt
-from nnrmt.data.sources import Anisotropic, Recorded
-from nnrmt.data.task import Recipe
-from nnrmt.studies import ridge
-from nnrmt.studies.models import Cnn, Mlp
-from tests.studies.helpers import agree, means, on_digits, setup_of
+from tests.studies.helpers import DIGITS, agree, means, run, says, setup_of
 
 KERNELS = ["ck", "ntk", "psi"]
 
 
 def test_the_errors_are_those_of_a_plain_solve():
     keys = {"widths": [12, 50], "ridges": [0, 0.3], "kernels": KERNELS, "precision": "float64"}
-    setup = setup_of(n=25, dim=8, n_test=10, **keys)
+    keys |= {"n": 25, "dim": 8, "n_test": 10}
+    setup = setup_of("ridge", **keys)
     x, x_test = setup.task.x, setup.task.x_test
-    table = ridge(setup).table().set_index(["kernel", "quantity", "ridge", "trial"])
+    table = run("ridge", **keys).table.set_index(["kernel", "quantity", "ridge", "trial"])
     for width, penalty, trial in [(12, 0, 0), (50, 0.3, 2), (None, 0.3, 1)]:
         y, target = (labels.numpy() for labels in setup.task.labels(0, trial))
         if width:
-            net = nnrmt.TwoLayerNet(8, width, "relu", setup.weight_seed(trial))
+            net = nnrmt.TwoLayerNet(8, width, "relu", setup.seeds[trial])
             ck, ntk = ((of(x), of(x_test, x)) for of in (net.ck, net.ntk))
         else:
             formulas = nnrmt.expected_ck, nnrmt.expected_ntk
@@ -38,7 +35,7 @@ def test_the_errors_are_those_of_a_plain_solve():
 
 def test_the_prediction_holds_through_the_peak_and_the_limit_beyond_it():
     keys = {"widths": [100, 200, 400, 3200], "ridges": [0.01], "trials": 12, "kernels": KERNELS}
-    report = ridge(setup_of(n=200, dim=200, n_test=400, **keys))
+    report = run("ridge", n=200, dim=200, n_test=400, **keys)
     test = means(report, "test_error")
     assert agree(test, 0.06, errors=2) and agree(means(report, "train_error"), 0.06)
     assert test.measured.idxmax() == 200 and test.measured[200] > 3 * test.limit[200]
@@ -51,34 +48,36 @@ def test_the_prediction_holds_through_the_peak_and_the_limit_beyond_it():
 
 def test_on_digits_the_prediction_holds_for_error_and_accuracy():
     keys = {"widths": [150, 300, 1200], "ridges": [0.01], "trials": 12, "kernels": ["ck"]}
-    report = ridge(on_digits(n=300, n_test=500, **keys))
+    report = run("ridge", n=300, n_test=500, **keys, **DIGITS)
     assert agree(means(report, "test_error"), 0.06, errors=0)
     assert agree(means(report, "test_accuracy"), 0.02)
-    assert report.table().limit.isna().all()
+    assert report.table.limit.isna().all()
 
 
 def test_duplicate_rows_without_ridge_give_no_nan():
     x = np.random.default_rng(0).normal(size=(10, 6)) / 6**0.5
-    data = Recipe(Recorded(np.tile(x, (4, 1))))
-    table = ridge(setup_of(data=data, n=30, dim=None, widths=[5, 400], ridges=[0])).table()
+    data = np.tile(x, (4, 1))
+    table = run("ridge", data=data, n=30, dim=None, widths=[5, 400], ridges=[0]).table
     assert (
         np.isfinite(table.measured).all() and table.dropna(subset="width").predicted.notna().all()
     )
 
 
 def test_the_limit_is_left_empty_off_its_task():
-    isotropic = Anisotropic(decay=0)
-    whitened, bent = Recipe(isotropic, ["whiten"]), Recipe(isotropic, target="single_index")
-    for data in (Recipe(Anisotropic()), whitened, bent):
-        report = ridge(setup_of(data=data, n=20, dim=20, n_test=10, widths=[40]))
-        assert report.table().limit.isna().all() and any("left empty" in n for n in report.notes)
+    for data in ("anisotropic", {"preprocess": ["whiten"]}, {"target": "single_index"}):
+        report = run("ridge", data=data, n=20, dim=20, n_test=10, widths=[40])
+        assert report.table.limit.isna().all() and says(report, "left empty")
 
 
 def test_other_models_stand_beside_their_own_expected_kernels():
     sizes = {"n": 20, "dim": 16, "n_test": 40, "ridges": [0.1], "trials": 2}
-    deep = means(ridge(setup_of("tanh", Mlp(depth=2), widths=[2000], **sizes)), "test_error")
+    deep = means(
+        run("ridge", activation="tanh", model="mlp", depth=2, widths=[2000], **sizes), "test_error"
+    )
     assert deep.measured.item() == pytest.approx(deep.limit.item(), rel=0.1)
-    report = ridge(setup_of("tanh", Cnn(depth=1, initialisations=8), widths=[64], **sizes))
+    report = run(
+        "ridge", activation="tanh", model="cnn", depth=1, initialisations=8, widths=[64], **sizes
+    )
     names = "test_error", "kernel_test_error", "kernel_test_error_standard_error"
     one, mean, error = (means(report, name).measured[64] for name in names)
     assert one == pytest.approx(mean, rel=0.2) and 0 < error < 0.1 * mean

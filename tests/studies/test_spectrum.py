@@ -2,12 +2,11 @@ import numpy as np
 import pytest
 
 import nnrmt
-from nnrmt.studies import spectrum
-from tests.studies.helpers import means, setup_of
+from tests.studies.helpers import means, run, says, setup_of
 
 
 def test_a_narrow_network_follows_the_prediction_and_not_yet_the_limit():
-    report = spectrum(setup_of(n=1000, dim=1000, width=4000, trials=2, kernels=["ck"]))
+    report = run("spectrum", n=1000, dim=1000, width=4000, trials=2, kernels=["ck"])
     assert means(report, "ks_distance").measured.item() < 0.01
     to_limit = means(report, "ks_distance_limit")
     assert [to_limit.measured.item(), to_limit.predicted.item()] == pytest.approx(
@@ -20,23 +19,28 @@ def test_a_narrow_network_follows_the_prediction_and_not_yet_the_limit():
 
 
 def test_the_eigenvalues_are_those_of_the_network_with_the_trials_seed():
-    setup = setup_of("tanh", n=20, dim=9, width=70, precision="float64")
-    net, x = nnrmt.TwoLayerNet(9, 70, "tanh", setup.weight_seed(2)), setup.task.x
+    keys = {"activation": "tanh", "n": 20, "dim": 9, "width": 70, "precision": "float64"}
+    setup = setup_of("spectrum", **keys)
+    net, x = nnrmt.TwoLayerNet(9, 70, "tanh", setup.seeds[2]), setup.task.x
     centres = {"ck": nnrmt.phi0("tanh", x), "ntk": nnrmt.phi0("tanh", x) + nnrmt.psi0("tanh", x)}
-    report = spectrum(setup, centring="hermite")
+    report = run("spectrum", centring="hermite", **keys)
     for kernel, centre in centres.items():
         expected = np.linalg.eigvalsh(getattr(net, kernel)(x) - centre) * (70 / 20) ** 0.5
-        assert report.spectra[kernel, 70][2] == pytest.approx(expected, abs=1e-10)
+        assert report.arrays[f"spectrum/{kernel}/eigenvalues/70"][2] == pytest.approx(
+            expected, abs=1e-10
+        )
 
 
 def test_the_atom_of_a_linear_activation_counts_despite_float32_rounding():
-    setup = setup_of("linear", n=450, dim=300, width=20000, trials=1, precision="float32")
-    assert means(spectrum(setup), "ks_distance").measured.item() < 0.01
+    report = run(
+        "spectrum", activation="linear", n=450, dim=300, width=20000, trials=1, precision="float32"
+    )
+    assert means(report, "ks_distance").measured.item() < 0.01
 
 
 def test_relus_outlier_comes_from_the_term_that_a_centring_leaves_out():
-    setup = setup_of(n=500, dim=400, width=50000, trials=1, kernels=["ck"])
-    report = spectrum(setup, centring=["exact", "hermite", "hermite_no_mu", "linear"])
+    ways = ["exact", "hermite", "hermite_no_mu", "linear"]
+    report = run("spectrum", n=500, dim=400, width=50000, trials=1, kernels=["ck"], centring=ways)
     top = means(report, "right_edge", by="centring")
     excess = top.measured / top.predicted
     assert max(excess["exact"], excess["hermite"]) < 1.02
@@ -44,13 +48,15 @@ def test_relus_outlier_comes_from_the_term_that_a_centring_leaves_out():
 
 
 def test_weights_of_another_variance_keep_their_theory():
-    weights = nnrmt.Entries(variance=3)
-    report = spectrum(setup_of("tanh", n=400, dim=400, width=4000, trials=1, weights=weights))
+    weights = {"variance": 3}
+    report = run(
+        "spectrum", activation="tanh", n=400, dim=400, width=4000, trials=1, weights=weights
+    )
     assert means(report, "ks_distance").measured.item() < 0.015
     assert means(report, "ks_distance", "ntk").measured.item() < 0.15
-    assert any("`limit` does not apply" in note for note in report.notes)
+    assert says(report, "`limit` does not apply")
 
 
 def test_weights_that_are_not_gaussian_are_flagged():
-    report = spectrum(setup_of(n=20, dim=20, width=200, weights=nnrmt.Entries("rademacher")))
-    assert any("assumes Gaussian weights" in note for note in report.notes)
+    report = run("spectrum", n=20, dim=20, width=200, weights="rademacher")
+    assert says(report, "assumes Gaussian weights")

@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 import nnrmt
-from nnrmt.config import EXPERIMENTS
+from nnrmt.running.options import EXPERIMENTS
 
 SWEEP = "-m study=spectrum n=20 dim=8 width=50 trials=1 figures=false activation=custom"
 SCRIPT = str(Path(sys.executable).with_name("nnrmt"))

@@ -11,14 +11,32 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from nnrmt.config import Config
 from nnrmt.reporting.record import WITHOUT_EFFECT
+from nnrmt.running.options import GROUPS, PLUGGABLE, Config, base, defaults_of
 
 _PLAIN_WORDS = ("name", "target", "task", "link", "preprocess")  # never paths
+# The keys of the first stored format. Never add to them: a later key counts only once it is set
+# to another value than its default, so that a stored sweep still knows its jobs. For the same
+# reason, a later key's default must never change.
+_FORMAT_1 = {
+    "": "n n_test dim width widths ridges kernels trials seed scale device precision backend "
+    "panels figure",
+    "study": "name centring matrices shift steps every learning_rate",
+    "activation": "name _target_ normalize kinks frequency alpha negative_slope",
+    "weights": "name variance gaussian_share",
+    "model": "name _target_ depth input_shape layer checkpoint initialisations",
+    "data": "name _target_ variance gaussian_share decay components separation preprocess classes "
+    "task target signal noise link path label_column label_path key label_key header "
+    "index_column delimiter decimal skip_rows",
+}
 
 
 def fingerprint(config: Config, cwd: Path) -> str:
-    relevant = {key: value for key, value in config.items() if key not in WITHOUT_EFFECT}
+    relevant = _without_later_defaults("", config, base())
+    relevant = {key: value for key, value in relevant.items() if key not in WITHOUT_EFFECT}
+    for group in (group for group in GROUPS if isinstance(config.get(group), dict)):
+        own = config[group]
+        relevant[group] = _without_later_defaults(group, own, defaults_of(group, own))
     text = json.dumps([_canonical(relevant), digests(config, cwd)], sort_keys=True, default=str)
     return hashlib.sha256(text.encode()).hexdigest()[:10]
 
@@ -26,13 +44,18 @@ def fingerprint(config: Config, cwd: Path) -> str:
 def digests(config: Config, cwd: Path) -> dict[str, str]:
     """The SHA-256 of each data file, checkpoint and plug-in source, by its path from `cwd`."""
     paths: set[Path] = set()
-    for key, text in _strings([config.get(group) for group in ("activation", "model", "data")]):
+    for key, text in _strings([config.get(group) for group in (*PLUGGABLE, "test_data")]):
         if key == "_target_":
             _add_sources(text, _import_roots(cwd), paths)
         elif key not in _PLAIN_WORDS:
             paths.add(cwd / (Path(text).expanduser() if text.startswith("~/") else text))
     files = (path for path in sorted(paths) if os.access(path, os.R_OK) and path.is_file())
     return {os.path.relpath(path, cwd): _digest(path, path.stat().st_ctime_ns) for path in files}
+
+
+def _without_later_defaults(group: str, config: Config, defaults: Config) -> Config:
+    later = defaults.keys() - _FORMAT_1[group].split()
+    return {k: value for k, value in config.items() if k not in later or value != defaults[k]}
 
 
 def _canonical(value: Any) -> Any:

@@ -1,24 +1,26 @@
 """A config as the cases that it asks for: one, or one for each panel of a preset."""
 
-import copy
-import dataclasses
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
-from nnrmt.config import GROUPS, Config, groups
+from nnrmt.architectures import Compute
 from nnrmt.errors import InputError
-from nnrmt.numerics.checks import positive, several, whole
-from nnrmt.numerics.products import resolve_backend
+from nnrmt.numerics.checks import flag, non_negative, one_of, positive, several, whole
+from nnrmt.numerics.products import BACKENDS, PRECISIONS, resolve_backend
 from nnrmt.reporting.record import leaves
-from nnrmt.studies.report import Report
+from nnrmt.running import groups, recipes
+from nnrmt.running.arguments import refuse_unknown
+from nnrmt.running.options import GROUPS, Config, base
+from nnrmt.studies import NEED_TEST_ROWS
+from nnrmt.studies.findings import Findings
 from nnrmt.studies.setup import Setup
+from nnrmt.theory.approximations import KERNELS
 
-_SETUP_KEYS = [field.name for field in dataclasses.fields(Setup) if field.name not in GROUPS]
-KEYS = (*GROUPS, "experiment", *_SETUP_KEYS, "scale", "figures", "panels", "figure")
 _SIZES = ("n", "n_test", "dim", "width")
 
 
@@ -27,17 +29,16 @@ class Case:
     """`keys` holds the values that set this panel apart from the others."""
 
     setup: Setup
-    studies: dict[str, Callable[[Setup], Report]]
+    studies: dict[str, Callable[[Setup], Findings]]
     keys: Config
 
 
 def cases_of(config: Config, overridden: Collection[str] = (), job: int = 0) -> list[Case]:
     """Every case, checked. `job` is the run's number in its sweep, which picks its GPU."""
-    groups.refuse_unknown("", config, KEYS)
     if odd := [group for group in GROUPS if not isinstance(config.get(group), dict)]:
         raise InputError(f"{odd[0]}={config.get(odd[0])} is no option of that group: see --help.")
-    absent = [key for key in KEYS if key not in config and key != "experiment"]
-    if unset := absent + [key for key, value in leaves(config).items() if value == "???"]:
+    blank = [k for k, value in leaves(config).items() if isinstance(value, str) and value == "???"]
+    if unset := [key for key in base() if key not in config] + blank:
         raise InputError(f"{unset[0]} has no value: give it one, as in {unset[0]}=….")
     panels = leaves(config["panels"] or {})
     for key in panels:
@@ -56,27 +57,56 @@ def cases_of(config: Config, overridden: Collection[str] = (), job: int = 0) -> 
 
 
 def _case(config: Config, change: Config, job: int) -> Case:
-    config = copy.deepcopy(config)
+    config = config | {group: dict(config[group]) for group in GROUPS}
     for key, value in change.items():
         group, _, name = key.rpartition(".")
         (config[group] if group in GROUPS else config)[name if group in GROUPS else key] = value
-    groups.refuse_unknown("", config, KEYS)
+    refuse_unknown("", config, [*GROUPS, "experiment", *base()])
+    _auto_or_flag("figures", config["figures"])
     _shrink(config, positive("scale", config["scale"]))
-    studies, device = groups.studies(config["study"]), device_of(config["device"], job)
-    plain: Config = {key: config[key] for key in _SETUP_KEYS} | {"device": device}
-    if "ridge" not in studies:
-        whole("n_test", plain["n_test"], least=0)
-        plain["n_test"] = 0
-    if device.type == "cpu":
-        plain["backend"] = resolve_backend(plain["backend"])
-    setup = Setup(
-        groups.activation(config["activation"]),
-        groups.model(config["model"]),
-        groups.data(config["data"]),
-        groups.entries("weights", config["weights"]),
-        **plain,
-    )
+    studies, sizes = groups.studies(config["study"]), _sizes(config)
+    if not NEED_TEST_ROWS & set(studies):
+        sizes["n_test"] = 0
+    architecture = groups.architecture(config, _compute(config, job))
+    setup = Setup(architecture, recipes.recipe(config["data"], config["test_data"]), **sizes)
     return Case(setup, studies, {key: config.get(key, value) for key, value in change.items()})
+
+
+def _sizes(config: Config) -> Config:
+    def optional(key: str, check: Callable[[str, Any], Any]) -> Any:
+        return None if config[key] is None else check(key, config[key])
+
+    return {
+        "n": optional("n", whole),
+        "n_test": optional("n_test", partial(whole, least=0)),
+        "dim": optional("dim", whole),
+        "width": whole("width", config["width"]),
+        "widths": optional("widths", partial(several, check=whole)),
+        "ridges": several("ridges", config["ridges"], non_negative),
+        "trials": whole("trials", config["trials"], least=0),
+        "seed": whole("seed", config["seed"], least=0),
+    }
+
+
+def _compute(config: Config, job: int) -> Compute:
+    device, backend = (
+        device_of(config["device"], job),
+        one_of("backend", config["backend"], BACKENDS),
+    )
+    return Compute(
+        kernels=several("kernels", config["kernels"], partial(one_of, names=KERNELS)),
+        device=device,
+        precision=one_of("precision", config["precision"], ("auto", *PRECISIONS)),
+        backend=resolve_backend(backend) if device.type == "cpu" else backend,
+        is_thorough=one_of("theory", config["theory"], ("full", "cheap")) == "full",
+        progress=flag("progress", config["progress"]),
+    )
+
+
+def _auto_or_flag(key: str, value: Any) -> bool | None:
+    if not isinstance(value, bool) and value not in ("auto", None):
+        raise InputError(f"{key}={value} is unknown: choose from auto, true, false.")
+    return value if isinstance(value, bool) else None
 
 
 def _shrink(config: Config, scale: float) -> None:

@@ -6,10 +6,10 @@ from dataclasses import dataclass, fields, replace
 
 import pandas as pd
 
-from nnrmt.config import Config
-from nnrmt.config.groups import refuse_unknown
 from nnrmt.errors import InputError
 from nnrmt.numerics.checks import whole
+from nnrmt.running.arguments import refuse_unknown
+from nnrmt.running.options import Config
 from nnrmt.studies.charts import Figure, Panel, describe, trend_panel
 
 _SAME_EXPERIMENT = (

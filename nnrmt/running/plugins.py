@@ -1,4 +1,4 @@
-"""The user's own activation, model or data, named by `_target_`."""
+"""The user's own activation, model or data. `_target_` names it or, from Python, holds it."""
 
 import contextlib
 import functools
@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from hydra.utils import instantiate
 
-from nnrmt.config import Config
 from nnrmt.errors import InputError, cause_of
 from nnrmt.numerics.seeds import seeded_globals
+from nnrmt.running.options import Config
 
 _imported: dict[Path, str] = {}  # the digest that each source had when this process last loaded it
 
@@ -45,10 +44,13 @@ def resolve(group: str, config: Config) -> tuple[Callable[..., Any], Config]:
     """The target, and the other keys as its arguments. Those may have targets of their own."""
     name = config["_target_"]
     try:
-        target = pydoc.locate(str(name))
+        target = pydoc.locate(name) if isinstance(name, str) else name
         arguments = {key: value for key, value in config.items() if key != "_target_"}
-        with seeded_globals(0):
-            arguments = instantiate(arguments, _convert_="all") if arguments else {}
+        if _has_target(arguments):
+            from hydra.utils import instantiate  # nothing else that Python calls needs Hydra
+
+            with seeded_globals(0):
+                arguments = instantiate(arguments, _convert_="all")
     except Exception as error:
         raise InputError(
             f"{group}._target_={name} fails to load ({cause_of(error)}): mend it or its arguments."
@@ -80,6 +82,12 @@ def activation_function(config: Config) -> Callable[..., Any]:
     if inspect.isclass(target) or (inspect.isfunction(target) and _is_factory(target, arguments)):
         return build("activation", config)
     return functools.partial(target, **arguments) if arguments else target
+
+
+def _has_target(value: Any) -> bool:
+    if isinstance(value, dict):
+        return "_target_" in value or _has_target(list(value.values()))
+    return isinstance(value, list) and any(map(_has_target, value))
 
 
 def _is_factory(function: Callable[..., Any], arguments: Config) -> bool:

@@ -1,0 +1,155 @@
+"""What a study may ask of an architecture."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from nnrmt.activations import Activation
+from nnrmt.data.task import Task
+from nnrmt.empirical.precision import Margin
+from nnrmt.errors import InputError
+from nnrmt.numerics.entries import Entries
+from nnrmt.numerics.spectra import rounding_floor
+from nnrmt.theory.base import Theory
+
+
+class NotApplicable(InputError):
+    """A study has no meaning for this model or data, though others may."""
+
+
+@dataclass(frozen=True)
+class Compute:
+    """Which kernels to compute, and how. `is_thorough` allows the costly theory."""
+
+    kernels: tuple[str, ...]
+    device: torch.device
+    precision: str
+    backend: str
+    is_thorough: bool
+    progress: bool
+
+    @property
+    def needs_ntk(self) -> bool:
+        return self.kernels != ("ck",)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """A module has no pilot to show that less than float64 is safe, so `auto` stays there."""
+        return torch.float64 if self.precision in ("auto", "float64") else torch.float32
+
+
+class Network(NamedTuple):
+    """One module, with the rows as it takes them, and the layer of its CK if that is named."""
+
+    module: nn.Module
+    x: Tensor
+    x_test: Tensor
+    layer: str | None = None
+
+
+class Draw(NamedTuple):
+    """One network's float64 kernels by name: of the rows, and between them and the test rows."""
+
+    trial: int
+    width: int
+    square: Mapping[str, Tensor]
+    cross: Mapping[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Draws:
+    """The kernels of each trial at each width, computed as they are read."""
+
+    each: Iterator[Draw]
+    precision: str
+    errors: dict[tuple[str, int], float] = field(default_factory=dict)
+    eps: float = math.ulp(1.0)
+
+    def __iter__(self) -> Iterator[Draw]:
+        return self.each
+
+    def resolution(self, kernel: str, width: int, norm: float, n: int) -> float:
+        """How far rounding may move an eigenvalue of a kernel of this norm."""
+        return max(self.errors.get((kernel, width), 0.0), rounding_floor(norm, n, self.eps))
+
+
+@dataclass(kw_only=True, eq=False)
+class Architecture(ABC):
+    """A family of networks, with a member for each width and seed."""
+
+    name: ClassVar[str]
+    is_lazy: ClassVar[bool] = True  # whether it is scaled so that a wide one keeps its NTK
+
+    activation: Activation
+    weights: Entries
+    compute: Compute
+
+    @abstractmethod
+    def build(self, task: Task, width: int, seed: int) -> AbstractContextManager[Network]:
+        """One network, which may be trained for as long as the context lasts."""
+
+    @abstractmethod
+    def draws(
+        self,
+        task: Task,
+        widths: Sequence[int],
+        seeds: Sequence[int],
+        *,
+        test: bool = False,
+        hidden: bool = False,
+        margin: Margin | None = None,
+    ) -> Draws:
+        """`test` adds the cross terms, and `hidden` the CKs of any earlier layers that it knows.
+
+        `margin` guides `precision=auto`.
+        """
+
+    @abstractmethod
+    def theory(self, task: Task, seed: int) -> Theory:
+        """`seed` fixes any networks that the theory has to draw for itself."""
+
+    @property
+    def has_width(self) -> bool:
+        return True
+
+    @property
+    def is_random(self) -> bool:
+        """Whether the seed changes the network."""
+        return True
+
+    @property
+    def fixed_by(self) -> str | None:
+        """What stops it from being drawn at random at any width, if anything does."""
+        return None
+
+    @property
+    def idle_keys(self) -> list[str]:
+        """The config keys that it takes no notice of."""
+        return []
+
+    def ladder(self, n: int, width: int) -> list[int]:
+        """Doublings up to `width` that pass through n, where a dense layer's CK gets full rank."""
+        least = max(min(n / 4, width / 8), 1)
+        rungs = (n * 2.0**power for power in range(-40, 64))
+        return sorted({round(rung) for rung in rungs if least <= rung < width} | {width})
+
+    def require_fresh_draws(self, task: Task, width: int, study: str) -> None:
+        """For a study whose trials stand for independent networks of any width."""
+        if self.fixed_by:
+            raise NotApplicable(
+                f"study={study} draws model={self.name} afresh at each width, but "
+                f"{self.fixed_by}: use study=kernels."
+            )
+
+    def require_one_layer(self, study: str) -> None:
+        """For a study of σ(XWᵀ) itself, which needs only `activation` and `weights`."""
+        raise NotApplicable(
+            f"study={study} is about one random layer, and model={self.name} is not one: "
+            "use model=two_layer, or study=kernels."
+        )

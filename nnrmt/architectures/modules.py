@@ -1,0 +1,137 @@
+"""Architectures whose kernels come from a module, built anew for each width and trial."""
+
+import contextlib
+import itertools
+import math
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from nnrmt.architectures.base import Architecture, Draw, Draws, Network
+from nnrmt.architectures.borrowing import borrowed
+from nnrmt.architectures.checkpoints import checkpoint_path, load_checkpoint
+from nnrmt.data.task import Task
+from nnrmt.empirical.modules import empirical_ck, empirical_ntk
+from nnrmt.empirical.precision import Margin
+from nnrmt.errors import InputError
+from nnrmt.numerics.checks import whole
+from nnrmt.numerics.entries import Entries
+from nnrmt.numerics.progress import progress_bar
+from nnrmt.numerics.seeds import seeded_globals
+from nnrmt.theory.base import Theory
+
+
+@dataclass(kw_only=True, eq=False)
+class ModuleArchitecture(Architecture):
+    checkpoint: str | None
+
+    def __post_init__(self) -> None:
+        self._checkpoint = None if self.checkpoint is None else checkpoint_path(self.checkpoint)
+        only_two_layer = {
+            "kernels=[psi]": "psi" in self.compute.kernels,
+            "precision=half": self.compute.precision == "half",
+            f"weights={self.weights.name} of variance {self.weights.variance:g}": (
+                self.weights != Entries()
+            ),
+        }
+        if given := [setting for setting, is_set in only_two_layer.items() if is_set]:
+            raise InputError(f"{given[0]} needs model=two_layer: drop it for model={self.name}.")
+
+    @property
+    def fixed_by(self) -> str | None:
+        return None if self._checkpoint is None else "a checkpoint fixes its weights"
+
+    @contextlib.contextmanager
+    def build(self, task: Task, width: int, seed: int) -> Iterator[Network]:
+        with contextlib.ExitStack() as lease:
+            with seeded_globals(seed):
+                module = self._initialise(task, width, seed)
+                lease.enter_context(borrowed(module, self.compute.device, self.compute.dtype))
+                if self._checkpoint is not None:
+                    load_checkpoint(module, self._checkpoint)
+                network = self._fed(module, task)  # in which lazy layers draw their weights
+            yield network
+
+    def draws(
+        self,
+        task: Task,
+        widths: Sequence[int],
+        seeds: Sequence[int],
+        *,
+        test: bool = False,
+        hidden: bool = False,
+        margin: Margin | None = None,
+    ) -> Draws:
+        cases = list(itertools.product(widths, enumerate(seeds if self.is_random else seeds[:1])))
+
+        def each() -> Iterator[Draw]:
+            with progress_bar(len(cases), "kernels", "networks", self.compute.progress) as bar:
+                for width, (trial, seed) in cases:
+                    yield Draw(trial, width, *self.kernels(task, width, seed, test, hidden))
+                    bar.update()
+
+        dtype = self.compute.dtype
+        return Draws(each(), str(dtype).removeprefix("torch."), eps=torch.finfo(dtype).eps)
+
+    def theory(self, task: Task, seed: int) -> Theory:
+        if self._checkpoint is None:
+            return self._theory(task, seed)
+        unknown = Theory(task.x, task.x_test, self.compute.kernels, self.compute.is_thorough)
+        unknown.note("There is no theory for a checkpoint's weights, so only measurements stand.")
+        return unknown
+
+    @property
+    def is_random(self) -> bool:
+        return self._checkpoint is None
+
+    def kernels(
+        self, task: Task, width: int, seed: int, test: bool, hidden: bool = False
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """One network's kernels by name: of the rows, and between them and the test rows."""
+        with self.build(task, width, seed) as network:
+            square = self._earlier_layers(network) if hidden else {}
+            cross = {}
+            for name in self.compute.kernels:
+                square[name] = self._kernel(name, network, None).double()
+                if test:
+                    cross[name] = self._kernel(name, network, network.x_test).double()
+        return square, cross
+
+    def _kernel(self, name: str, network: Network, x2: Tensor | None) -> Tensor:
+        if name == "ck":
+            return empirical_ck(network.module, network.x, x2, layer=network.layer)
+        return empirical_ntk(network.module, network.x, x2)
+
+    def _earlier_layers(self, network: Network) -> dict[str, Tensor]:
+        return {}
+
+    def _fed(self, module: nn.Module, task: Task) -> Network:
+        return self._shaped(module, task, task.x.shape[1:], self.compute.dtype)
+
+    def _shaped(
+        self, module: nn.Module, task: Task, shape: Sequence[int], dtype: torch.dtype
+    ) -> Network:
+        x, x_test = (
+            rows.to(self.compute.device, dtype).reshape(len(rows), *shape)
+            for rows in (task.x, task.x_test)
+        )
+        return Network(module, x, x_test)
+
+    @abstractmethod
+    def _initialise(self, task: Task, width: int, seed: int) -> nn.Module: ...
+
+    @abstractmethod
+    def _theory(self, task: Task, seed: int) -> Theory: ...
+
+
+def given_shape(shape: Sequence[int] | None, task: Task) -> tuple[int, ...] | None:
+    if shape is None:
+        return None
+    listed = shape if isinstance(shape, Sequence) else [shape]
+    sizes, dim = tuple(whole("model.input_shape", size) for size in listed), task.x.shape[1]
+    if math.prod(sizes) != dim:
+        raise InputError(f"model.input_shape={list(sizes)} must multiply to dim, which is {dim}.")
+    return sizes
