@@ -64,6 +64,7 @@ def unknown_key(key: str, value: Any, known: Iterable[str]) -> InputError:
 def _choice(given: str, known: Iterable[str]) -> str:
     names = list(dict.fromkeys(known))
     prefix = given[: given.rfind(".") + 1]  # which would make all of a group's keys look alike
+    prefix *= any(name.startswith(prefix) for name in names)
     nearest = difflib.get_close_matches(
         given.removeprefix(prefix), [name.removeprefix(prefix) for name in names], n=1
     )

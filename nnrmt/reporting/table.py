@@ -29,8 +29,7 @@ def to_csv(table: pd.DataFrame) -> str:
 
 def from_csv(source: Path | io.StringIO) -> pd.DataFrame:
     """A table of any format. A column that came after it was stored is empty."""
-    blanks = {"keep_default_na": False, "na_values": [""]}
-    return in_order(pd.read_csv(source, low_memory=False, float_precision="round_trip", **blanks))
+    return in_order(pd.read_csv(source, keep_default_na=False, na_values=[""], low_memory=False))
 
 
 def as_stored(table: pd.DataFrame) -> pd.DataFrame:

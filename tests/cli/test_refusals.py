@@ -41,7 +41,7 @@ CASES = {
     "model=mlp study=spectrum": "model=mlp study=kernels",
     "model=mlp weights=uniform": "weights=uniform model=two_layer",
     "model=mlp model.checkpoint=nowhere.pt": "nowhere.pt path",
-    "model=custom model._target_=torch.nn.Linear study=ridge": "width study=kernels",
+    "model=custom model._target_=torch.nn.Linear study=concentration": "width study=kernels",
     "activation=custom activation._target_=torch.ones_like": "constant",
     "activation=custom activation._target_=torch.sign": "jumps kernels=[ck]",
     "activation=custom activation._target_=nowhere.f": "nowhere.f current folder",
