@@ -69,6 +69,7 @@ if TYPE_CHECKING:
     from nnrmt.theory.laws import MarchenkoPastur as MarchenkoPastur
     from nnrmt.theory.laws import ks_distance as ks_distance
     from nnrmt.theory.learning_curve import learning_curve as learning_curve
+    from nnrmt.theory.limits import limit_kernels as limit_kernels
     from nnrmt.theory.linear_width import PenningtonWorah as PenningtonWorah
     from nnrmt.theory.linear_width import linear_equivalent as linear_equivalent
     from nnrmt.theory.linear_width import thetas as thetas

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from nnrmt.numerics.piecewise import Piecewise
-from nnrmt.theory.pairs.geometry import PairMeans, Pairs
+from nnrmt.theory.pairs.geometry import Pairs
 
 _MEAN_ABS = math.sqrt(2 / math.pi)  # E|ξ|
+_POINTS_PER_OCTAVE = 64
 
 
 @dataclass(frozen=True)
@@ -23,41 +24,57 @@ class HalfLines:
     at_zero: float
 
     @classmethod
-    def fit(cls, f: Piecewise) -> "HalfLines | None":
-        """f in this form, if it has it."""
-        if f.breaks.count_nonzero():
+    def fit(cls, f: Piecewise, scale: float) -> "HalfLines | None":
+        """f in this form, if it has it as far as a Gaussian of this scale reaches.
+
+        The breaks of f need be known only near 0: a polynomial of degree 15 that is affine at 16
+        points is affine, and farther out the points are as dense as a search for breaks has them.
+        """
+        reach = f.radius * scale or 1.0
+        if f.breaks[f.breaks.abs() < reach].count_nonzero():
             return None
-        # Each side is one polynomial of degree 15, so 16 points on it settle the matter.
-        side = torch.arange(1.0, 17.0, dtype=torch.float64)
-        z = torch.cat([side, -side, side.new_zeros(1)])
+        octaves = math.ceil(math.log2(max(reach / 8, 2)))
+        count = octaves * _POINTS_PER_OCTAVE
+        side = reach * torch.logspace(-octaves, 0, count, base=2, dtype=torch.float64)
+        z = torch.stack([-side, side])
         values = f.function(z)
-        basis = torch.stack([z**0, z.sign(), z, z.abs()], dim=1)[:-1]
-        fit = torch.linalg.lstsq(basis, values[:-1, None], driver="gels").solution[:, 0]
-        noise = 1e-14 * values.abs().max()
-        if not (basis @ fit - values[:-1]).abs().max() <= noise:
+        left, right = f.function(torch.tensor([-1e-200, 1e-200], dtype=torch.float64)).tolist()
+        constants = values.new_tensor([[left], [right]])
+        slopes = (values[:, -1:] - constants) / z[:, -1:]
+        size = values.abs().amax(0) + constants.abs().max()
+        if not ((constants + slopes * z - values).abs() <= 1e-14 * size).all():
             return None
-        constant, step, slope, fold = torch.where(fit.abs() > noise, fit, 0).tolist()
-        return cls(constant, step, slope, fold, float(values[-1]))
+        down, up = slopes.flatten().tolist()
+        levels = torch.tensor([right + left, right - left], dtype=torch.float64) / 2
+        constant, step = torch.where(levels.abs() > 1e-15 * size[0], levels, 0).tolist()
+        at_zero = float(f.function(z.new_zeros(1)))
+        return cls(constant, step, (up + down) / 2, (up - down) / 2, at_zero)
 
-    def pair_means(self, pairs: Pairs) -> PairMeans:
-        one, zero = pairs.left.new_ones(()), pairs.left.new_zeros(())
-        return PairMeans(
-            self._mean(pairs.left[:, None], pairs.right, pairs.cosines, pairs.sines()),
-            self._mean(pairs.left, pairs.left, one, zero),
-            self._mean(pairs.right, pairs.right, one, zero),
-        )
+    def means(self, scales: Tensor) -> Tensor:
+        """E f(sξ) for each scale s."""
+        return torch.where(scales > 0, self.constant + self.fold * _MEAN_ABS * scales, self.at_zero)
 
-    def _mean(self, s: Tensor, t: Tensor, cosine: Tensor, sine: Tensor) -> Tensor:
+    def pair_means(self, pairs: Pairs) -> Tensor:
         """Even and odd parts are uncorrelated, which leaves these terms."""
-        arcsine = torch.atan2(cosine, sine)
-        total = self._expectation(s) * self._expectation(t)
-        if self.slope or self.fold:
-            folded = (2 / math.pi) * (sine + cosine * arcsine - 1)
-            total += s * t * (self.slope**2 * cosine + self.fold**2 * folded)
+        s, t = pairs.left, pairs.right
+        if self.fold:
+            total = torch.addcmul(pairs.sines, pairs.cosines, pairs.arcsines)
+            total.mul_(pairs.products).mul_(self.fold**2 * 2 / math.pi)
+            total.add_(pairs.covariances, alpha=self.slope**2)
+        elif self.slope or not self.step:
+            total = pairs.covariances * self.slope**2
+        else:
+            return self._add_levels(pairs.arcsines * (self.step**2 * 2 / math.pi), s, t)
         if self.step:
-            total += self.step**2 * (2 / math.pi) * arcsine * ((s > 0) & (t > 0))
-            total += self.step * self.slope * _MEAN_ABS * (s + t) * cosine
-        return total
+            total.add_(pairs.arcsines, alpha=self.step**2 * 2 / math.pi)
+            total.addcmul_(s + t, pairs.cosines, value=self.step * self.slope * _MEAN_ABS)
+        return self._add_levels(total, s, t)
 
-    def _expectation(self, s: Tensor) -> Tensor:
-        return torch.where(s > 0, self.constant + self.fold * _MEAN_ABS * s, self.at_zero)
+    def _add_levels(self, total: Tensor, s: Tensor, t: Tensor) -> Tensor:
+        """Adds E f(u) E f(v), less the product of the means of fold·|z|, which `total` has."""
+        ramp = self.fold * _MEAN_ABS
+        if self.at_zero == self.constant or (s.all() and t.all()):
+            if self.constant and ramp:
+                total.add_(s, alpha=self.constant * ramp).add_(t, alpha=self.constant * ramp)
+            return total.add_(self.constant**2) if self.constant else total
+        return total.addcmul_(self.means(s), self.means(t)).addcmul_(s, t, value=-(ramp**2))

@@ -6,7 +6,6 @@ from torch import Tensor
 from nnrmt.numerics.piecewise import Piecewise
 from nnrmt.numerics.progress import progress_bar
 from nnrmt.numerics.quadrature import gaussian_means, gaussian_rule
-from nnrmt.theory.pairs.geometry import Pairs
 from nnrmt.theory.pairs.polyline import Polyline
 
 # The conditional mean rounds each kink over a few standard deviations, and panels end here.
@@ -17,21 +16,20 @@ _POLYLINE_SPEEDUP = 20
 class DirectQuadrature:
     """The inner mean is in closed form if f is a polyline, as a clamp and its derivative are."""
 
-    def __init__(self, f: Piecewise, pairs: Pairs) -> None:
-        self._f, self._pairs = f, pairs
-        self._polyline = Polyline.fit(f, 2 * f.radius * pairs.largest_scale)
+    def __init__(self, f: Piecewise, largest_scale: float) -> None:
+        self._f = f
+        self._polyline = Polyline.fit(f, 2 * f.radius * largest_scale)
 
     def costs_less(self, count: int, terms: int) -> bool:
         """Whether `count` pairs cost less here than a series of more than `terms` terms would."""
         return count <= terms * (_POLYLINE_SPEEDUP if self._polyline else 1)
 
-    def means(self, rows: Tensor, columns: Tensor) -> Tensor:
-        pairs = self._pairs
-        s, t = pairs.left[rows], pairs.right[columns]
-        slope, blur = t * pairs.cosines[rows, columns], t * pairs.sines()[rows, columns]
+    def means(self, s: Tensor, t: Tensor, cosines: Tensor, sines: Tensor) -> Tensor:
+        """The mean of each pair, from four vectors on the CPU."""
+        slope, blur = t * cosines, t * sines
         means = torch.empty_like(s)
-        with progress_bar(len(rows), "nearly parallel rows", "pairs") as bar:
-            for batch in torch.arange(len(rows)).split(max(1024 // (len(self._f.breaks) + 2), 1)):
+        with progress_bar(len(s), "nearly parallel rows", "pairs") as bar:
+            for batch in torch.arange(len(s)).split(max(1024 // (len(self._f.breaks) + 2), 1)):
                 means[batch] = self._integrate(
                     s[batch, None], slope[batch, None], blur[batch, None]
                 )

@@ -1,0 +1,117 @@
+"""A network at infinite width, as a graph with a node for each hidden tensor.
+
+The features of a hidden tensor h are alike and independent, so a few means over them describe it.
+For two samples, at a position of each,
+
+    C = mean of h·h′,    T = mean of ⟨∇θh, ∇θh′⟩,
+
+and for one sample at one position μ = mean of h. A node's rule gives these from its inputs'.
+"""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from nnrmt.theory.pairs import Parallel, Tile
+
+_SERIALS = itertools.count()
+
+
+class Moments(NamedTuple):
+    """C and T on a tile. T is None where it is 0."""
+
+    c: Tensor
+    t: Tensor | None = None
+    parallel: Parallel | None = None
+
+
+@dataclass
+class Marginals:
+    """What is known of each sample by itself, in tables of shape (positions, samples, ...).
+
+    Attributes:
+        data: The values at the leaves.
+        means: μ, unless the node is centred.
+        squares: The diagonal of C, for the nodes that another one `measures`.
+        prepared: Whatever a node has worked out for these samples, and keeps for the next tile.
+    """
+
+    data: dict["Node", Tensor]
+    means: dict["Node", Tensor] = field(default_factory=dict)
+    squares: dict["Node", Tensor] = field(default_factory=dict)
+    prepared: dict["Node", Any] = field(default_factory=dict)
+
+    def mean(self, node: "Node") -> Tensor:
+        if node.is_centred:
+            some = next(iter(self.data.values()))
+            return some.new_zeros(()).expand(node.positions, some.shape[1])
+        if node not in self.means:
+            self.means[node] = node.mean(self)
+        return self.means[node]
+
+
+class Node:
+    """A hidden tensor. A subclass is one rule: it sets these attributes and writes two methods.
+
+    Attributes:
+        inputs: The nodes whose moments the rule takes, at the same pairs of positions.
+        measures: The nodes whose `Marginals.squares` it takes.
+        positions: The number of pixels or tokens.
+        sources: The layers that give each feature its own randomness. Two tensors are independent
+            if they have none in common.
+        centre: If the features are Gaussian, with one mean for all samples and positions and with
+            gradients that do not depend on their values, that mean. Otherwise None.
+        is_centred: Whether μ = 0.
+        is_shared: Whether all features are equal, as those of a mask or a norm's scale are.
+        trains: Whether T differs from 0.
+    """
+
+    def __init__(self, *inputs: "Node") -> None:
+        self.serial, self.inputs = next(_SERIALS), inputs
+        self.measures: tuple[Node, ...] = ()
+        self.positions: int = inputs[0].positions if inputs else 1
+        self.sources: frozenset[object] = frozenset().union(*(node.sources for node in inputs))
+        self.centre: float | None = None
+        self.is_centred = False
+        self.is_shared: bool = bool(inputs) and all(node.is_shared for node in inputs)
+        self.trains: bool = any(node.trains for node in inputs)
+
+    def mean(self, known: Marginals) -> Tensor:
+        """μ, of shape (positions, samples). A centred node is not asked."""
+        raise NotImplementedError
+
+    def moments(self, tile: Tile, known: Marginals, inputs: Sequence[Moments]) -> Moments:
+        """C and T on the tile. The inputs may have other readers, and must be left as they are."""
+        raise NotImplementedError
+
+    def needs(self) -> tuple["Node", ...]:
+        """The nodes that must come before this one."""
+        return self.inputs + self.measures
+
+
+def ancestry(nodes: Iterable[Node]) -> list[Node]:
+    """The nodes and all that they need, each after what it needs."""
+    found = set(nodes)
+    waiting = list(found)
+    while waiting:
+        new = set(waiting.pop().needs()) - found
+        found |= new
+        waiting += new
+    return sorted(found, key=lambda node: node.serial)
+
+
+def total(*terms: Tensor | None) -> Tensor | None:
+    """The sum, where None stands for 0."""
+    present = [term for term in terms if term is not None]
+    return sum(present[1:], start=present[0]) if present else None
+
+
+def sharing(tile: Tile, classes: Tensor | None) -> Tensor | float:
+    """1 at the pairs of positions that are of one class, and else 0. With None, all are."""
+    if classes is None:
+        return 1.0
+    classes = classes.to(tile.p.device)
+    return (classes[tile.p] == classes[tile.q]).double()[:, None, None]

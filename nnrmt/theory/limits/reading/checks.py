@@ -1,0 +1,129 @@
+"""What only the whole graph shows: that the rules do not hold, or hold only roughly."""
+
+from collections.abc import Iterator, Sequence
+
+from torch import Tensor
+
+from nnrmt.errors import InputError
+from nnrmt.theory.limits.graph import Node
+from nnrmt.theory.limits.reading.book import Book, Use
+from nnrmt.theory.limits.reading.network import End
+from nnrmt.theory.limits.rules import (
+    Entrywise,
+    Gather,
+    Product,
+    Rows,
+    Scale,
+    Shift,
+    Statistic,
+    Tokens,
+    Weights,
+)
+
+_FEW = 16  # features: a mean over fewer is no limit
+_MOST_EXCESS = 0.5  # of the kurtosis of a pre-activation; at 1.2 a kernel errs by some 4%
+_LARGE_BIAS = 0.25  # a variance that spreads the neurons over the bends of the usual activations
+
+
+def require_rules(book: Book, nodes: Sequence[Node]) -> None:
+    """Refuses a node that has no rule, and a tensor of weights that serves twice."""
+    first: dict[int, Use] = {}
+    for node in nodes:
+        if node in book.refusals:
+            raise InputError(book.refusals[node])
+        for use in book.uses.get(node, ()):
+            for origin in use.fixed.origins:
+                if first.setdefault(origin, use) is not use:
+                    name = repr(use.fixed.name) if use.fixed.name else "a tensor"
+                    raise InputError(
+                        f"{use.place.described} uses {name} for a second time, after "
+                        f"{first[origin].place.described.replace('Layer', 'layer', 1)}. Tied or "
+                        "reused weights are not independent: give each use its own, or use "
+                        "empirical_ck and empirical_ntk."
+                    )
+
+
+def require_linear_end(book: Book, output: End) -> None:
+    """A few outputs stay random at any width, and so does a gradient that depends on them."""
+    waiting = [output.node] if output.width < _FEW else []
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, Weights):
+            continue
+        if _is_nonlinear(node):
+            subject = book.places[node].described if node in book.places else "The model"
+            raise InputError(
+                f"{subject} is not linear in the model's {output.width} random output(s), so the "
+                "NTK stays random at any width. End the model with its linear read-out, or ask "
+                'for kernels=["ck"].'
+            )
+        waiting += node.needs()
+
+
+def caveats(
+    book: Book, nodes: Sequence[Node], data: dict[Node, Tensor], ck: End | None
+) -> list[str]:
+    """Why the limit may describe this model only roughly."""
+    return [*_bottlenecks(book, nodes, ck), *_non_gaussian(book, nodes, data)]
+
+
+def _is_random(node: Node) -> bool:
+    return bool(node.sources - {"data"})
+
+
+def _is_nonlinear(node: Node) -> bool:
+    if isinstance(node, Product):
+        return all(map(_is_random, node.inputs))
+    if isinstance(node, Entrywise | Statistic) or (isinstance(node, Scale) and node.rate):
+        return any(map(_is_random, node.needs()))
+    return False
+
+
+def _bottlenecks(book: Book, nodes: Sequence[Node], ck: End | None) -> Iterator[str]:
+    widths = [
+        (book.widths[node], book.places[node].described)
+        for node in nodes
+        if node in book.widths and _is_random(node.needs()[0])
+    ]
+    widths += [(ck.width, "The CK")] if ck and _is_random(ck.node) else []
+    (least, subject), most = min(widths, default=(0, "")), max(widths, default=(0, ""))[0]
+    if 0 < least < _FEW and 4 * least <= most:
+        yield (
+            f"{subject} averages over only {least} random features, which the limit takes for "
+            "infinitely many. The model's kernels stay random unless that number grows too."
+        )
+
+
+def _non_gaussian(book: Book, nodes: Sequence[Node], data: dict[Node, Tensor]) -> Iterator[str]:
+    bent = frozenset().union(*(node.sources for node in nodes if isinstance(node, Entrywise)))
+    for node in nodes:
+        if node.serial not in bent or not (excess := abs(book.laws[node].excess)):
+            continue
+        if isinstance(node, Shift):
+            cause = "a large bias that is" if node.variance >= _LARGE_BIAS else ""
+        else:
+            (h,) = node.inputs
+            is_rough = not _is_random(h) and excess * _concentration(h, data) > _MOST_EXCESS
+            cause = "few effective inputs, and weights that are" if is_rough else ""
+        if cause:
+            yield (
+                f"{book.places[node].described} has {cause} not Gaussian, but the limit takes its "
+                "outputs to be. The kernels may be off by several percent at any width: draw "
+                "these parameters with nn.init.normal_."
+            )
+
+
+def _concentration(node: Node, data: dict[Node, Tensor]) -> float:
+    """Σx⁴/(Σx²)² over the inputs of a first layer: the share of its weights' excess kurtosis that
+    reaches its outputs."""
+    gathers = []
+    while node.inputs:
+        gathers += [node] if isinstance(node, Gather) else []
+        node = node.inputs[0]
+    if not isinstance(node, Rows):
+        return float(isinstance(node, Tokens))
+    squares = data[node][:, :256].square()
+    second, fourth = squares.sum(2), squares.square().sum(2)
+    for gather in reversed(gathers):
+        second, fourth = gather.mix(second), gather.mix(fourth, power=2)
+    return float(fourth.sum() / second.square().sum())
