@@ -1,0 +1,77 @@
+"""`limit_kernels` against the compiled `kernel_fn` of neural-tangents, both in float64.
+
+Our time includes reading the model, and the CK besides the peer's two kernels. The error is the
+largest gap to the peer's NTK off the diagonal, relative to its largest entry.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from benchmarks.harness import NO_PEER, Row, gaussian_data, medians, peak_gigabytes
+from benchmarks.twins import Layers, in_neural_tangents, in_torch
+from nnrmt import expected_ntk, limit_kernels
+from nnrmt.numerics.seeds import gaussian
+
+CONVOLUTIONS = [["conv", 32, 3, 1, "SAME"], ["relu"]] * 3
+DENSE = [*[["dense", 512], ["relu"]] * 5, ["dense", 1]]
+FLATTENED = [*CONVOLUTIONS, ["flatten"], ["dense", 1]]
+POOLED = [*CONVOLUTIONS, ["global_pool"], ["dense", 1]]
+RACES = {
+    "five dense ReLU layers, n = 2000": (DENSE, (2000, 784)),
+    "three convolutions and a flatten, 200 images of 28 × 28": (FLATTENED, (200, 1, 28, 28)),
+    "three convolutions and global pooling, 24 images of 14 × 14": (POOLED, (24, 1, 14, 14)),
+}
+
+
+def run(neural_tangents: str | None) -> Iterator[Row]:
+    """The argument is the interpreter of the peer's environment, if there is one."""
+    for what, (layers, shape) in RACES.items():
+        yield race(neural_tangents, what, layers, samples(*shape))
+    yield from depths()
+    yield pooled_memory()
+
+
+def samples(*shape: int) -> Tensor:
+    return gaussian(shape, 0, "benchmark data")
+
+
+def race(python: str | None, what: str, layers: Layers, x: Tensor) -> Row:
+    job = partial(limit_kernels, in_torch(layers, x), x)
+    ours, what, target = (
+        medians(3, job=job)["job"],
+        f"`limit_kernels`, {what}",
+        "3× neural-tangents",
+    )
+    if python is None:
+        return Row(what, f"{ours:.3g} s; {NO_PEER}", target, None)
+    (peer,) = in_neural_tangents(python, [(layers, x, None)])
+    theirs, ntk = float(peer["seconds"]), torch.from_numpy(peer["ntk"])
+    error = (job().ntk - ntk).tril(-1).abs().max() / ntk.max()
+    measured = f"{theirs / ours:.2g}×: {ours:.3g} s against {theirs:.3g} s"
+    return Row(what, measured, target, theirs >= 3 * ours, f"{error:.0e}")
+
+
+def depths(n: int = 1000) -> Iterator[Row]:
+    x = gaussian_data(n)
+    for name in ("relu", "tanh", "gelu"):
+        jobs = {str(depth): partial(expected_ntk, name, x, depth=depth) for depth in (10, 20, 40)}
+        short, middle, long = medians(3, **jobs).values()
+        yield Row(
+            f"`expected_ntk`, {name}, n = {n}, at depths 10, 20 and 40",
+            f"{short:.2g}, {middle:.2g} and {long:.2g} s",
+            "linear: at most 4.4× for 4× the depth",
+            long <= 4.4 * short,
+        )
+
+
+def pooled_memory(n: int = 1000) -> Row:
+    peak = peak_gigabytes(
+        "from benchmarks.limits import *\n"
+        f"x = samples({n}, 1, 8, 8)\n"
+        "limit_kernels(in_torch(POOLED, x), x)"
+    )
+    what = f"`limit_kernels`, global pooling, {n} images of 8 × 8"
+    return Row(what, f"{peak:.2g} GB in all", "under 2 GB", peak < 2)

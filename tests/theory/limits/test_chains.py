@@ -1,0 +1,77 @@
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import nnrmt
+from nnrmt.theory.kernels import chain_kernels
+from nnrmt.theory.limits import Limit, chain_of
+from tests.theory.limits.zoo import CASES, IMAGES, ROWS, Net, dense, filled
+
+X = ROWS.double()
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def scaled():
+    def body(m, x):
+        h = m.act(0.5 * m.first(x.flatten(1))) / 3
+        return 2 * m.head(m.second(h) * 1.5)
+
+    second = dense(40, 24).requires_grad_(False)
+    return Net(body, first=dense(24, 40), act=nn.ELU(), second=second, head=dense(24, 2))
+
+
+@pytest.mark.parametrize(
+    ("build", "x", "widths"),
+    [
+        (lambda: CASES["a_different_activation_in_each_layer"].build(32), X, [32, 32, 32, 3]),
+        (lambda: nnrmt.MLP(6, [20, 30], "relu", weight_std=1.3, bias_std=0.4), X, [20, 30, 1]),
+        (lambda: nnrmt.TwoLayerNet(6, 50, "tanh"), X, [50, 1]),
+        (scaled, IMAGES.double(), [40, 24, 2]),
+    ],
+)
+def test_a_chain_has_the_kernels_of_its_model(build, x, widths):
+    model = build()
+    chain, limit = chain_of(model, x), Limit(model, x, x[1:3], kernels=["ck", "ntk"])
+    assert [dense.width for dense in (*chain.hidden, chain.read_out)] == widths
+    assert_close(chain_kernels(chain, x.flatten(1)), limit.square())
+    assert_close(chain_kernels(chain, x.flatten(1), x.flatten(1)[1:3]), limit.cross())
+    assert list(chain_kernels(chain, x.flatten(1), ntk=False)) == ["ck"]
+
+
+def test_the_chain_of_an_mlp_tends_to_its_expected_kernels():
+    chain = chain_of(nnrmt.MLP(6, [1000, 1000], "tanh"), X)
+    assert_close(
+        chain_kernels(chain, X)["ntk"], nnrmt.expected_ntk("tanh", X, depth=2), rtol=0.1, atol=0.1
+    )
+
+
+def row(*layers):
+    return nn.Sequential(*layers, dense(32, 1))
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: CASES["residual_sums"].build(32),
+        lambda: row(dense(6, 32), nn.LayerNorm(32), nn.ReLU()),
+        lambda: row(dense(6, 32), nn.PReLU(32)),
+        lambda: row(filled(dense(6, 32), "bias", 0.5), nn.ReLU()),
+        lambda: row(nn.Tanh(), dense(6, 32), nn.ReLU()),
+        lambda: row(Net(lambda m, x: x[:, :4]), dense(4, 32), nn.ReLU()),
+        lambda: row(dense(6, 32), nn.Softmax(1)),
+        lambda: dense(6, 1),
+    ],
+)
+def test_any_other_model_is_no_chain(build):
+    assert chain_of(build(), X) is None
+
+
+def test_a_chain_has_the_ck_of_its_last_hidden_layer_only():
+    model = row(dense(6, 32), nn.ReLU(), dense(32, 32), nn.ReLU())
+    assert chain_of(model, X, layer="3") == chain_of(model, X) is not None
+    assert chain_of(model, X, layer="1") is None

@@ -1,0 +1,126 @@
+"""Each rule against the empirical kernels of real draws."""
+
+import functools
+import math
+import statistics
+
+import pytest
+import torch
+
+from nnrmt import empirical_ck, empirical_ntk
+from nnrmt.theory.limits import Limit, rules
+from nnrmt.theory.limits.graph import Moments
+from nnrmt.theory.limits.reading.operations import layers
+from nnrmt.theory.limits.reading.operations.registry import COMPOSITES
+from tests.theory.limits.zoo import CASES
+
+NARROW, WIDE, DRAWS = 8, 200, 10
+# The noise that scales a whole kernel has one direction, so this is a t statistic at the worst.
+MOST_STANDARD_ERRORS = 4
+
+
+@functools.cache
+def measured(name, width):
+    """Some networks, and their kernels by name, (draws, n, n)."""
+    build, x, layer = CASES[name]
+    torch.manual_seed(width)
+    models = [build(width) for _ in range(DRAWS)]
+    return models, {
+        "ck": torch.stack([empirical_ck(model, x, layer=layer) for model in models]).double(),
+        "ntk": torch.stack([empirical_ntk(model, x) for model in models]).double(),
+    }
+
+
+def errors(name, width):
+    """The errors of the draws' CKs and NTKs, relative to the size of the limit."""
+    (_, x, layer), ((first, *others), kernels) = CASES[name], measured(name, width)
+    limits = Limit(first, x, layer=layer, kernels=["ck", "ntk"], draws=others).square()
+    return [(kernels[kind] - limit) / limit.norm() for kind, limit in limits.items()]
+
+
+true_errors = functools.cache(errors)
+
+
+def standard_errors(error):
+    return math.sqrt(DRAWS) * float(error.mean(0).norm() / error.std(0).norm())
+
+
+def falls(name):
+    pairs = zip(true_errors(name, NARROW), true_errors(name, WIDE), strict=True)
+    return [float(narrow.norm() / wide.norm()) for narrow, wide in pairs]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_draws_close_on_the_limit(name):
+    assert max(map(standard_errors, true_errors(name, WIDE))) < MOST_STANDARD_ERRORS
+    assert min(falls(name)) > 1.6  # a third of √(WIDE/NARROW), which ten draws fix no better
+
+
+def test_the_error_falls_like_the_root_of_the_width():
+    typical = statistics.median(fall for name in CASES for fall in falls(name))
+    assert math.log(typical, WIDE / NARROW) == pytest.approx(0.5, abs=0.07)
+
+
+def without(kind, **attributes):
+    """The rule, made to work with other values of some attributes."""
+
+    def moments(self, *args):
+        vars(self).update(attributes)
+        return right(self, *args)
+
+    right = kind.moments
+    return kind, "moments", moments
+
+
+def uncorrelated_sum(self, tile, known, inputs):
+    first, second = inputs
+    return Moments(first.c + second.c, first.t + second.t)
+
+
+def one_sided_product(self, tile, known, inputs):
+    first, second = inputs
+    return Moments(first.c * second.c, first.t * second.c)
+
+
+def equal_positions_only(self, p, q):
+    return self.index[p], self.index[q], self.weights[p]
+
+
+def last_part_only(self, tile, known, inputs):
+    return inputs[-1]
+
+
+def no_padding_index(self, tile, known, inputs):
+    left, right = tile.sides(known.data[self][:, :, 0])
+    return Moments((left == right).double() / self.vocabulary)
+
+
+def ignoring_the_padding(self, p, q):
+    shares = (self.weights[p] > 0).double()
+    return self.index[p], self.index[q], shares / shares.sum(1, keepdim=True)
+
+
+def uncentred(input, shape, weight=None, bias=None, eps=1e-5):
+    return layers.rms_norm(input, shape, weight, eps) + bias
+
+
+WRONG = [
+    ("a_different_activation_in_each_layer", *without(rules.Weights, gain=1.5)),
+    ("a_hidden_layer_and_frozen_weights", *without(rules.Weights, rate=WIDE)),
+    ("the_built_in_mlp", *without(rules.Shift, variance=1.0)),
+    ("a_formula_and_a_constant_bias", *without(rules.Shift, offset=0.0)),
+    ("residual_sums", rules.Sum, "moments", uncorrelated_sum),
+    ("a_gate", rules.Product, "moments", one_sided_product),
+    ("concatenation", rules.Blend, "moments", last_part_only),
+    ("norms_before_and_after_activations", COMPOSITES, "layer_norm", uncentred),
+    ("stride_dilation_and_zero_padding", rules.Taps, "old_pairs", ignoring_the_padding),
+    ("circular_padding_and_global_pooling", rules.Pool, "old_pairs", equal_positions_only),
+    ("embeddings_and_a_masked_mean", rules.Tokens, "moments", no_padding_index),
+    ("embeddings_and_a_masked_mean", *without(rules.Shift, classes=None)),
+]
+
+
+@pytest.mark.parametrize(("name", "owner", "key", "rule"), WRONG, ids=[row[0] for row in WRONG])
+def test_a_wrong_rule_fails(name, owner, key, rule, monkeypatch):
+    (monkeypatch.setitem if isinstance(owner, dict) else monkeypatch.setattr)(owner, key, rule)
+    assert max(map(standard_errors, errors(name, WIDE))) > MOST_STANDARD_ERRORS
