@@ -1,18 +1,16 @@
 """Checks of the tensors that users pass in, and of the memory that work on them will take."""
 
-import os
-from pathlib import Path
-
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
 from nnrmt.errors import InputError
+from nnrmt.numerics.capacity import free_memory
 
 Rows = Tensor | ArrayLike
 CPU = torch.device("cpu")
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_TRIFLE = 1e6  # bytes, which are quicker to take than to ask for
 
 
 def as_real(values: Rows, name: str) -> Tensor:
@@ -49,20 +47,14 @@ def as_rows(x: Rows, name: str = "x", dim: int | None = None) -> Tensor:
 
 
 def require_memory(size: float, cause: str, device: torch.device = CPU) -> None:
-    """Refuse work of `size` bytes that cannot fit. `cause` gives the sizes, as in "n=1000"."""
-    capacity = _capacity(device)
-    if size > capacity:
+    """Refuse work of `size` more bytes that cannot fit. `cause` gives the sizes, as in "n=1000"."""
+    if not fits_in_memory(size, device):
         raise InputError(
-            f"{cause} needs about {size / 1e9:,.0f} GB of memory and {device} has "
-            f"{capacity / 1e9:,.0f} GB: choose a smaller size."
+            f"{cause} needs about {size / 1e9:,.1f} GB of memory and {device} has "
+            f"{free_memory(device) / 1e9:,.1f} GB left: choose a smaller size."
         )
 
 
-def _capacity(device: torch.device) -> float:
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    if not hasattr(os, "sysconf"):
-        return float("inf")
-    installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
-    return min(installed, int(limit)) if limit.isdigit() else installed
+def fits_in_memory(size: float, device: torch.device = CPU) -> bool:
+    """Whether `require_memory` would allow work of `size` bytes."""
+    return size <= _TRIFLE or size <= free_memory(device)

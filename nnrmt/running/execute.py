@@ -22,6 +22,7 @@ from nnrmt.running.plugins import importing_from
 from nnrmt.running.request import Request
 from nnrmt.studies.agreement import disagreements
 from nnrmt.studies.findings import Findings
+from nnrmt.studies.memory import require_room
 from nnrmt.studies.setup import Setup
 
 
@@ -79,6 +80,8 @@ def _run_all(
 
 def _run(case: Case) -> tuple[list[Findings], list[str], dict[str, Any]]:
     """Of several studies, those that have no meaning here are left out, with a note."""
+    for name in case.studies:
+        require_room(name, case.setup)
     found, refusals, seconds = [], [], {}
     for name, study in case.studies.items():
         start = time.perf_counter()

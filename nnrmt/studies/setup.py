@@ -8,7 +8,6 @@ import numpy as np
 from nnrmt.architectures import Architecture, Compute, NotApplicable
 from nnrmt.data.task import Recipe, Task
 from nnrmt.numerics.seeds import derive
-from nnrmt.numerics.tensors import require_memory
 from nnrmt.theory.base import Theory
 
 _POINTS_OF_A_CURVE = 33
@@ -35,9 +34,6 @@ class Setup:
 
     @cached_property
     def task(self) -> Task:
-        n, n_test = self.data.sizes(self.n, self.n_test)
-        sizes = f"n={n}" + f" with n_test={n_test}" * (n_test > n)
-        require_memory(8 * n * (14 * n + 12 * n_test), sizes)
         return self.data.make(self.n, self.n_test, self.dim, self.seed)
 
     @cached_property

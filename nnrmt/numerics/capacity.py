@@ -1,0 +1,56 @@
+"""How much more memory this process may take."""
+
+import math
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+_PROCESS, _GROUPS = Path("/proc/self"), Path("/sys/fs/cgroup")
+
+
+def free_memory(device: torch.device) -> float:
+    """In bytes: what is free on a GPU, or else what the tightest limit on the process leaves.
+
+    On the CPU other processes do not count, so that a run takes the same route on a busy machine.
+    """
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    if sys.platform == "win32":
+        return math.inf
+    page = os.sysconf("SC_PAGE_SIZE")
+    installed = page * os.sysconf("SC_PHYS_PAGES")
+    if not (_PROCESS / "statm").exists():
+        return installed
+    mapped, resident = (page * int(pages) for pages in (_PROCESS / "statm").read_text().split()[:2])
+    return max(min(min([installed, *_group_limits()]) - resident, _address_limit() - mapped), 0)
+
+
+def _address_limit() -> float:
+    """That of `ulimit -v`."""
+    import resource  # which Windows lacks
+
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    return math.inf if limit == resource.RLIM_INFINITY else limit
+
+
+def _group_limits() -> Iterator[int]:
+    """Those of its control group and of each one above, where Slurm and containers set theirs."""
+    for line in _text(_PROCESS / "cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers:
+            root, file = _GROUPS, "memory.max"
+        elif "memory" in controllers.split(","):  # version 1
+            root, file = _GROUPS / controllers, "memory.limit_in_bytes"
+        else:
+            continue
+        group = Path(name.lstrip("/"))
+        limits = (_text(root / each / file).strip() for each in (group, *group.parents))
+        yield from map(int, filter(str.isdigit, limits))
+
+
+def _text(path: Path) -> str:
+    return path.read_text() if os.access(path, os.R_OK) else ""
