@@ -13,12 +13,14 @@ import torch
 from torch import Tensor
 
 from benchmarks.harness import NO_GPU, Row, gaussian_data, peak_gigabytes, seconds, warm_medians
-from nnrmt.empirical.stream import Kernels
+from nnrmt.activations import Activation
+from nnrmt.empirical.stream import Kernels, Stream
 from nnrmt.empirical.two_layer import stream_kernels
 from nnrmt.numerics.products import available_backends, products_for
 from nnrmt.numerics.spectra import spectral_norm
 
 KERNELS = ("ck", "ntk")
+TO_THE_FLOOR = {"ck": 1.25, "ntk": 1.2}
 Job = Callable[[], object]
 
 
@@ -34,6 +36,15 @@ class Work:
         x = self.x.double() if precision == "float64" else self.x
         widths, ntk = widths or [self.width], kernel == "ntk"
         return deque(stream_kernels("tanh", x, widths, ntk=ntk, precision=precision), 1).pop()
+
+    def beside(self, kernel: str, gemm: Job) -> tuple[float, float]:
+        """The seconds of a float32 pass, and the mean of a GEMM that is run after each block.
+
+        A shared machine's speed drifts by a third within one pass, and this way it hits both.
+        """
+        stream, spent = Stream(Activation("tanh"), self.x, ntk=kernel == "ntk"), list[float]()
+        passed = stream.run({self.width: "float32"}, 0, lambda _: spent.append(seconds(gemm)))
+        return seconds(partial(next, passed)) - sum(spent), sum(spent) / len(spent)
 
     def plain(self, kernel: str) -> Tensor:
         x, width = self.x, self.width
@@ -80,12 +91,14 @@ def _cpu(work: Work) -> Iterator[Row]:
     listed = ", ".join(f"{name} {rate / 1e9:.0f}" for name, rate in rates.items())
     yield Row("GEMM, float32", f"{listed} GFLOP/s", "", None)
     errors = {kernel: _error(kernel, results[kernel], exact) for kernel in KERNELS}
+    singles, operations = _gemms(work.x, "float32", count=1)
     for kernel, error in errors.items():
-        what, ours = f"{kernel.upper()}, CPU", times[kernel]
-        floor = work.operations(kernel) / max(rates.values())
-        yield _at_most(1.25, f"{what}, to the floor", ours, floor, error)
+        what, ladder_time = f"{kernel.upper()}, CPU", times[f"{kernel} ladder"]
+        ours, gemm = work.beside(kernel, singles[max(rates, key=rates.__getitem__)])
+        floor = gemm * work.operations(kernel) / operations
+        yield _at_most(TO_THE_FLOOR[kernel], f"{what}, to the floor", ours, floor, error)
         error = _error(kernel, results[f"{kernel} ladder"], exact)
-        yield _at_most(1.15, f"{what}, 10 widths to one", times[f"{kernel} ladder"], ours, error)
+        yield _at_most(1.15, f"{what}, 10 widths to one", ladder_time, times[kernel], error)
     yield _at_most(11, "NTK, CPU, ten times the width", times["ntk"], times["tenth"], errors["ntk"])
     for kernel, error in errors.items():
         # The plain script is slow and has no target on a CPU, so it runs once.
