@@ -17,8 +17,9 @@ from torch import Tensor
 
 from nnrmt.empirical.stream import Kernels, OverflowInKernel, Stream
 from nnrmt.numerics.checks import one_of
+from nnrmt.numerics.float64 import as_float64
 from nnrmt.numerics.gram import gram
-from nnrmt.numerics.products import PRECISIONS
+from nnrmt.numerics.products import PRECISIONS, has_tensor_cores
 from nnrmt.numerics.spectra import rough_norm
 
 SHARE = 0.01  # of the sampling noise, and of λ_min + λ, that rounding may take
@@ -58,7 +59,7 @@ def plan_precision(
     plan = Plan(dict.fromkeys(widths, "float64"), {(k, w): 0.0 for k in kernels for w in widths})
     if precision == "float64":
         return plan
-    faster = PRECISIONS[1:] if stream.x.is_cuda or emulate_half else PRECISIONS[1:2]
+    faster = PRECISIONS[1:] if has_tensor_cores(stream.device) or emulate_half else PRECISIONS[1:2]
     pilot = _Pilot(stream, widths, kernels)
     for candidate in faster if precision == "auto" else [precision]:
         errors = pilot.rounding_errors(candidate)
@@ -74,7 +75,9 @@ def plan_precision(
 class _Pilot:
     def __init__(self, stream: Stream, widths: Sequence[int], kernels: Sequence[str]) -> None:
         block, backend = stream.block_size, stream.backend_for(max(widths))
-        self._stream = replace(stream, x=stream.x.double(), x2=None, block=block, backend=backend)
+        self._stream = replace(
+            stream, x=as_float64(stream.x), x2=None, block=block, backend=backend, on=stream.device
+        )
         self._widths, self._kernels = widths, kernels
         self._size = max(min(max(widths), block), 2)
         # Each width is judged by the last stop before it; sparse stops keep the pilot cheap.

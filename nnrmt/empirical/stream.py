@@ -9,6 +9,7 @@ from torch import Tensor
 from nnrmt.activations import Activation, calculus_of
 from nnrmt.errors import InputError
 from nnrmt.numerics.entries import Entries, Neurons
+from nnrmt.numerics.float64 import as_float64
 from nnrmt.numerics.gram import GramSum, gram
 from nnrmt.numerics.products import Products, products_for
 from nnrmt.numerics.tensors import require_memory
@@ -41,21 +42,27 @@ class Stream:
     entries: Entries = field(default_factory=Entries)
     backend: str = "auto"
     block: int | None = None
+    on: torch.device | None = None
 
     def __post_init__(self) -> None:
         n, dim = self.x.shape
         matrices = (7 if self.ntk else 3) * 8 * self._height * n
         workspace = 8 * self.block_size * (4 * self._height + 2 * dim)
-        require_memory(matrices + workspace, f"n={n}", self.x.device)
+        require_memory(matrices + workspace, f"n={n}", self.device)
         if self.ntk:
             calculus_of(self.activation).require_derivative()
+
+    @property
+    def device(self) -> torch.device:
+        """Where the neurons are drawn and multiplied: with x, unless `on` names another place."""
+        return self.on or self.x.device
 
     @property
     def block_size(self) -> int:
         """Neurons at a time: enough for fast products, few enough for a small workspace."""
         if self.block:
             return self.block
-        entries, least = (2**22, 512) if self.x.device.type == "cpu" else (2**25, 2048)
+        entries, least = (2**22, 512) if self.device.type == "cpu" else (2**25, 2048)
         fitting = max(entries // max(self._height, self.x.shape[1]), least)
         return min(2 ** (fitting.bit_length() - 1), 16 * least)
 
@@ -78,15 +85,17 @@ class Stream:
 
         The neurons that a width adds to the one before it are summed at that width's precision.
         """
-        (n, dim), device = self.x.shape, self.x.device
-        rows = (self.x if self.x2 is None else torch.cat([self.x, self.x2])).double()
+        (n, dim), device = self.x.shape, self.device
+        rows = as_float64(self.x if self.x2 is None else torch.cat([self.x, self.x2]))
         neurons = Neurons(dim, seed, self.entries, device)
         values = GramSum(len(rows), n, device)
         slopes = GramSum(len(rows), n, device) if self.ntk else None
         overlaps = torch.cat([gram(rows[:n]), gram(rows[n:], rows[:n])]) if self.ntk else None
         backend = self.backend_for(max(precisions))
         arithmetic = {name: products_for(name, device, backend) for name in precisions.values()}
-        inputs = {name: rows.to(products.dtype) for name, products in arithmetic.items()}
+        inputs = {
+            name: rows if name == "float64" else rows.float().to(device) for name in arithmetic
+        }
 
         start = 0
         for width in sorted(precisions):
@@ -108,8 +117,8 @@ class Stream:
         self, inputs: Tensor, w: Tensor, a: Tensor, products: Products
     ) -> tuple[Tensor, Tensor | None]:
         """Y = σ(XWᵀ) and, for the NTK, S = σ′(XWᵀ) diag(a)."""
-        sigma, a = self.activation, a.to(products.dtype)
-        operands = products.operand(inputs), products.operand(w)
+        sigma, a = self.activation, a.to(inputs.device).to(products.dtype)
+        operands = products.operand(inputs), products.operand(w.to(inputs.device))
         if calculus_of(sigma).raw is torch.tanh:
             # On AMD processors torch's tanh takes a tenth of the whole pass; fused, it is free.
             raw = products.multiply_tanh(*operands)
@@ -121,7 +130,7 @@ class Stream:
 
     def _snapshot(self, width: int, ck: Tensor, psi: Tensor | None, precision: str) -> Kernels:
         kernels = [ck] if psi is None else [ck, ck + psi, psi]
-        kernels = [kernel.to(self.x.dtype) for kernel in kernels]
+        kernels = [kernel.to(self.x.dtype).to(self.x.device) for kernel in kernels]
         # A sum is one quick pass, and is finite only if every term is.
         if not all(kernel.sum().isfinite() or kernel.isfinite().all() for kernel in kernels):
             raise OverflowInKernel(

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from nnrmt.numerics.float64 import float64_device
 from nnrmt.numerics.products import Operand, Products
 
 _BLOCKS_BETWEEN_FLUSHES = 16
@@ -44,11 +45,12 @@ class GramSum:
     """The running sum of F F[:n]ᵀ over blocks of columns F, each of shape (rows, any).
 
     A few blocks at a time are summed in the working precision and then moved to a float64
-    total, so the error does not grow with the number of blocks.
+    total, so the error does not grow with the number of blocks. That total, and any block in
+    float64, is on the `float64_device`.
     """
 
     def __init__(self, rows: int, n: int, device: torch.device) -> None:
-        self._total = torch.zeros(rows, n, dtype=torch.float64, device=device)
+        self._total = torch.zeros(rows, n, dtype=torch.float64, device=float64_device(device))
         self._tiles = [*lower_tiles(0, n, _leaf(device)), (slice(n, rows), slice(0, n))]
         # In float32 the products are so fast that their number counts, and so does the layout
         # of what they are added to. Hence a few strips, each with a contiguous sum.
@@ -77,7 +79,7 @@ class GramSum:
     def _flush(self) -> None:
         if self._pending:
             for strip, recent in self._recent:
-                self._total[strip].add_(recent)
+                self._total[strip].add_(recent.to(self._total.device))
                 recent.zero_()
             self._pending = 0
 

@@ -94,9 +94,14 @@ class HalfProducts(Products):
     @staticmethod
     def _scaled_product(a: Operand, b: Operand) -> tuple[Tensor, Tensor]:
         assert a.scale is not None and b.scale is not None
-        if a.values.is_cuda:
+        if has_tensor_cores(a.values.device):
             return torch.mm(a.values, b.values.T, out_dtype=torch.float32), a.scale * b.scale
         return a.values.float() @ b.values.float().T, a.scale * b.scale
+
+
+def has_tensor_cores(device: torch.device) -> bool:
+    """Whether half is fast here. Under allow_fp16_accumulation torch refuses its float32 sums."""
+    return device.type == "cuda" and not torch.backends.cuda.matmul.allow_fp16_accumulation
 
 
 def products_for(precision: str, device: torch.device, backend: str = "torch") -> Products:
