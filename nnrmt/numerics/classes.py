@@ -9,7 +9,7 @@ from torch import Tensor
 from nnrmt.errors import InputError
 
 TASKS = ("auto", "classification", "regression")
-_MOST_CLASSES = 1000
+MOST_CLASSES = 1000
 
 
 def as_labels(y: Any) -> np.ndarray:
@@ -29,9 +29,9 @@ def names_classes(labels: np.ndarray) -> bool:
 def encode_classes(column: np.ndarray, task_key: str) -> tuple[Tensor, np.ndarray]:
     """The codes (n, k), and the sorted classes. Two become −1 and +1, and others one-hot rows."""
     classes, index = np.unique(column, return_inverse=True)
-    if len(classes) > _MOST_CLASSES:
+    if len(classes) > MOST_CLASSES:
         raise InputError(
-            f"the labels have {len(classes)} classes, and at most {_MOST_CLASSES} are allowed: "
+            f"the labels have {len(classes)} classes, and at most {MOST_CLASSES} are allowed: "
             f"check which column holds them, or set {task_key}=regression."
         )
     codes = 2.0 * index[:, None] - 1 if len(classes) == 2 else np.eye(len(classes))[index]

@@ -1,12 +1,34 @@
 import copy
+import math
 
 import pytest
 import torch
+from numpy.testing import assert_allclose
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 from torch.utils.tensorboard import SummaryWriter
 
 import nnrmt
+from nnrmt.numerics import tensors
+from tests.empirical.modules.oracle import looped_ntk, summed
+from tests.numerics.operators.contract import cosine
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def centred(matrix):
+    return matrix - matrix.mean(0) - matrix.mean(1, keepdim=True) + matrix.mean()
+
+
+def in_float64(model):
+    return copy.deepcopy(model).double().eval()
+
+
+def assert_spectrum(monitor, name, kernel):
+    monitor.log(0)
+    exact = torch.linalg.eigvalsh(kernel.detach())
+    assert_allclose(monitor.eigenvalues[0][name], exact, rtol=0, atol=1e-12 * float(exact[-1]))
 
 
 def problem():
@@ -30,7 +52,7 @@ def test_the_numbers_are_those_of_the_features():
     monitor = nnrmt.KernelMonitor(model, x, y, kernels=["ck"])
 
     def kernel():
-        h = copy.deepcopy(model).double().eval()[:4](x.double()).detach()
+        h = in_float64(model)[:4](x.double()).detach()
         return h @ h.T / 16
 
     initial = kernel()
@@ -40,16 +62,18 @@ def test_the_numbers_are_those_of_the_features():
         "ck/lambda_min": torch.linalg.eigvalsh(k)[0],
         "ck/lambda_max": torch.linalg.eigvalsh(k)[-1],
         "ck/effective_rank": k.trace() ** 2 / (k @ k).trace(),
-        "ck/alignment": (k * same).sum() / k.norm() / same.norm(),
+        "ck/alignment": cosine(k, same),
+        "ck/centred_alignment": cosine(centred(k), centred(same)),
         "ck/drift": (k - initial).norm() / initial.norm(),
     }
     assert monitor.log(5) == pytest.approx({tag: float(value) for tag, value in expected.items()})
+    assert_allclose(monitor.eigenvalues[5]["ck"], torch.linalg.eigvalsh(k), atol=1e-13)
 
 
 def test_monitoring_logs_to_the_writer_and_leaves_the_training_as_it_was(tmp_path):
     (watched, x, y), (plain, _, _) = problem(), problem()
     with SummaryWriter(tmp_path) as writer:
-        monitor = nnrmt.KernelMonitor(watched, x, y, writer, every=2)
+        monitor = nnrmt.KernelMonitor(watched, x, y, writer, every=2, weights="0")
         train(watched, x, y, monitor.log)
     train(plain, x, y, lambda step: None)
     assert all(map(torch.equal, watched.state_dict().values(), plain.state_dict().values()))
@@ -58,4 +82,143 @@ def test_monitoring_logs_to_the_writer_and_leaves_the_training_as_it_was(tmp_pat
     events = EventAccumulator(str(tmp_path)).Reload()
     logged = {event.step: event.value for event in events.Scalars("kernels/ntk/drift")}
     assert logged == pytest.approx({step: monitor.history[step]["ntk/drift"] for step in (0, 2, 4)})
-    assert "kernels/ck/eigenvalues" in events.Tags()["histograms"]
+    assert {"kernels/ck/eigenvalues", "weights/0.weight/eigenvalues"} < {
+        *events.Tags()["histograms"]
+    }
+    assert len(events.Scalars("weights/0.weight/edge")) == 3
+
+
+def test_chosen_parameters_and_several_layers():
+    model, x, _ = problem()
+    monitor = nnrmt.KernelMonitor(model, x, layer=["0", None, ""], parameters="*.bias")
+    model, x = in_float64(model), x.double()
+    biases = [model[index].bias for index in (0, 1, 4)]
+    assert_spectrum(monitor, "ntk", summed(looped_ntk(model, x, parameters=biases)))
+    for name, h in {"ck_0": model[0](x), "ck": model[:4](x), "ck_output": model(x)}.items():
+        assert_spectrum(monitor, name, h @ h.T / h.shape[1])
+
+
+class Tagger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(30, 8), nn.Linear(8, 2)
+
+    def pooled(self, ids, mask):
+        return (self.embedding(ids) * mask[..., None]).sum(1).tanh()
+
+    def forward(self, ids, mask):
+        return {"logits": self.head(self.pooled(ids, mask))}
+
+
+def test_a_bfloat16_model_on_masked_token_ids_is_measured_in_float64():
+    torch.manual_seed(0)
+    model, ids, mask = Tagger().bfloat16(), torch.randint(30, (20, 5)), torch.rand(20, 5) < 0.7
+    x = {"mask": mask, "ids": ids}
+    monitor = nnrmt.KernelMonitor(model, x, select="logits", weights=True)
+    model = in_float64(model)
+
+    def logits(rows):
+        return model(ids[rows], mask[rows])["logits"]
+
+    ntk = looped_ntk(logits, torch.arange(20), parameters=list(model.parameters()))
+    assert_spectrum(monitor, "ntk", summed(ntk))
+    assert_spectrum(monitor, "ck", model.pooled(ids, mask) @ model.pooled(ids, mask).T / 8)
+
+
+class Slope(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.u = nn.Sequential(nn.Linear(1, 8), nn.Tanh(), nn.Linear(8, 1, bias=False))
+
+    def forward(self, x):
+        return torch.autograd.grad(self.u(x).sum(), x, create_graph=True)[0]
+
+
+@pytest.mark.parametrize("matrix_free", [False, True])
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_model_that_differentiates_in_forward(mode, matrix_free):
+    torch.manual_seed(0)
+    model, x = Slope().double(), torch.randn(6, 1, dtype=torch.float64, requires_grad=True)
+    ntk, h = summed(looped_ntk(model, x)), model.u[:2](x)
+    with mode():
+        monitor = nnrmt.KernelMonitor(model, x, matrix_free=matrix_free)
+        assert_spectrum(monitor, "ntk", ntk)
+        assert_spectrum(monitor, "ck", h @ h.T / 8)
+
+
+def test_a_loader_brings_its_labels():
+    model, x, y = problem()
+    loader = DataLoader(TensorDataset(x, y), batch_size=5, shuffle=True)
+    assert nnrmt.KernelMonitor(model, loader).log(0) == nnrmt.KernelMonitor(model, x, y).log(0)
+
+
+def alignment_with(y, **options):
+    """Of a kernel that is 1 within each of 50 classes of three, and 0 between them."""
+    x = torch.eye(50).repeat(3, 1)
+    monitor = nnrmt.KernelMonitor(nn.Linear(50, 1), x, y, kernels="ck", **options)
+    return monitor.log(0)["ck/alignment"]
+
+
+def test_many_class_ids_are_classes():
+    ids = torch.arange(150) % 50
+    for y in (ids, 7 * ids.numpy() + 100, [f"class {i}" for i in ids], torch.eye(50)[ids]):
+        assert alignment_with(y) == pytest.approx(1)
+    assert alignment_with(ids, task="regression") == pytest.approx(50**-0.5)
+    with pytest.warns(UserWarning, match="50 distinct whole numbers, which are read as numbers"):
+        assert alignment_with(ids.float()) == pytest.approx(50**-0.5)
+    with pytest.warns(UserWarning, match="read as classes"):
+        assert alignment_with(torch.arange(150)) == pytest.approx(3**-0.5)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_weights_stay_at_the_edge_until_a_spike_leaves_it(device):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv1d(100, 100, 4)).to(device)  # entries of variance 1/1200
+    x, weight = torch.ones(1, 100, 4), model[0].weight.detach()
+    monitor = nnrmt.KernelMonitor(model, x, kernels=[], weights=True)
+    before = monitor.log(0)
+    weight += 0.01  # of squared singular value 4
+    after = monitor.log(1)
+    # Four standard errors of the entries' variance, and three Tracy–Widom scales.
+    assert after["0.weight/edge"] == before["0.weight/edge"] == pytest.approx(30**2 / 1200, 0.02)
+    assert before["0.weight/lambda_max"] == pytest.approx(before["0.weight/edge"], 0.06)
+    assert (before["0.weight/outliers"], after["0.weight/outliers"]) == (0, 1)
+    exact = torch.linalg.svdvals(weight.cpu().double().flatten(1)).flip(0) ** 2
+    assert_allclose(monitor.eigenvalues[1]["0.weight"], exact)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_operators_take_over_where_matrices_would_not_fit(monkeypatch, device):
+    model, x, y = problem()[0].to(device), torch.randn(600, 4), torch.arange(600) % 3
+    dense = nnrmt.KernelMonitor(model, x, y, parameters="4")
+    with monkeypatch.context() as patch, pytest.warns(nnrmt.AccuracyWarning, match="operators"):
+        patch.setattr(tensors, "_capacity", lambda *_: 1e7)
+        free = nnrmt.KernelMonitor(model, x, y, parameters="4")
+    train(model, x.to(device), y.to(device), lambda step: None)
+    exact, found = dense.log(5), free.log(5)
+    assert math.isnan(found.pop("ntk/lambda_min"))
+    assert exact["ntk/drift"] > 0.1
+    for tag, value in found.items():
+        # The narrow CK is exact. The NTK's norms are within four standard errors.
+        assert value == pytest.approx(exact[tag], 1e-9 if tag.startswith("ck") else 0.02), tag
+    spectrum = free.spectra[5]["ntk"]
+    assert nnrmt.ks_distance(dense.eigenvalues[5]["ntk"], spectrum, spectrum.resolution) < 0.02
+    assert list(free.eigenvalues[5]) == ["ck"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"y": [0, 1]}, "y has 2"),
+        ({"y": 1}, "one label for each"),
+        ({"y": ["a"] * 12, "task": "regression"}, "^task=regression"),
+        ({"kernels": []}, "at least one"),
+        ({"layer": []}, "at least one"),
+        ({"layer": ["0", "9"]}, "no layer '9'"),
+        ({"weights": "*.bias"}, "no matrix"),
+        ({"matrix_free": "auto"}, "matrix_free=auto"),
+    ],
+)
+def test_bad_input(options, message):
+    with pytest.raises(nnrmt.InputError, match=message):
+        nnrmt.KernelMonitor(*problem()[:2], **options)

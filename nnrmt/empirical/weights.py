@@ -1,0 +1,56 @@
+"""The spectrum of a weight matrix, beside the Marchenko–Pastur edge of its initial entries."""
+
+import math
+
+import numpy as np
+from torch import Tensor, nn
+
+from nnrmt.errors import InputError
+from nnrmt.numerics.float64 import as_float64
+from nnrmt.numerics.gram import gram
+from nnrmt.numerics.samples import is_finite
+from nnrmt.numerics.spectra import eigenvalues, rounding_floor
+from nnrmt.tracing.parameters import Selection, chosen
+
+_TRACY_WIDOM_99 = 2.0234  # the 99% point of the Tracy–Widom law for real matrices
+
+
+class WeightSpectrum:
+    """The squared singular values of one parameter, read as a matrix with p rows and q columns.
+
+    For independent, centred entries of variance σ², the largest lies at the edge σ²(√p + √q)²,
+    give or take σ²(√p + √q)(1/√p + 1/√q)^⅓ (Johnstone, 2001). σ² is that of the entries now.
+    """
+
+    def __init__(self, model: nn.Module, name: str) -> None:
+        self._model, self._name = model, name
+        matrix = self._matrix()
+        variance = float(matrix.var(correction=0))
+        p, q = map(math.sqrt, matrix.shape)
+        self._edge = variance * (p + q) ** 2
+        self._spread = variance * (p + q) * (1 / p + 1 / q) ** (1 / 3)
+
+    def measure(self) -> tuple[np.ndarray, dict[str, float]]:
+        """The min(p, q) values in ascending order, and the numbers that sum them up."""
+        values = eigenvalues(gram(self._matrix()))
+        bulk = self._edge + _TRACY_WIDOM_99 * self._spread + rounding_floor(values[-1], len(values))
+        outliers = float((values > bulk).sum())
+        return values, {"lambda_max": float(values[-1]), "edge": self._edge, "outliers": outliers}
+
+    def _matrix(self) -> Tensor:
+        """In float64, with its shorter side first."""
+        matrix = as_float64(self._model.get_parameter(self._name).detach().flatten(1))
+        if not is_finite(matrix):
+            raise InputError(f"{self._name!r} holds NaN or infinite values: training has diverged.")
+        return matrix if matrix.shape[0] <= matrix.shape[1] else matrix.T
+
+
+def weight_spectra(model: nn.Module, weights: bool | Selection) -> dict[str, WeightSpectrum]:
+    """One for each chosen parameter that has two axes or more. True chooses all that train."""
+    if weights is False or weights is None:
+        return {}
+    names = chosen(model, None if weights is True else weights)
+    matrices = [name for name in names if model.get_parameter(name).ndim > 1]
+    if not matrices:
+        raise InputError(f"`weights` chooses no matrix, only {', '.join(names)}: name some.")
+    return {name: WeightSpectrum(model, name) for name in matrices}
