@@ -12,12 +12,13 @@ import numpy as np
 from nnrmt.architectures import NotApplicable
 from nnrmt.numerics.checks import one_of, several
 from nnrmt.numerics.spectra import eigenvalues
-from nnrmt.studies.charts import Figure, Marks, Panel, Role, describe, spectrum_panel
+from nnrmt.studies.charts import Curve, Figure, Marks, Panel, Role, describe, spectrum_panel
 from nnrmt.studies.findings import Findings
 from nnrmt.studies.setup import Setup
 from nnrmt.theory.base import CentredLaws, Prediction
 from nnrmt.theory.laws import Law, ks_distance
 
+_PREDICTED = ("ks_distance_limit", "left_edge", "right_edge")
 _CENTRES = {
     "exact": "its mean",
     "hermite": "the Hermite kernel",
@@ -45,7 +46,7 @@ def spectrum(setup: Setup, *, centring: str | Sequence[str]) -> Findings:
         if (centre := theory.approximation(kernel, way)) is not None
     }
 
-    findings = Findings("spectrum", ("ks_distance", "ks_distance_limit", "left_edge", "right_edge"))
+    findings = Findings("spectrum", ("ks_distance", *_PREDICTED))
     findings.doubt_limit(theory.objections())
     stretch, spectra = math.sqrt(width / n), defaultdict(list)
     with findings.measuring():
@@ -56,64 +57,76 @@ def spectrum(setup: Setup, *, centring: str | Sequence[str]) -> Findings:
 
     panels = []
     for (kernel, way), trials in spectra.items():
-        resolution = stretch * draws.resolution(
-            kernel, width, float(centres[kernel, way].norm()), n
-        )
+        centre, pair = centres[kernel, way], laws[kernel]
+        resolution = stretch * draws.resolution(kernel, width, float(centre.norm()), n)
         own: dict[str, Any] = {"centring": way} if len(centrings) > 1 else {}
         values = findings.spectra["/".join([kernel, *own.values()]), width] = np.stack(trials)
-        _compare(findings, kernel, values, laws[kernel], resolution, width=width, **own)
-        drawn: dict[Role, Law] = {"predicted": laws[kernel].predicted}
-        if findings.limit_applies:
-            drawn["limit"] = laws[kernel].limit
-        title = f"{describe({'kernel': kernel})} − {_CENTRES[way]}"
-        panel = spectrum_panel(title, "eigenvalue × √(width/n)", values, drawn, resolution)
-        # The draw of ‖a‖² shifts the NTK's whole spectrum, which would pass for outliers.
-        panels.append(_marked(panel, values, laws[kernel]) if kernel == "ck" else panel)
+        _expect(setup, findings, kernel, way, pair.predicted, width=width, **own)
+        for trial, each in enumerate(values):
+            measured = {
+                "ks_distance": ks_distance(each, pair.predicted, resolution),
+                "ks_distance_limit": ks_distance(each, pair.limit, resolution),
+                "left_edge": each[0],
+                "right_edge": each[-1],
+            }
+            for quantity, value in measured.items():
+                findings.add(kernel, quantity, value, width=width, trial=trial, **own)
+        panels.append(_panel(findings, kernel, way, values, pair, resolution))
 
     first = next(iter(laws.values()))
     grid = np.linspace(*first.predicted.support(), 400)
-    densities = {f"{role}_pdf": law.pdf(grid) for role, law in first._asdict().items()}
-    findings.arrays = {"grid": grid, **densities}
+    predicted = first.predicted.pdf(grid) if first.holds else np.full_like(grid, math.nan)
+    findings.arrays = {"grid": grid, "predicted_pdf": predicted, "limit_pdf": first.limit.pdf(grid)}
     findings.figures["spectrum"] = Figure(panels, columns=max(len(centrings), 2))
     findings.precision = draws.precision
-    if centrings != ("exact",):
-        findings.note(
-            "`predicted` is the law for the exact centring. Any other adds its own error."
-        )
+    if not all(pair.holds for pair in laws.values()):
+        findings.note("Where the centred law does not hold, ks_distance is how far it is off.")
     if width < 10 * n:
         findings.note(f"The spectrum's `limit` needs width ≫ n, and width/n is {width / n:.3g}.")
     return findings
 
 
-def _compare(
+def _expect(
+    setup: Setup, findings: Findings, kernel: str, way: str, law: Law, **where: Any
+) -> None:
+    """The theory is for the exact centring. It serves another whose error stays in the bulk."""
+    theory, width, is_near = setup.theory, setup.width, True
+    mean, centre = (theory.approximation(kernel, each) for each in ("exact", way))
+    if way != "exact" and mean is not None and centre is not None:
+        errors = eigenvalues(mean - centre) * math.sqrt(width / len(mean)) / np.ptp(law.support())
+        # An error leaves the semicircle at a quarter of its breadth, and their mean moves it.
+        is_near = np.abs(errors).max() < 0.25 and np.sqrt(np.mean(errors**2)) < 0.05
+    if not is_near:
+        findings.note(
+            f"No prediction for the {describe({'kernel': kernel})} less {_CENTRES[way]}, which is "
+            "too far from the kernel's mean: the law is that of centring=exact."
+        )
+    for quantity in _PREDICTED:
+        prediction = theory.predict(kernel, quantity, [width])[width]
+        shown = prediction if is_near else Prediction(limit=prediction.limit)
+        findings.expect(kernel, quantity, shown, **where)
+
+
+def _panel(
     findings: Findings,
     kernel: str,
+    way: str,
     spectra: np.ndarray,
     laws: CentredLaws,
     resolution: float,
-    **where: Any,
-) -> None:
-    apart = Prediction(_distance(*laws), limit=0)
-    for trial, values in enumerate(spectra):
-        add = partial(findings.add, kernel, trial=trial, **where)
-        add("ks_distance", ks_distance(values, laws.predicted, resolution))
-        # No set of n points comes much closer to a law than this.
-        distance, grain = ks_distance(values, laws.limit, resolution), 3 / len(values)
-        add("ks_distance_limit", distance, apart, resolution=grain)
-        for quantity, end in [("left_edge", 0), ("right_edge", -1)]:
-            edge, limit = (law.extremes()[end] for law in laws)
-            add(quantity, values[end], Prediction(edge, limit=limit))
-
-
-def _distance(law: Law, other: Law) -> float:
-    """The Kolmogorov distance between two laws, on a grid that is fine where either has mass."""
-    t = np.concatenate([np.linspace(*each.extremes(), 201) for each in (law, other)])
-    t = np.r_[t, t / 16, t / 256]
-    return float(np.abs(law.cdf(t) - other.cdf(t)).max())
+) -> Panel:
+    both: dict[Role, Law] = {"predicted": laws.predicted, "limit": laws.limit}
+    title = f"{describe({'kernel': kernel})} − {_CENTRES[way]}"
+    panel = spectrum_panel(title, "eigenvalue × √(width/n)", spectra, both, resolution)
+    applies = {"predicted": laws.holds, "limit": findings.limit_applies}
+    items = [item for item in panel.items if not isinstance(item, Curve) or applies[item.role]]
+    panel = replace(panel, items=items)
+    # The draw of ‖a‖² shifts the NTK's whole spectrum, which would pass for outliers.
+    return _marked(panel, spectra, laws) if kernel == "ck" and laws.holds else panel
 
 
 def _marked(panel: Panel, spectra: np.ndarray, laws: CentredLaws) -> Panel:
-    ends = [end for law in laws for end in law.extremes()]
+    ends = [end for law in (laws.predicted, laws.limit) for end in law.extremes()]
     left, right = min(ends), max(ends)
     slack = 0.02 * (right - left)  # an edge itself fluctuates
     outliers = spectra[(spectra < left - slack) | (spectra > right + slack)]

@@ -1,7 +1,10 @@
 """How far data and an activation are from what a formula assumes."""
 
 import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -12,6 +15,8 @@ from nnrmt.numerics.spectra import population_of
 
 # The theorems want nε⁴ → 0 and B bounded. Gaussian rows with n = dim have about 1 and 2.
 _LARGE_N_EPSILON4, _LARGE_B = 5.0, 5.0
+
+T = TypeVar("T")
 
 
 class Objection(Exception):
@@ -25,6 +30,30 @@ class Objection(Exception):
 def require(holds: bool | np.bool_, cause: str, evidence: str) -> None:
     if not holds:
         raise Objection(cause, evidence)
+
+
+class Answers(Generic[T]):
+    """What a formula gives at each width: a value in `found`, or else an objection."""
+
+    def __init__(self, formula: Callable[[int], T], widths: Iterable[int]) -> None:
+        self.found: dict[int, T] = {}
+        self.objections: dict[int, Objection] = {}
+        for width in widths:
+            try:
+                self.found[width] = formula(width)
+            except Objection as objection:
+                self.objections[width] = objection
+
+    def notes(self, subject: str, widths: Collection[int]) -> list[str]:
+        """A sentence for each cause at these widths, with the evidence of the last."""
+        by_cause = defaultdict(list)
+        for width in sorted(self.objections.keys() & widths):
+            by_cause[self.objections[width].cause].append(width)
+        return [
+            f"No prediction of {subject} at width {', '.join(map(str, failed))}: "
+            f"{self.objections[failed[-1]]}."
+            for failed in by_cause.values()
+        ]
 
 
 @dataclass(frozen=True)

@@ -28,10 +28,11 @@ RidgeLimits = Callable[[str, float], Errors]  # by kernel and ridge
 
 
 class CentredLaws(NamedTuple):
-    """The laws of √(width/n)(K − EK), at this width and in the limit."""
+    """The laws of √(width/n)(K − EK), at this width (if it `holds`) and in the limit."""
 
     predicted: Law
     limit: Law
+    holds: bool
 
 
 @dataclass(eq=False)

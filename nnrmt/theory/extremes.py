@@ -1,38 +1,16 @@
-"""The extreme eigenvalues of the kernels of a two-layer network, at a finite width."""
+"""The smallest eigenvalue of a two-layer network's NTK, at a finite width."""
 
 import math
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from scipy.optimize import minimize_scalar
 from scipy.special import expit
 from torch import Tensor
 
 from nnrmt.numerics.roots import bisect
-from nnrmt.theory.laws import DeformedMarchenkoPastur
 
 _REACH = 0.15  # in log t: how far from its own t an eigendecomposition is used
-
-
-def smallest_of_ck(population: np.ndarray, width: int) -> float:
-    """The left edge of MP(n/width) ⊠ spec Φ, which is 0 unless there are more neurons than rows."""
-    if width <= len(population) or not population.min() > 0:
-        return 0.0
-    return DeformedMarchenkoPastur(population, len(population) / width).support()[0]
-
-
-def largest_of_ck(population: np.ndarray, width: int) -> float:
-    """Where Φ's top eigenvalue s lands: at z(s) if z still grows there, and else at the edge.
-
-    Both are for the law of the other eigenvalues. In the whole law s would have a small piece of
-    its own, whose edge is too far out.
-    """
-    rest, top = population[:-1], population[-1]
-    pulls = rest / np.maximum(top - rest, 1e-100)
-    if pulls @ pulls < width:
-        return float(top * (1 + pulls.sum() / width))
-    return DeformedMarchenkoPastur(rest, len(rest) / width).support()[1]
 
 
 def smallest_of_ntk(phi: Tensor, psi: Tensor, widths: Sequence[int]) -> dict[int, float]:

@@ -15,6 +15,9 @@ class Extreme(NamedTuple):
     mean: float
     std: float
 
+    def times(self, factor: float) -> "Extreme":
+        return Extreme(factor * self.mean, factor * self.std)
+
 
 def at_edge(edge: float, steepness: float, n: int, side: int) -> Extreme:
     """The outermost of n eigenvalues whose density falls as (steepness/π)·√|edge − x|.
@@ -29,9 +32,9 @@ def at_edge(edge: float, steepness: float, n: int, side: int) -> Extreme:
 def larger(first: Extreme, second: Extreme, covariance: float = 0.0) -> Extreme:
     """The larger of two variables that are taken as jointly Gaussian (Clark, 1961)."""
     lead = first.mean - second.mean
-    spread = math.sqrt(first.std**2 + second.std**2 - 2 * covariance)
+    spread = math.sqrt(max(first.std**2 + second.std**2 - 2 * covariance, 1e-300))
     ahead = float(ndtr(lead / spread))
-    tie = spread * math.exp(-((lead / spread) ** 2) / 2) / math.sqrt(2 * math.pi)
+    tie = spread * math.exp(-(min(abs(lead / spread), 40) ** 2) / 2) / math.sqrt(2 * math.pi)
     gain = lead * ahead + tie
     square = (lead**2 + first.std**2) * ahead + second.std**2 * (1 - ahead) + lead * tie
-    return Extreme(second.mean + gain, math.sqrt(square - gain**2))
+    return Extreme(second.mean + gain, math.sqrt(max(square - gain**2, 0)))

@@ -1,9 +1,10 @@
 """All that the theory says of a two-layer network on given rows, each part computed once."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -13,17 +14,18 @@ from nnrmt.numerics.entries import Entries
 from nnrmt.numerics.gram import gram
 from nnrmt.numerics.spectra import population_of, spectral_norm
 from nnrmt.theory.approximations import eigenvalue_floor, hermite_polynomial, phi0, psi0
-from nnrmt.theory.assumptions import activation_objections
-from nnrmt.theory.base import CentredLaws, Prediction, RidgeLimits
+from nnrmt.theory.assumptions import Answers, activation_objections
+from nnrmt.theory.base import UNKNOWN, CentredLaws, Prediction, RidgeLimits
 from nnrmt.theory.chain import Chain, Dense
 from nnrmt.theory.dense import DenseTheory
-from nnrmt.theory.extremes import largest_of_ck, smallest_of_ck, smallest_of_ntk
+from nnrmt.theory.extremes import smallest_of_ntk
 from nnrmt.theory.kernels import ExpectedKernels, expected_kernels
-from nnrmt.theory.laws import DeformedMarchenkoPastur, DeformedSemicircle, Law
+from nnrmt.theory.laws import DeformedSemicircle, Law
+from nnrmt.theory.one_layer import Neuron, OneLayer
 from nnrmt.theory.reference import Reference, by_name
 from nnrmt.theory.ridge import Errors, FiniteWidthRidge, Forecast, ridge_limit
 
-CENTRINGS = ("exact", "hermite", "hermite_no_mu", "linear")
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -42,8 +44,8 @@ class TwoLayerTheory(DenseTheory):
     def infinite(self, width: int, test: bool = False) -> Reference:
         if self.weights.kurtosis != 3:
             self.note(
-                f"Φ assumes Gaussian weights, and these are {self.weights.name}: `predicted` and "
-                "`limit` are approximate, and a kernel's distance to Φ does not fall to 0."
+                f"Φ assumes Gaussian weights, and these are {self.weights.name}: `limit` is "
+                "approximate, and a kernel's distance to Φ does not fall to 0."
             )
         return Reference(self._means, by_name(self._cross) if test else {})
 
@@ -63,46 +65,34 @@ class TwoLayerTheory(DenseTheory):
         return linear
 
     def law(self, kernel: str, width: int) -> Law | None:
-        if kernel != "ck":
+        if not self._keeps_means(kernel, 0.0, "law", [width]):
             return None
-        return DeformedMarchenkoPastur(self._population, len(self.x) / width)
+        own = Answers(self._layer.law, [width] * (kernel == "ck"))
+        law = own.found.get(width) or super().law(kernel, width)
+        self.note(*own.notes("the CK's law", [] if law else [width]))
+        return law
 
     def centred_laws(self, kernel: str, width: int) -> CentredLaws | None:
         """The limit is the deformed semicircle of [WZ] Theorem 2.1."""
         if kernel == "psi":
             return None
-        law = DeformedSemicircle(self._population, len(self.x) / width)
-        return CentredLaws(law, self._limit_law)
+        check = partial(self._layer.checks.centred_bulk, kernel)
+        holds = bool(self._checked(check, kernel, "centred law", [width]))
+        return CentredLaws(self._layer.centred_law(width), self._limit_law, holds)
 
     def predict(
         self, kernel: str, quantity: str, widths: Sequence[int], between: Sequence[int] = ()
     ) -> dict[int, Prediction]:
-        every = [*widths, *between]
-        match quantity:
-            case "lambda_min":
-                floor = eigenvalue_floor(self.activation, kernel)
-                smallest = self._smallest(kernel, every if kernel == "ck" else widths)
-                return {width: Prediction(least, limit=floor) for width, least in smallest.items()}
-            case "lambda_max" if kernel == "ck":
-                return {w: Prediction(largest_of_ck(self._population, w)) for w in widths}
-            case "frobenius_norm":
-                return {w: Prediction(math.sqrt(self._squares(kernel, w))) for w in widths}
-            case "effective_rank":
-                trace = float(self._means[kernel].trace())
-                return {w: Prediction(trace**2 / self._squares(kernel, w)) for w in widths}
-            case "spectral_error" if kernel != "psi":
-                return {width: self._spectral_error(kernel, width) for width in widths}
-            case "frobenius_error" if kernel != "psi":
-                return {width: self._frobenius_error(width) for width in every}
-            case "hermite_error":
-                return dict.fromkeys(widths, Prediction(limit=spectral_norm(self._bias(kernel))))
-            case "hermite_frobenius_error":
-                # The noise and the bias are orthogonal, so their squares add.
-                bias = float(self._bias(kernel).norm())
-                noise = self.predict(kernel, "frobenius_error", widths)
-                sizes = {w: math.hypot(each.value, bias) for w, each in noise.items()}
-                return {w: Prediction(sizes.get(w, math.nan), limit=bias) for w in widths}
-        return super().predict(kernel, quantity, widths, between)
+        if quantity == "lambda_min":
+            found = self._smallest(kernel, widths, between)
+        elif formula := self._formula(kernel, quantity):
+            subject = {"ks_distance_limit": "centred law"}.get(quantity, quantity)
+            pairs = self._checked(formula, kernel, subject, widths, between)
+            found = {width: Prediction(*pair) for width, pair in pairs.items()}
+        else:
+            found = super().predict(kernel, quantity, widths, between)
+        limit = self._limit(kernel, quantity)
+        return {w: found.get(w, UNKNOWN)._replace(limit=limit(w)) for w in [*widths, *between]}
 
     def forecasts(
         self,
@@ -112,6 +102,8 @@ class TwoLayerTheory(DenseTheory):
         widths: Sequence[int],
         between: Sequence[int] = (),
     ) -> dict[int, Forecast]:
+        if not self._keeps_means(kernel, ridge, "ridge errors", widths):
+            return {}
         if kernel not in self._ridges:
             square, cross = self._square, self._cross
             if kernel == "ck":
@@ -147,13 +139,75 @@ class TwoLayerTheory(DenseTheory):
 
     def margin(self, kernel: str, width: int) -> float:
         """The mean's λ_min, shrunk as a sample covariance's would be."""
-        least = self._population[0] if kernel == "ck" else max(self.least(kernel, width), 0)
+        least = (
+            self._layer.neuron.population[0]
+            if kernel == "ck"
+            else max(self.least(kernel, width), 0)
+        )
         return float(least) * (1 - math.sqrt(min(len(self.x) / width, 1))) ** 2
 
-    def _smallest(self, kernel: str, widths: Sequence[int]) -> dict[int, float]:
+    def _formula(self, kernel: str, quantity: str) -> Callable[[int], tuple[float, float]] | None:
+        """The mean and the standard deviation of a quantity, as a function of the width."""
+        layer, n = self._layer, len(self.x)
+        match quantity:
+            case "lambda_max" if kernel == "ck":
+                return layer.largest
+            case "frobenius_norm":
+                return lambda width: (math.sqrt(layer.square_norm(kernel, width)), math.nan)
+            case "effective_rank":
+                trace = float(self._means[kernel].trace())
+                return lambda width: (trace**2 / layer.square_norm(kernel, width), math.nan)
+            case "frobenius_error":
+                return partial(layer.frobenius_error, kernel)
+            case "hermite_frobenius_error":
+                return partial(layer.frobenius_error, kernel, bias=float(self._bias(kernel).norm()))
+            case "spectral_error":
+                return partial(layer.spectral_error, kernel)
+            case "left_edge" | "right_edge":
+                side = -1 if quantity == "left_edge" else 1
+                return lambda width: layer.end(kernel, width, side).times(math.sqrt(width / n))
+            case "ks_distance_limit":
+                return partial(layer.distance_to, self._limit_law, kernel)
+        return None
+
+    def _limit(self, kernel: str, quantity: str) -> Callable[[int], float]:
+        """What [WZ] gives for a quantity: size·width^power."""
+        size, power = math.nan, 0.0
+        match quantity:
+            case "lambda_min":
+                size = eigenvalue_floor(self.activation, kernel)
+            case "hermite_error":
+                size = spectral_norm(self._bias(kernel))
+            case "hermite_frobenius_error":
+                size = float(self._bias(kernel).norm())
+            case "frobenius_error" if kernel != "psi":  # Remark 2.4
+                size, power = float(self._limit_population.sum()), -0.5
+            case "spectral_error" if kernel != "psi":
+                size, power = math.sqrt(len(self.x)) * self._limit_law.extremes()[1], -0.5
+            case "left_edge" | "right_edge":
+                size = self._limit_law.extremes()[quantity == "right_edge"]
+            case "ks_distance_limit":
+                size = 0.0
+        return lambda width: size * width**power
+
+    def _smallest(
+        self, kernel: str, widths: Sequence[int], between: Sequence[int]
+    ) -> dict[int, Prediction]:
+        """The CK's closed form, and wherever that does not hold, the equations of dense layers."""
+        if not self._keeps_means(kernel, 0.0, "lambda_min", widths):
+            return {}
+        if kernel != "ck":
+            return {
+                w: Prediction(least) for w, least in self._least_with_psi(kernel, widths).items()
+            }
+        own = Answers(self._layer.smallest, [*widths, *between])
+        found = super().predict(kernel, "lambda_min", [w for w in widths if w in own.objections])
+        empty = [width for width, each in found.items() if math.isnan(each.value)]
+        self.note(*own.notes("the CK's lambda_min", empty))
+        return found | {width: Prediction(*least) for width, least in own.found.items()}
+
+    def _least_with_psi(self, kernel: str, widths: Sequence[int]) -> dict[int, float]:
         """λ_min at each width. Ψ is taken as fixed, but for the bound on its rank."""
-        if kernel == "ck":
-            return {width: smallest_of_ck(self._population, width) for width in widths}
         psi, (n, dim) = self._means["psi"], self.x.shape
         if kernel == "psi":
             found = dict.fromkeys(widths, float(population_of(psi)[0]))
@@ -162,25 +216,31 @@ class TwoLayerTheory(DenseTheory):
         features = dim + 1 if kernel == "ntk" else dim  # of each neuron
         return {width: found[width] if width * features >= n else 0.0 for width in widths}
 
-    def _spectral_error(self, kernel: str, width: int) -> Prediction:
-        """K − Φ is √γ times a matrix that follows the centred law, and H − EH is close to it."""
-        root, laws = math.sqrt(len(self.x) / width), self.centred_laws(kernel, width) or ()
-        value, limit = (root * max(map(abs, law.extremes())) for law in laws)
-        return Prediction(value, limit=limit)
+    def _checked(
+        self,
+        formula: Callable[[int], T],
+        kernel: str,
+        subject: str,
+        widths: Sequence[int],
+        between: Sequence[int] = (),
+    ) -> dict[int, T]:
+        answers = Answers(formula, [*widths, *between])
+        name = "Ψ" if kernel == "psi" else f"the {kernel.upper()}"
+        self.note(*answers.notes(f"{name}'s {subject}", widths))
+        return answers.found
 
-    def _frobenius_error(self, width: int) -> Prediction:
-        """[WZ] Remark 2.4."""
-        populations = self._population, self._limit_population
-        value, limit = (float(each.sum()) / math.sqrt(width) for each in populations)
-        return Prediction(value, limit=limit)
-
-    def _squares(self, kernel: str, width: int) -> float:
-        """E‖K‖_F². The draw of the neurons adds (Tr Φ)²/width to it."""
-        noise = 0.0 if kernel == "psi" else float(self._population.sum()) ** 2 / width
-        return float(self._means[kernel].square().sum()) + noise
+    def _keeps_means(self, kernel: str, ridge: float, subject: str, widths: Sequence[int]) -> bool:
+        """Whether the formulas for Gaussian weights serve these weights, at this ridge."""
+        check = self._layer.checks.unbiased_inverse
+        return bool(self._checked(lambda width: check(kernel, ridge), kernel, subject, widths))
 
     def _bias(self, kernel: str) -> Tensor:
         return self._means[kernel] - self.approximation(kernel, "hermite")
+
+    @cached_property
+    def _layer(self) -> OneLayer:
+        weights = replace(self.weights, variance=1.0)
+        return OneLayer(Neuron(self.activation, self.x, self._means, weights))
 
     @cached_property
     def _square(self) -> ExpectedKernels:
@@ -193,11 +253,6 @@ class TwoLayerTheory(DenseTheory):
     @cached_property
     def _means(self) -> dict[str, Tensor]:
         return by_name(self._square)
-
-    @cached_property
-    def _population(self) -> np.ndarray:
-        """spec Φ."""
-        return population_of(self._square.phi)
 
     @cached_property
     def _limit_population(self) -> np.ndarray:

@@ -42,7 +42,9 @@ def test_relus_outlier_comes_from_the_term_that_a_centring_leaves_out():
     ways = ["exact", "hermite", "hermite_no_mu", "linear"]
     report = run("spectrum", n=500, dim=400, width=50000, trials=1, kernels=["ck"], centring=ways)
     top = means(report, "right_edge", by="centring")
-    excess = top.measured / top.predicted
+    excess = top.measured / top.predicted["exact"]
+    assert top.predicted.dropna().index.tolist() == ["exact", "hermite"]
+    assert says(report, "less the linear kernel, which is too far")
     assert max(excess["exact"], excess["hermite"]) < 1.02
     assert 1.05 < excess["hermite_no_mu"] < excess["linear"]
 

@@ -4,13 +4,11 @@ import torch
 from scipy.optimize import brentq
 
 from nnrmt.activations import as_activation
-from nnrmt.theory.extremes import smallest_of_ck, smallest_of_ntk
+from nnrmt.theory.extremes import smallest_of_ntk
 from nnrmt.theory.kernels import expected_kernels
 
 
 def test_a_white_population_gives_the_marchenko_pastur_edge():
-    assert smallest_of_ck(np.full(50, 2.0), 200) == pytest.approx(2 * (1 - 0.5) ** 2)
-    assert smallest_of_ck(np.ones(50), 49) == smallest_of_ck(np.r_[0, np.ones(49)], 500) == 0
     identity = torch.eye(50, dtype=torch.float64)
     assert smallest_of_ntk(identity, 0.3 * identity, [200])[200] == pytest.approx(0.3 + 0.25)
 

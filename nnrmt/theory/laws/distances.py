@@ -42,7 +42,12 @@ def ks_distance(eigenvalues: ArrayLike, law: Law, resolution: float = 0.0) -> fl
 
 
 def distance_between(law: Law, other: Law) -> float:
-    """On a grid that is also fine near 0, where the bulk lies if there are far outliers."""
+    return float(distances_when_shifted(law, other, np.zeros(1))[0])
+
+
+def distances_when_shifted(law: Law, other: Law, shifts: np.ndarray) -> np.ndarray:
+    """From `law`, moved by each shift, to `other`."""
     t = np.concatenate([np.linspace(*each.extremes(), 101) for each in (law, other)])
-    t = np.r_[t, t / 16, t / 256]
-    return float(np.abs(law.cdf(t) - other.cdf(t)).max())
+    t = np.unique(np.r_[t, t / 16, t / 256])  # the bulk is near 0 if there are far outliers
+    own, others = law.cdf(t), other.cdf(t)
+    return np.array([np.abs(np.interp(t - shift, t, own) - others).max() for shift in shifts])
