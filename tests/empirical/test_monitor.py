@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from torch.utils.tensorboard import SummaryWriter
 
 import nnrmt
-from nnrmt.numerics import tensors
+from nnrmt.empirical import probe
 from tests.empirical.modules.oracle import looped_ntk, summed
 from tests.numerics.operators.contract import cosine
 
@@ -192,7 +192,7 @@ def test_operators_take_over_where_matrices_would_not_fit(monkeypatch, device):
     model, x, y = problem()[0].to(device), torch.randn(600, 4), torch.arange(600) % 3
     dense = nnrmt.KernelMonitor(model, x, y, parameters="4")
     with monkeypatch.context() as patch, pytest.warns(nnrmt.AccuracyWarning, match="operators"):
-        patch.setattr(tensors, "_capacity", lambda *_: 1e7)
+        patch.setattr(probe, "fits_in_memory", lambda size, device: size < 1e7)
         free = nnrmt.KernelMonitor(model, x, y, parameters="4")
     train(model, x.to(device), y.to(device), lambda step: None)
     exact, found = dense.log(5), free.log(5)
