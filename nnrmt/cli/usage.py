@@ -22,6 +22,7 @@ Studies (study=)
   quadratic_form    the nonlinear Hanson-Wright inequality
   kernels           the raw spectra of any model
   training          gradient descent beside the initial NTK's prediction
+  learning_curve    the test error by the number of training rows, for any model
 
 Presets (experiment=); scale=0.1 shrinks any of them
 {presets}

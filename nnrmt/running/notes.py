@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from nnrmt.running.cases import Case
-from nnrmt.studies import NEED_TEST_ROWS, OVER_WIDTHS
+from nnrmt.studies import NEED_TEST_ROWS, OVER_WIDTHS, USE_RIDGES
 from nnrmt.studies.setup import Setup
 
 
@@ -27,6 +27,8 @@ def idle_keys(case: Case, overridden: Collection[str]) -> list[str]:
     setup, studies = case.setup, set(case.studies)
     reasons: dict[str, str] = {}
     if not studies & NEED_TEST_ROWS:
+        reasons |= dict.fromkeys(["n_test", "test_data"], "this study takes no separate test rows")
+    if not studies & USE_RIDGES:
         reasons |= dict.fromkeys(["ridges", "n_test", "test_data"], "this study fits no regression")
     if not studies & OVER_WIDTHS:
         reasons["widths"] = f"this study runs at width={setup.width} alone"

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from nnrmt.studies.concentration import concentration
 from nnrmt.studies.findings import Findings
 from nnrmt.studies.kernels import kernels
+from nnrmt.studies.learning_curve import learning_curve
 from nnrmt.studies.outliers import outliers
 from nnrmt.studies.quadratic_form import quadratic_form
 from nnrmt.studies.ridge import ridge
@@ -19,6 +20,8 @@ STUDIES: dict[str, Callable[..., Findings]] = {
     "quadratic_form": quadratic_form,
     "kernels": kernels,
     "training": training,
+    "learning_curve": learning_curve,
 }
 NEED_TEST_ROWS = {"ridge"}
+USE_RIDGES = {"ridge", "learning_curve"}
 OVER_WIDTHS = {"concentration", "ridge", "training"}  # the others run at `width` alone

@@ -1,0 +1,138 @@
+"""The test error of ridge regression on a model's kernel, against the number of training rows."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nnrmt.architectures import NotApplicable
+from nnrmt.numerics.checks import whole
+from nnrmt.numerics.seeds import generator
+from nnrmt.ridge import ridge_path
+from nnrmt.studies.charts import Figure, describe, trend_panel
+from nnrmt.studies.findings import Findings
+from nnrmt.studies.setup import Setup
+from nnrmt.theory.base import Prediction
+from nnrmt.theory.learning_curve import DOUBT, Resampling, checked_sizes
+
+Curves = dict[tuple[float, int], list[float]]  # each trial's error, by ridge and size
+
+
+def learning_curve(setup: Setup, *, sizes: Sequence[int] | None, splits: int) -> Findings:
+    """Fit `size` random rows of the n, test on the others, and average over `splits` such draws.
+
+    `predicted` comes from each trial's kernel on all the rows, with no fit. `limit` is the same
+    prediction for the infinite-width kernel.
+    """
+    task, width, splits = setup.task, setup.width, whole("study.splits", splits)
+    n, trials = len(task.x), range(max(setup.trials, 1))
+    sizes = sorted(
+        set(checked_sizes("study.sizes", _usual(n, width) if sizes is None else sizes, n))
+    )
+    findings = Findings("learning_curve", ("test_error",), has_width=setup.architecture.has_width)
+    labels = [task.labels(setup.seed, trial)[0] for trial in trials]
+    if infinite := setup.theory.infinite(width):
+        for kernel in setup.compute.kernels:
+            resampling = Resampling(infinite.square[kernel])
+            curves = _curves(setup, findings, kernel, resampling, labels, sizes, "limit")
+            for ((ridge, size), errors), trial in itertools.product(curves.items(), trials):
+                where = {"width": width, "ridge": ridge, "size": size, "trial": trial}
+                findings.expect(kernel, "test_error", Prediction(limit=errors[trial]), **where)
+    elif not setup.trials:
+        raise NotApplicable(
+            "study=learning_curve has nothing to say at trials=0 for a model whose infinite-width "
+            "kernel is unknown: give at least 1."
+        )
+    if setup.trials:
+        _measure(setup, findings, labels, sizes, splits)
+    else:
+        findings.note("At trials=0 there is only `limit`: `predicted` needs a network's kernel.")
+
+    table = findings.plotted()
+    panels = [
+        trend_panel(rows, "test_error", "size", ["ridge"], title=describe({"kernel": kernel}))
+        for kernel, rows in table.groupby("kernel", sort=False)
+    ]
+    findings.figures["learning_curve"] = Figure(panels, columns=2)
+    if task.teacher is not None:
+        findings.note(
+            "The learning curve tests against the noisy labels, so it includes the noise."
+        )
+    return findings
+
+
+def _usual(n: int, width: int) -> list[int]:
+    """From a twentieth to four fifths of the rows, and closer around the CK's peak."""
+    low, high = max(n // 20, 1), max(4 * n // 5, 1)
+    near = [round(share * width) for share in (0.8, 0.9, 1, 1.1, 1.25)]
+    return [*map(round, np.geomspace(low, high, 8)), *(s for s in near if low < s < high)]
+
+
+def _curves(
+    setup: Setup,
+    findings: Findings,
+    kernel: str,
+    resampling: Resampling,
+    labels: list[Tensor],
+    sizes: list[int],
+    column: str,
+) -> Curves:
+    """The predicted errors for each set of labels, or NaN where the method does not hold."""
+    curves = {case: [math.nan] * len(labels) for case in itertools.product(setup.ridges, sizes)}
+    for ridge in setup.ridges:
+        points = resampling.curve(torch.cat(labels, dim=1), sizes, ridge)
+        for size, (errors, holds) in points.items():
+            if holds:
+                curves[ridge, size] = errors.view(len(labels), -1).mean(1).tolist()
+        if not all(point.holds for point in points.values()):
+            name = describe({"kernel": kernel})
+            findings.note(f"Some of the {name}'s learning curve has no `{column}`: there {DOUBT}.")
+    return curves
+
+
+def _measure(
+    setup: Setup, findings: Findings, labels: list[Tensor], sizes: list[int], splits: int
+) -> None:
+    def margin(kernel: str, width: int) -> float:
+        return min(setup.ridges) + setup.theory.margin(kernel, width)
+
+    draws = setup.architecture.draws(setup.task, [setup.width], setup.seeds, margin=margin)
+    for trial, width, squares, _ in draws:
+        y, source = labels[trial], generator(setup.seed, "splits", trial)
+        orders = [torch.randperm(len(y), generator=source, device="cpu") for _ in range(splits)]
+        negligible = 1e-12 * float(y.square().mean())
+        for kernel, square in squares.items():
+            resolution = draws.resolution(kernel, width, float(square.norm()), len(y))
+            resampling = Resampling(square, resolution)
+            predicted = _curves(setup, findings, kernel, resampling, [y], sizes, "predicted")
+            with findings.measuring():
+                fits = [_errors(square, y, orders, s, setup.ridges, resolution) for s in sizes]
+            for size, errors in zip(sizes, fits, strict=True):
+                for ridge, error in zip(setup.ridges, errors, strict=True):
+                    where = {"width": width, "ridge": ridge, "size": size, "trial": trial}
+                    limit = findings.expected(kernel, "test_error", **where).limit
+                    both = Prediction(predicted[ridge, size][0], limit=limit)
+                    findings.add(kernel, "test_error", error, both, resolution=negligible, **where)
+    findings.precision = draws.precision
+
+
+def _errors(
+    kernel: Tensor,
+    y: Tensor,
+    orders: list[Tensor],
+    size: int,
+    ridges: Sequence[float],
+    resolution: float,
+) -> np.ndarray:
+    """The test error at each ridge, as a mean over fits to the first `size` rows of each order."""
+    y, errors = y.to(kernel.device), []
+    for order in orders:
+        train, test = order.to(kernel.device).tensor_split([size])
+        columns = kernel[:, train]
+        fits = ridge_path(columns[train], y[train], ridges, resolution=resolution)
+        misses = (columns[test] @ fit.coefficients - y[test] for fit in fits)
+        errors.append([float(miss.square().mean()) for miss in misses])
+    return np.mean(errors, axis=0)
