@@ -21,11 +21,12 @@ trials: 3
 seed: 0
 scale: 1
 test_data: null
-theory: full
 
 device: auto
 precision: auto
 backend: auto
+matrix_free: auto
+theory: full
 figures: auto
 progress: true
 

@@ -1,6 +1,6 @@
 """The options of `model=`. Each draws kernels, and names the theory that should foretell them."""
 
-from nnrmt.architectures.base import Architecture, Compute, Draw, Draws, Network, NotApplicable
+from nnrmt.architectures.base import Architecture, Compute, Draw, Draws, Network, NotApplicable, Products
 from nnrmt.architectures.builtin import Cnn, Mlp
 from nnrmt.architectures.two_layer import TwoLayer
 from nnrmt.architectures.users import Factory, Fixed
@@ -16,5 +16,6 @@ __all__ = [
     "Mlp",
     "Network",
     "NotApplicable",
+    "Products",
     "TwoLayer",
 ]

@@ -1,11 +1,12 @@
 """What a study may ask of an architecture."""
 
+import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,10 +14,14 @@ from torch import Tensor, nn
 from nnrmt.activations import Activation
 from nnrmt.data.task import Task
 from nnrmt.empirical.precision import Margin
+from nnrmt.empirical.modules.operators import ck_operator, ntk_operator
+from nnrmt.numerics.operators import Operator
 from nnrmt.errors import InputError
 from nnrmt.numerics.entries import Entries
 from nnrmt.numerics.spectra import rounding_floor
 from nnrmt.theory.base import Theory
+
+_MEMORY = 2e9  # the bytes of features that an operator may keep
 
 
 class NotApplicable(InputError):
@@ -60,6 +65,16 @@ class Draw(NamedTuple):
     width: int
     square: Mapping[str, Tensor]
     cross: Mapping[str, Tensor]
+
+
+class Products(NamedTuple):
+    """One kernel of one network as operators: of the rows, and from them to the test rows."""
+
+    trial: int
+    width: int
+    name: str
+    square: Operator
+    cross: Operator | None
 
 
 @dataclass(frozen=True)
@@ -110,6 +125,17 @@ class Architecture(ABC):
         `margin` guides `precision=auto`.
         """
 
+    def operators(
+        self, task: Task, widths: Sequence[int], seeds: Sequence[int], *, test: bool = False
+    ) -> Iterator[Products]:
+        """The kernels of `draws`, known only by their products."""
+        for width, (trial, seed) in self._cases(widths, seeds):
+            with self.build(task, width, seed) as network:
+                for name in self.compute.kernels:
+                    square = self._operator(name, network, network.x, None)
+                    cross = self._operator(name, network, network.x_test, network.x) if test else None
+                    yield Products(trial, width, name, square, cross)
+
     @abstractmethod
     def theory(self, task: Task, seed: int) -> Theory:
         """`seed` fixes any networks that the theory has to draw for itself."""
@@ -153,3 +179,15 @@ class Architecture(ABC):
             f"study={study} is about one random layer, and model={self.name} is not one: "
             "use model=two_layer, or study=kernels."
         )
+
+    def _cases(self, widths: Sequence[int], seeds: Sequence[int]) -> list[tuple[int, tuple[int, int]]]:
+        """Each width with each trial and its seed. A fixed network has only one trial."""
+        return list(itertools.product(widths, enumerate(seeds if self.is_random else seeds[:1])))
+
+    def _operator(self, name: str, network: Network, x: Tensor, x2: Tensor | None) -> Operator:
+        compute = self.compute
+        how: dict[str, Any] = {"dtype": compute.dtype, "progress": compute.progress}
+        if name == "ck":
+            return ck_operator(network.module, x, x2, network.layer, memory=_MEMORY, **how)
+        how |= {"parameters": ["W"] if name == "psi" else None, "backend": compute.backend}
+        return ntk_operator(network.module, x, x2, memory=_MEMORY, **how)

@@ -1,7 +1,8 @@
 """`model=mlp` and `model=cnn`."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import cast
 
@@ -14,6 +15,7 @@ from nnrmt.data.task import Task
 from nnrmt.errors import InputError
 from nnrmt.models import CNN, MLP, POOLINGS
 from nnrmt.numerics.checks import non_negative, one_of, positive, whole
+from nnrmt.theory.limits import Limit
 from nnrmt.theory.mlp import MlpTheory
 
 
@@ -62,6 +64,7 @@ class Cnn(TracedArchitecture):
     """`depth` convolutions of `width` channels."""
 
     name = "cnn"
+    typical_width = 64
     depth: int
     pooling: str
     input_shape: Sequence[int] | None
@@ -70,6 +73,14 @@ class Cnn(TracedArchitecture):
         super().__post_init__()
         self.depth = whole("model.depth", self.depth)
         one_of("model.pooling", self.pooling, POOLINGS)
+
+    @contextlib.contextmanager
+    def limit(self, task: Task, width: int, seeds: list[int], test: bool) -> Iterator[Limit]:
+        """Its variances are known to be 1, so the draw that is read gets exactly those."""
+        with self.build(task, width, seeds[0]) as (module, x, x_test, _):
+            for parameter in module.parameters():
+                parameter.data /= parameter.data.square().mean().sqrt()
+            yield Limit(module, x, x_test if test else None, kernels=self.compute.kernels)
 
     def _initialise(self, task: Task, width: int, seed: int) -> nn.Module:
         shape, widths, device = self._shape(task), [width] * self.depth, self.compute.device

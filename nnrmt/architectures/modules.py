@@ -6,6 +6,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -65,7 +66,7 @@ class ModuleArchitecture(Architecture):
         hidden: bool = False,
         margin: Margin | None = None,
     ) -> Draws:
-        cases = list(itertools.product(widths, enumerate(seeds if self.is_random else seeds[:1])))
+        cases = self._cases(widths, seeds)
 
         def each() -> Iterator[Draw]:
             with progress_bar(len(cases), "kernels", "networks", self.compute.progress) as bar:
@@ -101,9 +102,11 @@ class ModuleArchitecture(Architecture):
         return square, cross
 
     def _kernel(self, name: str, network: Network, x2: Tensor | None) -> Tensor:
+        module, x, _, layer = network
+        how: dict[str, Any] = {"dtype": self.compute.dtype, "progress": False}
         if name == "ck":
-            return empirical_ck(network.module, network.x, x2, layer=network.layer)
-        return empirical_ntk(network.module, network.x, x2)
+            return empirical_ck(module, x, x2, layer, **how)
+        return empirical_ntk(module, x, x2, backend=self.compute.backend, **how)
 
     def _earlier_layers(self, network: Network) -> dict[str, Tensor]:
         return {}

@@ -1,22 +1,34 @@
-"""Architectures with no formula of their own, whose expected kernels come from their modules."""
+"""Architectures with no formula of their own, whose expected kernels are read off a module."""
 
+import contextlib
 import functools
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import ClassVar
+
+from torch import nn
 
 from nnrmt.architectures.modules import ModuleArchitecture
 from nnrmt.data.task import Task
-from nnrmt.errors import InputError
+from nnrmt.errors import InputError, cause_of
 from nnrmt.numerics.checks import whole
 from nnrmt.numerics.seeds import derive
+from nnrmt.numerics.tensors import CPU
 from nnrmt.theory.base import Theory
+from nnrmt.theory.chain import Chain
 from nnrmt.theory.dense import DenseTheory
+from nnrmt.theory.limits import Limit
 from nnrmt.theory.reference import Reference
 
 _PARTS = 4  # of a sampled mean; their spread gives its standard error
+_KEPT_BYTES = 5e8  # of the limits at different widths
 
 
 @dataclass(kw_only=True, eq=False)
 class TracedArchitecture(ModuleArchitecture):
+    # A width whose limit holds for all widths. Under PyTorch's default scaling there is none.
+    typical_width: ClassVar[int | None] = None
     initialisations: int
 
     def __post_init__(self) -> None:
@@ -32,6 +44,19 @@ class TracedArchitecture(ModuleArchitecture):
         """A width may count channels, so n means nothing to it."""
         return super().ladder(width, width)
 
+    @contextlib.contextmanager
+    def limit(self, task: Task, width: int, seeds: list[int], test: bool) -> Iterator[Limit]:
+        """That of the first seed's network, with each variance averaged over all the seeds."""
+
+        def others() -> Iterator[nn.Module]:
+            for seed in seeds[1:] if self.is_random else ():
+                with self.build(task, width, seed) as network:
+                    yield network.module
+
+        with self.build(task, width, seeds[0]) as (module, x, x_test, layer):
+            x2 = x_test if test else None
+            yield Limit(module, x, x2, layer, kernels=self.compute.kernels, draws=others())
+
     def _theory(self, task: Task, seed: int) -> Theory:
         return TracedTheory(self, task, seed)
 
@@ -40,16 +65,51 @@ class TracedTheory(DenseTheory):
     """It builds networks of its own, from other seeds than those of the trials."""
 
     def __init__(self, architecture: TracedArchitecture, task: Task, seed: int) -> None:
-        compute = architecture.compute
+        compute, n = architecture.compute, len(task.x)
         super().__init__(task.x, task.x_test, compute.kernels, compute.is_thorough)
         self._architecture, self._task = architecture, task
         self._seeds = [derive(seed, "reference", k) for k in range(architecture.initialisations)]
-        self._sampled = functools.lru_cache(maxsize=1)(self._sample)
+        kept = max(int(_KEPT_BYTES / (16 * n * (n + len(task.x_test)))), 1)
+        self._limit = functools.lru_cache(kept)(self._read_limit)
+        self._chain = functools.cache(self._read_chain)
+        self._sampled = functools.lru_cache(1)(self._sample)
+        self._told: set[str] = set()
+
+    def infinite(self, width: int, test: bool = False) -> Reference | None:
+        return self._limit(self._architecture.typical_width or width)
 
     def reference(self, width: int, test: bool = False) -> Reference | None:
         if exact := self.infinite(width, test):
             return exact
         return self._sampled(width, test) if self._architecture.is_random else None
+
+    def chain(self, width: int) -> Chain | None:
+        return None if self._architecture.typical_width else self._chain(width)
+
+    def _read_limit(self, width: int) -> Reference | None:
+        """With the cross terms whenever the run has test rows, since a study then needs them."""
+        test, progress = len(self.x_test) > 0, self._architecture.compute.progress
+        try:
+            with self._architecture.limit(self._task, width, self._seeds, test) as limit:
+                square = limit.square(progress=progress)
+                cross = limit.cross(progress=progress) if test else {}
+        except InputError as refusal:
+            self._tell(f"The model has no infinite-width kernels here: {cause_of(refusal)}")
+            return None
+        for caveat in limit.caveats:
+            self._tell(caveat)
+        if limit.caveats:
+            self.note("So there is no finite-width prediction, and `limit` is approximate.")
+        elif limit.chain() is None:
+            self.note("`predicted` is empty: that theory is for a plain row of dense layers.")
+        return Reference(square, cross, None if self._architecture.typical_width else width).to(CPU)
+
+    def _read_chain(self, width: int) -> Chain | None:
+        try:
+            with self._architecture.limit(self._task, width, self._seeds, False) as limit:
+                return None if limit.caveats else limit.chain()
+        except InputError:  # `infinite` tells why, unless the width only smooths a figure
+            return None
 
     def _sample(self, width: int, test: bool) -> Reference:
         def draw(seed: int) -> Reference:
@@ -62,3 +122,9 @@ class TracedTheory(DenseTheory):
         share = len(self._seeds) // _PARTS
         shares = (self._seeds[part * share : (part + 1) * share] for part in range(_PARTS))
         return Reference.of_parts([Reference.mean(map(draw, seeds)) for seeds in shares])
+
+    def _tell(self, sentence: str) -> None:
+        """Once, though each width may say it with other numbers."""
+        if (words := re.sub(r"\d[\d.e+-]*", "", sentence)) not in self._told:
+            self._told.add(words)
+            self.note(sentence)

@@ -20,6 +20,7 @@ from nnrmt.running.layout import Layout
 from nnrmt.running.notes import idle_keys, setup_notes
 from nnrmt.running.plugins import importing_from
 from nnrmt.running.request import Request
+from nnrmt.studies import MATRIX_FREE
 from nnrmt.studies.agreement import disagreements
 from nnrmt.studies.findings import Findings
 from nnrmt.studies.memory import require_room
@@ -86,6 +87,11 @@ def _run(case: Case) -> tuple[list[Findings], list[str], dict[str, Any]]:
     for name, study in case.studies.items():
         start = time.perf_counter()
         try:
+            if case.setup.is_matrix_free and name not in MATRIX_FREE:
+                raise NotApplicable(
+                    f"study={name} needs its matrices: choose a smaller size, and leave "
+                    "matrix_free out. Only kernels and ridge can do without."
+                )
             found.append(findings := study(case.setup))
         except NotApplicable as refusal:
             refusals.append(refusal)
@@ -100,8 +106,11 @@ def _run(case: Case) -> tuple[list[Findings], list[str], dict[str, Any]]:
 def _sizes(setup: Setup) -> dict[str, Any]:
     if not setup.has_task:
         return {"n": setup.n, "dim": setup.dim}
-    task, geometry = setup.task, setup.theory.geometry
+    task = setup.task
     sizes = {"n": len(task.x), "n_test": len(task.x_test), "dim": task.x.shape[1]}
+    if setup.is_matrix_free:
+        return sizes
+    geometry = setup.theory.geometry
     return sizes | {"epsilon": geometry.epsilon, "B": geometry.b, "n_epsilon4": geometry.n_epsilon4}
 
 

@@ -10,11 +10,14 @@ from nnrmt.studies.setup import Setup
 def setup_notes(setup: Setup) -> list[str]:
     if not setup.has_task:
         return []
-    architecture, geometry, notes = setup.architecture, setup.theory.geometry, [*setup.task.notes]
+    architecture, notes = setup.architecture, [*setup.task.notes]
     if setup.data.preprocess:
         notes.append(f"The rows go through data.preprocess=[{','.join(setup.data.preprocess)}].")
         if not architecture.is_random:
             notes.append("Check that the network was trained on rows preprocessed in that way.")
+    if setup.is_matrix_free:
+        return notes
+    geometry = setup.theory.geometry
     is_unit = architecture.weights.variance == 1
     rows = "The rows" if is_unit else "Times the weights' deviation, the rows"
     verdict = "not nearly" if geometry.objections() else "nearly"

@@ -22,6 +22,7 @@ STUDIES: dict[str, Callable[..., Findings]] = {
     "training": training,
     "learning_curve": learning_curve,
 }
+MATRIX_FREE = {"kernels", "ridge"}  # which can do without n × n matrices
 NEED_TEST_ROWS = {"ridge"}
 USE_RIDGES = {"ridge", "learning_curve"}
 OVER_WIDTHS = {"concentration", "ridge", "training"}  # the others run at `width` alone

@@ -11,6 +11,7 @@ from nnrmt.empirical.measures import measures
 from nnrmt.numerics.spectra import eigenvalues, rounding_floor
 from nnrmt.studies.charts import Curve, Figure, Panel, describe, spectrum_panel
 from nnrmt.studies.findings import Findings
+from nnrmt.studies.matrix_free import measure_spectra
 from nnrmt.studies.rounding import rounding_notes
 from nnrmt.studies.setup import Setup
 from nnrmt.theory.base import UNKNOWN, Prediction
@@ -24,9 +25,12 @@ def kernels(setup: Setup) -> Findings:
 
     `limit` is the expected kernel's own value. An MLP's earlier layers are ck_1, ck_2, …
     """
-    task, theory, width = setup.task, setup.theory, setup.width
     headline = ("ks_distance", *_OF_THE_SPECTRUM, "alignment")
     findings = Findings("kernels", headline, has_width=setup.architecture.has_width)
+    if setup.is_matrix_free:
+        measure_spectra(setup, findings)
+        return findings
+    task, theory, width = setup.task, setup.theory, setup.width
     labels = [task.labels(setup.seed, trial)[0] for trial in range(max(setup.trials, 1))]
     limits = {name: _expect(setup, findings, name, labels) for name in setup.compute.kernels}
     if not setup.trials:

@@ -10,6 +10,7 @@ from nnrmt.architectures import NotApplicable
 from nnrmt.numerics.spectra import eigenvalues, rounding_floor
 from nnrmt.studies.charts import Figure, describe, trend_panel
 from nnrmt.studies.findings import Findings
+from nnrmt.studies.matrix_free import measure_errors
 from nnrmt.studies.scoring import Scorer, Scores
 from nnrmt.studies.setup import Setup
 from nnrmt.theory.base import UNKNOWN, Prediction
@@ -35,11 +36,14 @@ def ridge(setup: Setup) -> Findings:
     headline = ("train_error", "test_error", "test_accuracy", "kernel_test_error")
     findings = Findings("ridge", headline, setup.between, architecture.has_width)
     scorer = Scorer(setup)
-    limits = _limits(setup, findings, scorer)
-    for kernel, penalty in itertools.product(setup.compute.kernels, setup.ridges):
-        _expect(setup, findings, scorer, kernel, penalty, limits)
-    if setup.trials:
-        _measure(setup, findings, scorer)
+    if setup.is_matrix_free:
+        measure_errors(setup, findings, scorer)
+    else:
+        limits = _limits(setup, findings, scorer)
+        for kernel, penalty in itertools.product(setup.compute.kernels, setup.ridges):
+            _expect(setup, findings, scorer, kernel, penalty, limits)
+        if setup.trials:
+            _measure(setup, findings, scorer)
     findings.figures["ridge"] = _figure(findings, setup)
     return findings
 

@@ -27,6 +27,7 @@ class Setup:
     ridges: tuple[float, ...]
     trials: int
     seed: int
+    is_matrix_free: bool = False
 
     @property
     def compute(self) -> Compute:

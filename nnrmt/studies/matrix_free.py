@@ -1,0 +1,84 @@
+"""What `kernels` and `ridge` measure from products alone, when no n × n matrix may be formed."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from nnrmt.architectures import Products
+from nnrmt.empirical.measures import measures
+from nnrmt.numerics.operators import Operator, Spectrum
+from nnrmt.ridge import KernelRegression
+from nnrmt.studies.charts import Curve, Figure, Panel, describe
+from nnrmt.studies.findings import Findings
+from nnrmt.studies.scoring import Scorer
+from nnrmt.studies.setup import Setup
+
+_TOP = 10
+_SHARES = np.linspace(0, 1, 201)  # at which an estimated spectrum's quantiles are kept
+_TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-4}  # of conjugate gradients
+
+
+def measure_spectra(setup: Setup, findings: Findings) -> None:
+    found: dict[str, list[tuple[Spectrum, np.ndarray]]] = defaultdict(list)
+    for trial, width, name, kernel, _ in _operators(setup, findings, [setup.width], test=False):
+        spectrum, y = kernel.spectrum(), setup.task.labels(setup.seed, trial)[0]
+        found[name].append((spectrum, _largest(kernel, spectrum)))
+        for quantity, value in measures(kernel, spectrum.eigenvalues, y).items():
+            findings.add(name, quantity, value, width=width, trial=trial)
+
+    panels, n = [], len(setup.task.x)
+    for name, trials in found.items():
+        spectra, tops = [spectrum for spectrum, _ in trials], np.stack([top for _, top in trials])
+        findings.arrays[f"{name}/top"] = tops
+        findings.arrays[f"{name}/quantiles"] = np.stack([s.quantile(_SHARES) for s in spectra])
+        panels.append(_decay_panel(name, spectra, tops.mean(0), n))
+        if exact := [s.eigenvalues for s in spectra if s.eigenvalues is not None]:
+            findings.spectra[name, setup.width if findings.has_width else None] = np.stack(exact)
+        else:
+            findings.note(
+                f"Products do not give the {describe({'kernel': name})}'s λ_min, so it is empty. "
+                f"Its spectrum is estimated to Kolmogorov distance "
+                f"{max(s.error for s in spectra):.2g}, and its effective rank to about 1%."
+            )
+    findings.figures["kernels"] = Figure(panels)
+
+
+def measure_errors(setup: Setup, findings: Findings, scorer: Scorer) -> None:
+    for trial, width, name, kernel, cross in _operators(setup, findings, setup.ladder, test=True):
+        assert cross is not None
+        y, tolerance = scorer.labels(trial), _TOLERANCES[kernel.torch_dtype]
+        for penalty in setup.ridges:
+            fit = KernelRegression(kernel, y, penalty, task="regression", tolerance=tolerance)
+            scores = scorer.score(trial, y, fit.scores(cross).cpu())
+            for quantity, value in (scores | {"train_error": fit.train_error}).items():
+                findings.add(name, quantity, value, width=width, ridge=penalty, trial=trial)
+
+
+def _operators(setup: Setup, findings: Findings, widths: list[int], test: bool) -> Iterator[Products]:
+    setup.require_trials(findings.study)
+    findings.precision = str(setup.compute.dtype).removeprefix("torch.")
+    findings.note(
+        "No n × n matrix is formed (the key matrix_free decides), and the theory needs one: "
+        "`predicted` and `limit` are empty."
+    )
+    with findings.measuring():
+        yield from setup.architecture.operators(setup.task, widths, setup.seeds, test=test)
+
+
+def _largest(kernel: Operator, spectrum: Spectrum) -> np.ndarray:
+    if spectrum.eigenvalues is not None:
+        return spectrum.eigenvalues[::-1][:_TOP]
+    return kernel.top(_TOP)[0].double().cpu().numpy()
+
+
+def _decay_panel(name: str, spectra: list[Spectrum], top: np.ndarray, n: int) -> Panel:
+    """An estimate says nothing of the ranks within its error of the top, so those are left out."""
+    first = min(max(len(top) + 1, 2 * n * max(s.error for s in spectra)), n)
+    ranks = np.unique(np.geomspace(first, n, 200).round())
+    values = np.mean([s.quantile(1 - (ranks - 0.5) / n) for s in spectra], axis=0)
+    ranks, values = np.r_[1 : len(top) + 1, ranks], np.r_[top, values]
+    curve = Curve(ranks, np.where(values > spectra[0].resolution, values, math.nan), "measured")
+    return Panel(describe({"kernel": name}), "rank", "eigenvalue", [curve], log_x=True, log_y=True)
