@@ -70,24 +70,6 @@ def test_a_deep_network_approaches_its_own_kernels_with_no_two_layer_theory():
     assert report.table.predicted.isna().all()
 
 
-def test_a_sampled_mean_comes_with_its_standard_error():
-    report = run(
-        "concentration",
-        activation="tanh",
-        model="cnn",
-        depth=1,
-        n=20,
-        dim=16,
-        widths=[4, 64],
-        trials=6,
-    )
-    distance, error = means(report, "spectral_error"), means(report, "reference_standard_error")
-    assert distance.measured[64] < distance.measured[4] / 2
-    # One draw lies √17 standard errors from the mean of 16 others.
-    assert (distance.measured / error.measured).between(17**0.5 / 2, 17**0.5 * 2).all()
-    assert says(report, "mean over 16 other initialisations")
-
-
 def test_a_model_that_seeds_itself_is_refused():
     def factory(dim, width):
         torch.manual_seed(0)

@@ -1,0 +1,69 @@
+"""Models with no formula of their own: their limit is read off them, or else sampled."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import nnrmt
+from experiments.my_model import ResidualNet
+from tests.studies.helpers import agree, means, run, says, setup_of
+
+
+def max_pooled(dim, width):
+    return nn.Sequential(nn.Linear(dim, 2 * width), nn.MaxPool1d(2), nn.Linear(width, 1))
+
+
+def dense(dim, width):
+    net = nn.Sequential(nn.Linear(dim, width), nn.ReLU(), nn.Linear(width, 1))
+    nn.init.normal_(net[0].weight), nn.init.normal_(net[0].bias, std=0.3)
+    return net
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"model": ResidualNet, "widths": [16, 256], "initialisations": 8},
+        {"model": "cnn", "pooling": "global", "depth": 1, "widths": [16, 256]},
+    ],
+    ids=["residual", "pooled"],
+)
+def test_a_model_closes_on_its_limit_as_one_over_the_root_of_its_width(keys):
+    report = run("concentration", data="digits", n=12, trials=16, **keys)
+    for kernel in ("ck", "ntk"):
+        rate = report.table.query("quantity == 'rate' and kernel == @kernel").measured
+        assert rate.sem() < 0.1 and rate.mean() == pytest.approx(-0.5, abs=3 * rate.sem())
+    assert not says(report, "other initialisations") and report.table.predicted.isna().all()
+
+
+def test_the_limit_is_that_of_limit_kernels_and_a_row_of_dense_layers_has_a_prediction():
+    keys = {"model": dense, "n": 100, "dim": 50, "width": 400, "trials": 8}
+    report, x = run("kernels", **keys), setup_of("kernels", **keys).task.x
+    torch.manual_seed(0)
+    limit = nnrmt.limit_kernels(dense(50, 20_000), x).ck
+    least = means(report, "lambda_min")
+    assert least.limit.item() == pytest.approx(torch.linalg.eigvalsh(limit)[0].item(), rel=0.02)
+    assert agree(least, 0.1) and not agree(least.assign(predicted=least.limit), 0.1)
+
+
+def test_a_model_without_a_limit_gets_a_sampled_mean_with_its_standard_error():
+    report = run("concentration", model=max_pooled, n=20, dim=16, widths=[4, 64], trials=6)
+    relative = means(report, "relative_error")
+    assert relative.measured[64] < relative.measured[4] / 2
+    # One draw lies √17 standard errors from the mean of 16 others.
+    distance, error = means(report, "spectral_error"), means(report, "reference_standard_error")
+    assert (distance.measured / error.measured).between(17**0.5 / 2, 17**0.5 * 2).all()
+    assert says(report, "mean over 16 other initialisations") and says(report, "max_pool")
+    assert report.table[["predicted", "limit"]].isna().all(axis=None)
+
+
+def test_the_jackknife_gives_the_spread_that_other_seeds_show():
+    x = np.random.default_rng(0).normal(size=(60, 6))
+    keys = {"data": (x[:20], x[:20, 0]), "test_data": (x[20:], x[20:, 0]), "initialisations": 4}
+    keys |= {"model": max_pooled, "widths": [30], "kernels": ["ck"], "ridges": [0.1], "trials": 1}
+    reports = [run("ridge", seed=seed, **keys) for seed in range(12)]
+    values, errors = (
+        np.array([means(report, f"kernel_test_error{end}").measured.item() for report in reports])
+        for end in ("", "_standard_error")
+    )
+    assert 0.5 < np.sqrt(np.mean(errors**2)) / values.std(ddof=1) < 2
