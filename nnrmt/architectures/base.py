@@ -13,11 +13,11 @@ from torch import Tensor, nn
 
 from nnrmt.activations import Activation
 from nnrmt.data.task import Task
-from nnrmt.empirical.precision import Margin
 from nnrmt.empirical.modules.operators import ck_operator, ntk_operator
-from nnrmt.numerics.operators import Operator
+from nnrmt.empirical.precision import Margin
 from nnrmt.errors import InputError
 from nnrmt.numerics.entries import Entries
+from nnrmt.numerics.operators import Operator
 from nnrmt.numerics.spectra import rounding_floor
 from nnrmt.theory.base import Theory
 
@@ -133,7 +133,9 @@ class Architecture(ABC):
             with self.build(task, width, seed) as network:
                 for name in self.compute.kernels:
                     square = self._operator(name, network, network.x, None)
-                    cross = self._operator(name, network, network.x_test, network.x) if test else None
+                    cross = (
+                        self._operator(name, network, network.x_test, network.x) if test else None
+                    )
                     yield Products(trial, width, name, square, cross)
 
     @abstractmethod
@@ -180,7 +182,9 @@ class Architecture(ABC):
             "use model=two_layer, or study=kernels."
         )
 
-    def _cases(self, widths: Sequence[int], seeds: Sequence[int]) -> list[tuple[int, tuple[int, int]]]:
+    def _cases(
+        self, widths: Sequence[int], seeds: Sequence[int]
+    ) -> list[tuple[int, tuple[int, int]]]:
         """Each width with each trial and its seed. A fixed network has only one trial."""
         return list(itertools.product(widths, enumerate(seeds if self.is_random else seeds[:1])))
 

@@ -1,7 +1,6 @@
 """Architectures whose kernels come from a module, built anew for each width and trial."""
 
 import contextlib
-import itertools
 import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence

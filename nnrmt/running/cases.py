@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -16,8 +16,9 @@ from nnrmt.reporting.record import leaves
 from nnrmt.running import groups, recipes
 from nnrmt.running.arguments import refuse_unknown
 from nnrmt.running.options import GROUPS, Config, base
-from nnrmt.studies import NEED_TEST_ROWS
+from nnrmt.studies import MATRIX_FREE, NEED_TEST_ROWS
 from nnrmt.studies.findings import Findings
+from nnrmt.studies.memory import fits_densely
 from nnrmt.studies.setup import Setup
 from nnrmt.theory.approximations import KERNELS
 
@@ -69,6 +70,9 @@ def _case(config: Config, change: Config, job: int) -> Case:
         sizes["n_test"] = 0
     architecture = groups.architecture(config, _compute(config, job))
     setup = Setup(architecture, recipes.recipe(config["data"], config["test_data"]), **sizes)
+    if (is_free := _auto_or_flag("matrix_free", config["matrix_free"])) is None:
+        is_free = not all(fits_densely(name, setup) for name in MATRIX_FREE & set(studies))
+    setup = replace(setup, is_matrix_free=is_free)
     return Case(setup, studies, {key: config.get(key, value) for key, value in change.items()})
 
 

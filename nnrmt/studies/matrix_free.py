@@ -57,7 +57,9 @@ def measure_errors(setup: Setup, findings: Findings, scorer: Scorer) -> None:
                 findings.add(name, quantity, value, width=width, ridge=penalty, trial=trial)
 
 
-def _operators(setup: Setup, findings: Findings, widths: list[int], test: bool) -> Iterator[Products]:
+def _operators(
+    setup: Setup, findings: Findings, widths: list[int], test: bool
+) -> Iterator[Products]:
     setup.require_trials(findings.study)
     findings.precision = str(setup.compute.dtype).removeprefix("torch.")
     findings.note(

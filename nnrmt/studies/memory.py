@@ -15,7 +15,7 @@ def fits_densely(study: str, setup: Setup) -> bool:
 
 
 def require_room(study: str, setup: Setup) -> None:
-    if study == "outliers":  # which streams its rows, and guards its own matrices
+    if setup.is_matrix_free or study == "outliers":  # the latter streams its rows
         return
     n, n_test = setup.data.sizes(setup.n, setup.n_test)
     cause = f"study={study} at n={n}" + f" with n_test={n_test}" * (n_test > n)

@@ -24,7 +24,9 @@ def test_the_spectra_are_the_dense_ones_and_what_cannot_be_had_is_empty():
     for kernel in ("ntk", "psi"):
         found, exact = table.measured[kernel], dense.arrays[f"kernels/{kernel}/eigenvalues/40"][0]
         assert np.isnan(found.pop("lambda_min"))
-        assert list(found) == pytest.approx(list(table.measured_dense[kernel][found.index]), rel=0.02)
+        assert list(found) == pytest.approx(
+            list(table.measured_dense[kernel][found.index]), rel=0.02
+        )
         assert free.arrays[f"kernels/{kernel}/top"][0] == pytest.approx(exact[:-11:-1], rel=1e-5)
         median = free.arrays[f"kernels/{kernel}/quantiles"][0, 100]
         assert np.mean(exact <= median) == pytest.approx(0.5, abs=0.02)

@@ -31,7 +31,7 @@ def dense(dim, width):
 def test_a_model_closes_on_its_limit_as_one_over_the_root_of_its_width(keys):
     report = run("concentration", data="digits", n=12, trials=16, **keys)
     for kernel in ("ck", "ntk"):
-        rate = report.table.query("quantity == 'rate' and kernel == @kernel").measured
+        rate = report.table.query(f"quantity == 'rate' and kernel == {kernel!r}").measured
         assert rate.sem() < 0.1 and rate.mean() == pytest.approx(-0.5, abs=3 * rate.sem())
     assert not says(report, "other initialisations") and report.table.predicted.isna().all()
 

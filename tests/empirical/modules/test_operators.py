@@ -41,7 +41,9 @@ class TestCk(OperatorContract):
 
 
 class TestBetweenTwoSets(ProductContract):
-    @pytest.fixture(params=[(k, memory) for k in (0, 1) for memory in (1e9, 1e5 / (1 + 2 * k))], ids=str)
+    @pytest.fixture(
+        params=[(k, memory) for k in (0, 1) for memory in (1e9, 1e5 / (1 + 2 * k))], ids=str
+    )
     def pair(self, request):
         (which, memory), (model, x, *kernels) = request.param, shallow()
         operator = (ntk_operator, ck_operator)[which](model, x[:50], x[50:120], memory=memory)
