@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from nnrmt.errors import InputError
 from nnrmt.tracing.checkpoints import REENTRANT, hides_gradients, keep_activations
-from nnrmt.tracing.rowwise import Rows, is_transformed
+from nnrmt.tracing.rowwise import Rows
 
 # Called when a module returns, with its name, itself, its positional inputs and its output.
 Listener = Callable[[str, nn.Module, tuple[Any, ...], Any], None]
@@ -39,7 +39,7 @@ class Guard(TorchFunctionMode):
 
     Attributes:
         rows: The tensors that are proven to keep the samples apart.
-        differentiates: Whether the pass has called `torch.autograd` itself.
+        differentiates: Whether the pass has run a backward pass of its own.
         bytes_a_sample: The size of all that the pass has computed, which bounds its graph.
         running: The names of the modules that are running, innermost last, given a listener.
     """
@@ -110,7 +110,7 @@ class Guard(TorchFunctionMode):
             kwargs["sparse"] = False
         elif func in _RECURRENT:
             _allow_backward(args)
-        elif func in BACKWARD and not is_transformed():
+        elif func in BACKWARD:
             self.differentiates = True
 
     def _widened(self, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:

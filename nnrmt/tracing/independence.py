@@ -1,6 +1,7 @@
 """The test that a sample's result does not depend on the other samples in its batch.
 
-A batch is split at random into two, and every sample must fare the same in its half.
+A batch is split at random into two, and every sample must fare the same in its half. So
+coupling among only m of its samples is missed with a chance of at most 2¹⁻ᵐ.
 """
 
 from collections.abc import Iterator

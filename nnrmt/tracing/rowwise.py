@@ -31,9 +31,10 @@ def is_transformed() -> bool:
 _ELEMENTWISE = functions_named("""
     abs add add_ arctan as_tensor atan celu clone contiguous cos div dropout elu erf exp gelu
     hardtanh leaky_relu mish mul mul_ neg pow relu relu_ selu sigmoid silu sin softplus square sub
-    tanh tensor to __pow__ __rsub__
+    tanh tensor to type_as __pow__ __rsub__
 """)
 _PROPERTIES = functions_named("device dim dtype is_floating_point ndim")
+_CASTS = functions_named("to type_as")  # of a second tensor they read only the dtype and device
 _OF_CONSTANTS = _ELEMENTWISE | functions_named("__len__ equal mT shape size t T")
 
 
@@ -67,6 +68,10 @@ def _normalises_within(input: Tensor, shape: list[int], **kwargs: Any) -> bool:
     return len(shape) < input.ndim
 
 
+def _pads_within(input: Tensor, pad: list[int], *args: Any, **kwargs: Any) -> bool:
+    return len(pad) < 2 * input.ndim
+
+
 def _indexes_within(input: Tensor, index: Any) -> bool:
     is_basic = isinstance(index, tuple) and all(type(i) in (int, slice) for i in index)
     return is_basic and index[:1] == (slice(None),)
@@ -83,6 +88,7 @@ _LAYERS: dict[Any, Callable[..., bool]] = {
         "sum mean softmax log_softmax squeeze size": _spares_rows,
         "flatten": _flattens_within,
         "view reshape": _reshapes_within,
+        "pad": _pads_within,
         "__getitem__": _indexes_within,
     }.items()
     for func in functions_named(names)
@@ -109,6 +115,7 @@ class Rows:
         if not self._is_proven or func in _PROPERTIES:
             return
         arrays = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)]
+        arrays = arrays[:1] if func in _CASTS else arrays
         are_rows = [id(array) in self._known for array in arrays]
         # A custom autograd.Function and torch.func both make tensors that are not seen here.
         if not torch.is_grad_enabled() or is_transformed():

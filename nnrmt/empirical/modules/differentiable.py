@@ -21,7 +21,6 @@ def attached_kernels(gradients: Gradients, x: Samples, x2: Samples) -> dict[str,
         parts = []
         for batch in samples.parts:
             k = gradients.checked_outputs(batch)
-            function.outputs(batch)
             parts.append(jacobians(batch, torch.eye(k, dtype=function.dtype, device=x.device)))
         whole = {name: torch.cat([part[name] for part in parts]) for name in function.leaves}
         return {name: j if pairing.full else j.view(len(j), 1, -1) for name, j in whole.items()}

@@ -119,10 +119,10 @@ class Gradients:
         is_checked = is_checked or self._is_proven(outputs)
         features = self._read(tape, outputs, directions)
         del tape, outputs
-        if not is_checked:
-            check_independence(self.function, batch)
         for name, block in self._jacobians(batch, directions).items():
             features[name,] = block if self.pairing.full else block.view(len(batch), 1, -1)
+        if not is_checked:
+            check_independence(self.function, batch)
         return features
 
     def _forward(self, batch: Batch) -> tuple[Tape, Tensor]:

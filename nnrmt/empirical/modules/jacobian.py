@@ -12,7 +12,8 @@ from nnrmt.tracing.function import Function
 class Jacobians:
     """∇θ ⟨direction, f(sample)⟩ for each of the parameters `names`, (n, k, P).
 
-    The function must have run on the batch last, so that its guard tells what the model does.
+    Unless the function is attached, it must have run on the batch last, so that its guard tells
+    what the model does.
     """
 
     def __init__(self, function: Function, names: list[str]) -> None:
@@ -21,8 +22,8 @@ class Jacobians:
     def __call__(self, batch: Batch, directions: Tensor) -> dict[str, Tensor]:
         if not self.names:
             return {}
-        # Under vmap no sample requires grad, so torch.autograd cannot see it.
-        self._needs_loops |= self.function.guard.differentiates
+        # Under vmap no sample requires grad, and a layer norm's second derivatives are wrong.
+        self._needs_loops |= self.function.attached or self.function.guard.differentiates
         if not self._needs_loops:
             try:
                 return self._vectorised(batch, directions)
@@ -32,17 +33,17 @@ class Jacobians:
 
     def _vectorised(self, batch: Batch, directions: Tensor) -> dict[str, Tensor]:
         function = self.function
-        values = {name: function.leaves[name] for name in self.names}
+        constants = {name: value.detach() for name, value in function.state.parameters.items()}
 
         def jacobian(tensors: list[Tensor]) -> dict[str, Tensor]:
             sample = batch.with_tensors([tensor[None] for tensor in tensors])
-            pullback = torch.func.vjp(lambda v: function.outputs(sample, constants | v)[0], values)[
-                1
-            ]
+            pullback = torch.func.vjp(
+                lambda values: function.outputs(sample, constants | values)[0],
+                {name: constants[name] for name in self.names},
+            )[1]
             return torch.vmap(pullback)(directions)[0]
 
-        constants = {} if function.attached else _detached(function.state.parameters)
-        with torch.set_grad_enabled(function.attached), warnings.catch_warnings():
+        with torch.no_grad(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "There is a performance drop")
             gradients = torch.vmap(jacobian)(batch.tensors)
         shape = len(batch), len(directions), -1
@@ -60,7 +61,3 @@ class Jacobians:
             for row in zip(*rows, strict=True)
         )
         return dict(zip(self.names, stacks, strict=True))
-
-
-def _detached(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name: tensor.detach() for name, tensor in tensors.items()}

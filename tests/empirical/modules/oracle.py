@@ -3,13 +3,13 @@
 import torch
 
 
-def jacobian(model, x, parameters):
+def jacobian(model, x, parameters, create_graph=False):
     rows = []
     for sample in x:
         outputs = model(sample[None].clone()).flatten()
         for output in outputs:
             gradients = torch.autograd.grad(
-                output, parameters, retain_graph=True, materialize_grads=True
+                output, parameters, None, True, create_graph, materialize_grads=True
             )
             rows.append(torch.cat([gradient.to_dense().flatten() for gradient in gradients]))
     return torch.stack(rows).unflatten(0, (len(x), -1))

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from nnrmt import MLP, Activation
 from nnrmt.empirical.modules import empirical_ck, empirical_ntk, empirical_ntk_by_layer, linear
 from nnrmt.errors import InputError
 from nnrmt.numerics import products
@@ -196,3 +197,21 @@ def test_float32_on_each_back_end(name, backend, outputs, monkeypatch):
     exact = looped_ntk(CASES[name].model, x)
     kernel = empirical_ntk(model, x.float(), outputs=outputs, backend=backend)
     assert_matches(kernel, exact if outputs == "full" else summed(exact), 1e-5)
+
+
+def test_faint_samples_that_swap_places_inside_the_model():
+    def forward(m, x):
+        order = x[:, 0].argsort()
+        return m.f(x[order])[order.argsort()] * x[:, 1:2]
+
+    model, x = randomised(Net(forward, f=mlp())), samples(8, 4)
+    x[:, 0], x[:, 1] = torch.tensor([0, 2, 1, 3, 4, 5, 6, 7]), 1
+    x[1:3, 1] = 1e-7
+    kernel = empirical_ntk(model.float(), x.float())
+    assert_matches(kernel[1:3, 1:3], summed(looped_ntk(model.double(), x))[1:3, 1:3], 1e-5)
+
+
+@pytest.mark.parametrize("activation", ["tanh", "gelu"])
+def test_a_deep_network_that_amplifies_rounding_is_not_taken_for_coupled(activation):
+    model, x = MLP(4, [8] * 150, Activation(activation), weight_std=2), samples(6, 4)
+    assert_matches(empirical_ntk(model, x), model.ntk(x), 1e-6)

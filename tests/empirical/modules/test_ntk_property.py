@@ -7,8 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrizations
+from torch.utils.checkpoint import checkpoint
 
 from nnrmt.empirical.modules import empirical_ntk_by_layer
+from nnrmt.empirical.modules.operators import ntk_operator
 from tests.empirical.modules.oracle import assert_matches, looped_ntk, summed
 from tests.empirical.modules.zoo import Net, chain, randomised, samples
 
@@ -68,3 +70,59 @@ def test_random_composition(seed):
     expected = looped_ntk(model, x, x2)
     expected = torch.einsum("ii...->i...", expected) if kind == "diagonal" else expected
     assert_matches(sum(kernels.values()), expected if outputs == "full" else summed(expected))
+
+
+def slope(f, x):
+    x = x if x.requires_grad else x.requires_grad_()
+    return torch.autograd.grad(f(x).sin().sum(), x, create_graph=True)[0]
+
+
+def on_some_rows(f, x, rows):
+    return x.index_put((rows,), f(x[rows])) if rows.any() else x
+
+
+class Branching(nn.Module):
+    """Steps that apply one of two shared layers, each in its own way, to the rows it marks."""
+
+    WAYS = (
+        lambda f, x, rows: f(x).tanh(),
+        lambda f, x, rows: x + f(x) * rows[:, None],
+        lambda f, x, rows: torch.where(rows[:, None], slope(f, x), f(x)),
+        lambda f, x, rows: x + torch.func.jvp(f, (x,), (x.cos(),))[1] * rows[:, None],
+        lambda f, x, rows: x + torch.func.vjp(f, x)[1](x)[0] * rows[:, None],
+        lambda f, x, rows: x + rows[:, None] * f[0].weight.sum(0) if rows.any() else x,
+        lambda f, x, rows: x + rows[:, None] * checkpoint(f, x, use_reentrant=False),
+        on_some_rows,
+        lambda f, x, rows: on_some_rows(lambda some: slope(f, some), x, rows),
+    )
+
+    def __init__(self, draw, steps):
+        super().__init__()
+        self.stem, self.head = linear(), nn.Linear(SIZE, 2)
+        self.layers = nn.ModuleList(chain(linear(), nn.Tanh()) for _ in range(2))
+        self.steps = [(draw.choice(self.WAYS), draw.randrange(2)) for _ in range(steps)]
+
+    def forward(self, x, marks, scale):
+        x = self.stem(x)
+        for (way, layer), rows in zip(self.steps, marks.T, strict=True):
+            x = way(self.layers[layer], x, rows)
+        return self.head(x) * scale
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_branches_by_every_route(seed):
+    """Few rows take a branch, and some are faint, so that no chosen sample would show a fault."""
+    draw, n = random.Random(seed), 7
+    steps = draw.randint(1, 3)
+    model = randomised(Branching(draw, steps), seed)
+    scale = 10 ** (-3 * samples(n, 1, seed=seed).abs())
+    x = samples(n, SIZE, seed=seed), samples(n, steps, seed=seed + 1) > 0.7, scale
+    by_index = Net(lambda m, i: m.f(*(tensor[i] for tensor in x)), f=model)
+    exact, memory = summed(looped_ntk(by_index, torch.arange(n))), 10 ** draw.uniform(3, 7)
+
+    for kernel in (
+        sum(empirical_ntk_by_layer(model, x, memory=memory).values()),
+        sum(empirical_ntk_by_layer(model, x, method="jacobian").values()),
+        ntk_operator(model, x, memory=100 * memory) @ torch.eye(n),
+    ):
+        assert_matches(kernel / scale / scale.T, exact / scale / scale.T)

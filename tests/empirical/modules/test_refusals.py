@@ -58,6 +58,21 @@ def test_coupling_is_found_behind_a_readout_of_zero():
         empirical_ntk(model, samples(8, 4))
 
 
+@pytest.mark.parametrize("kernel", [empirical_ntk, empirical_ck])
+@pytest.mark.parametrize("rows", [slice(1, 11), slice(2, 39, 4), slice(25, 35)], ids=str)
+def test_coupling_among_a_quarter_of_the_rows_is_found(kernel, rows):
+    """Ten rows all fall into the same half of the batch once in 2,000 shuffles."""
+
+    def forward(m, x):
+        marked = x[:, :1] > 5
+        return m.f(x + marked * (marked * x).sum(0))
+
+    x = samples(40, 4)
+    x[rows, 0] = 6
+    with pytest.raises(InputError, match="couples"):
+        kernel(randomised(Net(forward, f=mlp())), x)
+
+
 def test_faint_coupling_is_found_in_float64():
     with pytest.raises(InputError, match="couples"):
         empirical_ntk(around(applying(lambda x: x - 1e-7 * x.mean(0))), samples(8, 4))

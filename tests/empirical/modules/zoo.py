@@ -89,6 +89,7 @@ case(
     ),
     4,
 )
+case("addmm", Net(lambda m, x: torch.addmm(m.b, x, m.W).tanh(), W=(4, 3), b=(3,)), 4)
 case("wide on tokens", headed(80, nn.Linear(40, 40)), 2, 40)
 case("matrix output", chain(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 2)), 3, 4)
 case("in place", chain(nn.ReLU(True), nn.Linear(4, 5), nn.SiLU(True), nn.Linear(5, 2)), 4)
