@@ -26,6 +26,7 @@ SECTIONS = {
     "finite_width": ("finite_width", ()),
     "tables": ("tables", ()),
     "studies": ("studies", ()),
+    "accuracy": ("accuracy", ()),
 }
 
 

@@ -77,3 +77,18 @@ def test_a_model_that_seeds_itself_is_refused():
 
     with pytest.raises(InputError, match="the same under every seed"):
         run("concentration", model=factory, n=5, dim=4, width=8)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "keys", "cause"),
+    [
+        ("ntk", {"activation": "cos", "frequency": 5}, "too much noise of its own"),
+        ("ck", {"activation": torch.exp}, "too far from a Gaussian vector"),
+    ],
+)
+def test_a_spectral_error_that_its_law_would_miss_is_left_empty(kernel, keys, cause):
+    report = run("concentration", n=100, dim=100, widths=[3200], kernels=[kernel], **keys)
+    error = means(report, "spectral_error", kernel)
+    assert error.predicted.isna().all() and says(report, cause)
+    assert error.measured.item() > 1.3 * error.limit.item()
+    assert kernel == "ck" or agree(means(report, "frobenius_error", kernel), 0.02)

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
+import torch
 
 import nnrmt
-from tests.studies.helpers import means, run, says, setup_of
+from tests.studies.helpers import agree, means, run, says, setup_of
 
 
 def test_a_narrow_network_follows_the_prediction_and_not_yet_the_limit():
@@ -62,3 +63,29 @@ def test_weights_of_another_variance_keep_their_theory():
 def test_weights_that_are_not_gaussian_are_flagged():
     report = run("spectrum", n=20, dim=20, width=200, weights="rademacher")
     assert says(report, "assumes Gaussian weights")
+
+
+@pytest.mark.parametrize(
+    "keys", [{"activation": "sigmoid", "normalize": False}, {"weights": {"variance": 0.01}}]
+)
+def test_features_with_a_mean_have_two_outliers_far_inside_the_bare_edges(keys):
+    report = run("spectrum", n=100, dim=100, width=1600, trials=20, kernels=["ck"], **keys)
+    for quantity in ("left_edge", "right_edge"):
+        assert agree(means(report, quantity), 0.05)
+    assert means(report, "ks_distance").measured.item() < 0.04
+
+
+def test_a_law_that_does_not_hold_is_neither_predicted_nor_drawn():
+    report = run("spectrum", activation=torch.exp, n=60, dim=10, width=600, kernels=["ck"])
+    assert report.table.predicted.isna().all()
+    assert np.isnan(report.arrays["spectrum/predicted_pdf"]).all()
+    assert not report.plot().axes[0].lines
+    assert says(report, "too far from a Gaussian vector")
+    assert means(report, "ks_distance").measured.item() > 0.1
+
+
+def test_the_ntks_distance_to_the_limit_includes_the_shift_by_its_readouts_norm():
+    report = run("spectrum", n=80, dim=80, width=1600, trials=20)
+    ck, ntk = (means(report, "ks_distance_limit", kernel) for kernel in ("ck", "ntk"))
+    assert agree(ck, 0.15) and agree(ntk, 0.1)
+    assert ntk.predicted.item() > 1.3 * ck.predicted.item()
