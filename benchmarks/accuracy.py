@@ -20,7 +20,13 @@ ACTIVATIONS: dict[str, dict[str, Any]] = {
     "cos": {"activation": "cos"},
     "plain sigmoid": {"activation": "sigmoid", "normalize": False},
 }
-TABLES = ("digits", "breast_cancer", "wine", "diabetes")
+# The tables that scikit-learn ships, with their preprocessing. Wine's rows share one direction.
+TABLES = {
+    "digits": ["centre", "unit_norm"],
+    "breast_cancer": ["centre", "standardise"],
+    "diabetes": ["centre", "standardise"],
+    "wine": ["standardise", "unit_norm"],
+}
 DATA = ("Gaussian, dim 100", "Gaussian, dim 20", *TABLES)
 
 # The quantities that the theory has a formula for, at any depth and for the two-layer network.
@@ -85,8 +91,7 @@ def _data(name: str) -> dict[str, Any]:
     if name not in TABLES:
         return {"data": "gaussian", "dim": int(name.split()[-1]), "n_test": N}
     x, y = getattr(datasets, f"load_{name}")(return_X_y=True)
-    steps = ["centre" if name == "digits" else "standardise", "unit_norm"]
-    return {"data": (x, y), "preprocess": steps, "n_test": min(N, len(x) - N)}
+    return {"data": (x, y), "preprocess": TABLES[name], "n_test": min(N, len(x) - N)}
 
 
 def _counts(cells: pd.DataFrame) -> str:
