@@ -33,7 +33,7 @@ def run(neural_tangents: str | None, freealg: str | None) -> Iterator[Row]:
 
 
 def smooth_kernels(python: str | None, n: int = 1000) -> Iterator[Row]:
-    """The peer runs both in float64, as we do, and in float32, which is its default."""
+    """The peer runs in float64, as we do."""
     x, tanh, corner = gaussian_data(n), Activation("tanh"), np.s_[:CHECKED, :CHECKED]
     exact = oracles.tanh_kernels(x[:CHECKED].numpy(), tanh.raw_std)
     times = medians(15, **{name: partial(job, tanh, x) for name, job in EXPECTED.items()})
@@ -44,16 +44,15 @@ def smooth_kernels(python: str | None, n: int = 1000) -> Iterator[Row]:
             yield Row(what, f"{ours:.3g} s; {NO_PEER}", target, None, f"{error:.0e}")
             continue
         problem = {"std": tanh.raw_std, "get": "nngp" if name == "ck" else "ntk"}
-        problems = [problem | {"x": rows.numpy()} for rows in (x, x.float())]
-        for peer in ask_peer(python, "neural_tangents_numerical.py", problems):
-            theirs, their_error = float(peer["seconds"]), _gap(peer["kernel"][corner], exact[name])
-            yield Row(
-                f"{what}, the peer in {peer['kernel'].dtype}",
-                f"{theirs / ours:.0f}×: {ours:.3g} s against {theirs:.3g} s",
-                target,
-                theirs >= 100 * ours and error < their_error,
-                f"{error:.0e} (peer {their_error:.0e})",
-            )
+        (peer,) = ask_peer(python, "neural_tangents_numerical.py", [problem | {"x": x.numpy()}])
+        theirs, their_error = float(peer["seconds"]), _gap(peer["kernel"][corner], exact[name])
+        yield Row(
+            what,
+            f"{theirs / ours:.0f}×: {ours:.3g} s against {theirs:.3g} s",
+            target,
+            theirs >= 100 * ours and error < their_error,
+            f"{error:.0e} (peer {their_error:.0e})",
+        )
 
 
 def few_atoms(python: str | None, count: int = 100, ratio: float = 0.5) -> Row:

@@ -148,6 +148,8 @@ def _joined(inputs: Inputs) -> Batch:
             "The samples differ in shape or in their arguments, so their positions cannot be "
             "paired. Pad x and x2 to one shape."
         )
+    if len(parts) == 1:
+        return parts[0].map(Tensor.detach)
     columns = zip(*(part.tensors for part in parts), strict=True)
     return parts[0].with_tensors([torch.cat(column).detach() for column in columns])
 

@@ -6,37 +6,19 @@ parts them, by no more than its window. So a layer costs P where it can, and P²
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from nnrmt.errors import InputError
 from nnrmt.numerics.tensors import require_memory
 from nnrmt.theory.limits.graph import Marginals, Moments, Node
 from nnrmt.theory.limits.rules import Gather, Pool
 from nnrmt.theory.pairs import Tile
+from nnrmt.theory.pairs.fast import RowSums
 
 _TEMPORARIES = 12  # the most tiles that a rule has at once, besides those that await a reader
 _BYTES_TO_PLAN_A_TERM = 64
-
-
-@dataclass(frozen=True)
-class _Link:
-    """The pairs that a node takes from an input: weighted sums of that input's rows."""
-
-    rows: Tensor
-    weights: Tensor
-
-    def __call__(self, moments: Moments) -> Moments:
-        return Moments(self._mix(moments.c), None if moments.t is None else self._mix(moments.t))
-
-    def _mix(self, tile: Tensor) -> Tensor:
-        mixed = functional.embedding_bag(
-            self.rows, tile.flatten(1), mode="sum", per_sample_weights=self.weights
-        )
-        return mixed.view(-1, *tile.shape[1:])
 
 
 class Plan:
@@ -55,7 +37,7 @@ class Plan:
         self._order, self._roots, self._device = order, roots, device
         self._held: dict[Node, Tensor] = {}
         self._pairs: dict[Node, tuple[Tensor, Tensor]] = {}
-        self._links: dict[tuple[Node, Node], _Link] = {}
+        self._links: dict[tuple[Node, Node], RowSums] = {}
         self._last_reader: dict[Node, Node] = {}
         asked: dict[Node, list[tuple[Node, Tensor, Tensor | None]]] = defaultdict(list)
         for node in reversed(self._order):
@@ -85,7 +67,9 @@ class Plan:
 
     def _follow(self, reader: Node, source: Node, moments: Moments) -> Moments:
         link = self._links.get((reader, source))
-        return moments if link is None else link(moments)
+        if link is None:
+            return moments
+        return Moments(link(moments.c), None if moments.t is None else link(moments.t))
 
     def _hold(self, node: Node, requests: list[tuple[Node, Tensor, Tensor | None]]) -> None:
         """Makes the node hold what its readers ask for. A root is also its own reader."""
@@ -101,7 +85,7 @@ class Plan:
         for (reader, codes, weights), rows in zip(requests, places.split(sizes), strict=True):
             if weights is not None or len(codes) < len(held):
                 weights = torch.ones_like(codes)[:, None].double() if weights is None else weights
-                link = _Link(rows.view_as(weights).to(self._device), weights.to(self._device))
+                link = RowSums(rows.view_as(weights), weights, len(held), self._device)
                 self._links[reader, node] = link
 
     def _most_waiting(self) -> int:

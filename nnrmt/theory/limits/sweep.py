@@ -54,7 +54,7 @@ class Sweep:
             name: torch.empty(shape, dtype=torch.float64, device=self._device)
             for name in self._terms
         }
-        side = min(math.isqrt(self._pairs_at_once(self._plan)), 256 if self._is_cpu else 4096)
+        side = math.isqrt(self._pairs_at_once(self._plan))
         tiles = [
             (rows, columns)
             for rows in _blocks(0, n, side)

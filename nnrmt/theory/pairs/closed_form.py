@@ -58,9 +58,9 @@ class HalfLines:
         """Even and odd parts are uncorrelated, which leaves these terms."""
         s, t = pairs.left, pairs.right
         if self.fold:
-            total = torch.addcmul(pairs.sines, pairs.cosines, pairs.arcsines)
-            total.mul_(pairs.products).mul_(self.fold**2 * 2 / math.pi)
-            total.add_(pairs.covariances, alpha=self.slope**2)
+            folded = torch.addcmul(pairs.sines, pairs.cosines, pairs.arcsines)
+            total = pairs.covariances * self.slope**2
+            total.addcmul_(folded, pairs.products, value=self.fold**2 * 2 / math.pi)
         elif self.slope or not self.step:
             total = pairs.covariances * self.slope**2
         else:

@@ -7,6 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from nnrmt.numerics.gram import gram
+from nnrmt.theory.pairs import fast
+
 # An angle is the root of 1 − cosine, so a rounding error in the cosine of two equal variables
 # would grow from layer to layer. A cosine this near to ±1 is therefore taken for it.
 _ROUNDING = 6 * torch.finfo(torch.float64).eps
@@ -45,16 +48,16 @@ def row_products(x: Tensor, x2: Tensor) -> tuple[Tensor, Parallel]:
 
     Equal rows have exactly the square of their norm.
     """
-    (left, units), (right, units2) = _polar(x), _polar(x2)
-    cosines = units @ units2.T
-    rows, columns = (cosines.abs() > _NEARLY_PARALLEL).nonzero(as_tuple=True)
-    sines = x.new_zeros(len(rows))
-    step = max(2**20 // x.shape[1], 1)
+    products, left, right = gram(x, None if x2 is x else x2), x.norm(dim=1), x2.norm(dim=1)
+    is_close = products.abs() > torch.outer(_NEARLY_PARALLEL * left, right)
+    rows, columns = is_close.nonzero(as_tuple=True)
+    sines, step = x.new_zeros(len(rows)), max(2**20 // x.shape[1], 1)
     for batch in (slice(start, start + step) for start in range(0, len(rows), step)):
-        u, v = units[rows[batch]], units2[columns[batch]]
+        i, j = rows[batch], columns[batch]
+        u, v = x[i] / left[i, None], x2[j] / right[j, None]
         sines[batch] = (u - v).norm(dim=1) * (u + v).norm(dim=1) / 2
-    cosines[rows, columns] = cosines[rows, columns].sign() * (1 - sines**2).sqrt()
-    products = cosines.mul_(torch.outer(left, right))
+    sizes = left[rows] * right[columns] * (1 - sines**2).sqrt()
+    products[rows, columns] = sizes.copysign(products[rows, columns])
     return products[None], Parallel((torch.zeros_like(rows), rows, columns), sines)
 
 
@@ -68,18 +71,19 @@ class Pairs:
         self.covariances, self.tile, self._parallel = covariances, tile, parallel
         self.left, self.right = tile.sides(scales)
         self.products = self.left.clamp_min(1e-150) * self.right.clamp_min(1e-150)
-        self.cosines = covariances.div(self.products).mul_(1 + _ROUNDING).clamp_(-1, 1)
+        ratios = covariances.new_zeros(()).addcdiv(covariances, self.products, value=1 + _ROUNDING)
+        self.cosines = ratios.clamp_(-1, 1)
 
     @cached_property
     def sines(self) -> Tensor:
         one = self.cosines.new_ones(())
-        sines = torch.addcmul(one, self.cosines, self.cosines, value=-1).sqrt_()
+        sines = fast.sqrt(torch.addcmul(one, self.cosines, self.cosines, value=-1))
         return sines if self._parallel is None else sines.index_put_(*self._parallel)
 
     @cached_property
     def arcsines(self) -> Tensor:
         """The arcsines of the cosines: π/2 less the angles."""
-        arcsines = self.cosines.asin()
+        arcsines = fast.arcsin(self.cosines)
         if self._parallel is not None:
             index, sines = self._parallel
             arcsines[index] = self.cosines[index].sign() * sines.acos()
@@ -94,8 +98,3 @@ class Pairs:
 
     def scales_at(self, index: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
         return self.left.expand_as(self.cosines)[index], self.right.expand_as(self.cosines)[index]
-
-
-def _polar(x: Tensor) -> tuple[Tensor, Tensor]:
-    norms = x.norm(dim=1)
-    return norms, x / torch.where(norms > 0, norms, 1)[:, None]

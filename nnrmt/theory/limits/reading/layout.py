@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -54,14 +55,16 @@ def in_rows(labels: Tensor, axes: Sequence[int]) -> tuple[Tensor, torch.Size]:
 
 
 def distinct_rows(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """The distinct rows, and for each row its place among them."""
+    """The distinct rows in the order in which they first come, and each row's place among them.
+
+    That order keeps neighbouring pixels close in memory.
+    """
     # Sorting one random hash a row is many times faster than comparing the rows.
     factors = torch.randint(2**62, matrix.shape[1:], generator=generator(0, "rows"), device="cpu")
-    hashes, places = (
-        ((matrix ^ (matrix >> 24)) * (2 * factors + 1)).sum(1).unique(return_inverse=True)
-    )
-    rows = torch.arange(len(matrix), device="cpu")
-    return matrix[torch.empty_like(hashes).scatter_(0, places, rows)], places
+    hashes = ((matrix ^ (matrix >> 24)) * (2 * factors + 1)).sum(1)
+    _, firsts, kinds = np.unique(hashes.numpy(), return_index=True, return_inverse=True)
+    rows, places = torch.from_numpy(firsts[kinds]).unique(return_inverse=True)
+    return matrix[rows], places
 
 
 def as_table(keys: Tensor, values: Tensor, size: int = 0) -> Tensor | None:

@@ -27,7 +27,9 @@ class Rows(Node):
         if self.positions == 1 and tile.columns is None:
             return Moments(x[:, tile.rows].norm(dim=2, keepdim=True).square() / self.features)
         if self.positions == 1:
-            products, parallel = row_products(x[0, tile.rows], x[0, tile.columns])
+            rows = x[0, tile.rows]
+            columns = rows if tile.columns == tile.rows else x[0, tile.columns]
+            products, parallel = row_products(rows, columns)
             return Moments(products.div_(self.features), parallel=parallel)
         if tile.columns and self.features > _FEW and len(tile.p) == self.positions:
             left, right = tile.sides(x)

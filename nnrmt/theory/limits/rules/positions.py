@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from nnrmt.theory.limits.graph import Marginals, Moments, Node, total
 from nnrmt.theory.pairs import Tile
+from nnrmt.theory.pairs.fast import RowSums
 
 
 class Gather(Node):
@@ -34,8 +34,7 @@ class Gather(Node):
 
     def mix(self, table: Tensor, power: int = 1) -> Tensor:
         """The weighted sums of the rows of a (positions, samples) table."""
-        index, weights = self.index.to(table.device), self.weights.to(table.device) ** power
-        return functional.embedding_bag(index, table, mode="sum", per_sample_weights=weights)
+        return RowSums(self.index, self.weights**power, len(table), table.device)(table)
 
     def mean(self, known: Marginals) -> Tensor:
         return self.mix(known.mean(self.inputs[0]))
