@@ -6,6 +6,8 @@ import torch
 from torch.nn import functional
 
 from nnrmt import MLP, Activation, InputError, expected_ck, expected_ntk
+from nnrmt.activations import calculus_of
+from nnrmt.theory.pairs import pair_means
 from tests.activations.oracle import FORMULAS, Formula, clipped
 from tests.theory import oracle
 
@@ -151,3 +153,27 @@ def test_the_result_has_the_dtype_of_the_input(kernel):
 def test_bad_input(arguments, message):
     with pytest.raises(InputError, match=message):
         expected_ck(*arguments)
+
+
+@pytest.mark.parametrize("kernel", [expected_ck, expected_ntk])
+def test_a_kernel_that_overflows_its_dtype_is_refused(kernel):
+    x = torch.from_numpy(CLOUD)
+    with pytest.raises(InputError, match=r"overflows torch\.float32.*pass x in float64"):
+        kernel("relu", 1e20 * x.float())
+    assert kernel("relu", 1e20 * x).isfinite().all()
+    with pytest.raises(InputError, match="overflows float64"):
+        kernel(Activation(lambda z: 1e5 * z.relu(), normalize=False), x, depth=40)
+
+
+def test_a_deep_relu_network_keeps_its_exact_diagonal():
+    relu = Activation(lambda z: 2**0.5 * z.relu(), normalize=False)
+    diagonal = expected_ntk(relu, CLOUD, depth=400).diag()
+    np.testing.assert_allclose(diagonal, 401 * np.square(CLOUD).sum(1), rtol=1e-11)
+
+
+def test_the_means_for_a_given_covariance():
+    x = torch.from_numpy(np.random.default_rng(0).normal(size=(400, 3)))
+    gram, erf = x @ x.T, calculus_of(Activation("erf", normalize=False))
+    exact = 2 / np.pi * (2 * gram / (1 + 2 * gram.diag()).outer(1 + 2 * gram.diag()).sqrt()).asin()
+    found = pair_means(erf.piecewise, gram[:300], gram.diag(), 1e-10)
+    torch.testing.assert_close(found, (exact[:300], exact.diag()), rtol=0, atol=1e-9)

@@ -67,7 +67,10 @@ class Node:
         is_centred: Whether μ = 0.
         is_shared: Whether all features are equal, as those of a mask or a norm's scale are.
         trains: Whether T differs from 0.
+        nanoseconds: Roughly what one entry of a tile costs on a CPU.
     """
+
+    nanoseconds = 2.0
 
     def __init__(self, *inputs: "Node") -> None:
         self.serial, self.inputs = next(_SERIALS), inputs

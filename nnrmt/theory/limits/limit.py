@@ -69,13 +69,15 @@ class Limit:
 
     def square(self, memory: float = 1e9, progress: bool = True) -> dict[str, Tensor]:
         """The kernels of x by name, (n, n), in float64."""
-        n = len(self.inputs.x)
-        data = {leaf: values[:, :n] for leaf, values in self._data.items()}
-        return Sweep(self._terms, data, memory).kernels(n, progress)
+        return self._sweep(False, memory).kernels(len(self.inputs.x), progress)
 
     def cross(self, memory: float = 1e9, progress: bool = True) -> dict[str, Tensor]:
         """The kernels between x and x2 by name, (n, n2), in float64."""
-        return Sweep(self._terms, self._data, memory).kernels(len(self.inputs.x), progress)
+        return self._sweep(True, memory).kernels(len(self.inputs.x), progress)
+
+    def seconds(self, cross: bool = False) -> float:
+        """Roughly how long `square`, or `cross`, takes on a CPU."""
+        return self._sweep(cross, 1e9).seconds(len(self.inputs.x))
 
     def chain(self) -> Chain | None:
         """The model as a row of dense layers on the flattened samples, if it is one."""
@@ -83,6 +85,10 @@ class Limit:
             return as_chain(self._network, self._samples)
         except InputError:  # an end that the wanted kernels did not need has no rule
             return None
+
+    def _sweep(self, cross: bool, memory: float) -> Sweep:
+        count = len(self._samples if cross else self.inputs.x)
+        return Sweep(self._terms, {leaf: x[:, :count] for leaf, x in self._data.items()}, memory)
 
     def _read(self, function: Function, pooling: dict[str, float]) -> None:
         capture = Capture(function, self._layer or "")

@@ -50,6 +50,10 @@ class Plan:
         self.bytes_per_pair = 8 * (_TEMPORARIES * self.breadth + 2 * self._most_waiting())
         _check_fits(self.bytes_per_pair, self.breadth, memory)
 
+    @property
+    def seconds_per_pair(self) -> float:
+        return 1e-9 * sum(node.nanoseconds * len(held) for node, held in self._held.items())
+
     def run(
         self, known: Marginals, rows: slice, columns: slice | None
     ) -> Iterator[tuple[Node, Moments | None]]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -36,14 +37,13 @@ class Sweep:
     def __init__(
         self, terms: Mapping[str, Term], data: dict[Node, Tensor], memory: float = 1e9
     ) -> None:
-        self._terms, self._memory = terms, positive("memory", memory)
+        self._terms, self._data, self._memory = terms, data, positive("memory", memory)
         some = next(iter(data.values()))
         self._count, self._device = some.shape[1], some.device
         self._roots = {term.node for term in terms.values()}
         self._nodes = ancestry(self._roots)
         self._plan = Plan(self._nodes, self._roots, self._device, self._memory)
         _mark_kinks(self._nodes)
-        self._marginals = self._survey(data)
 
     def kernels(self, n: int, progress: bool = True) -> dict[str, Tensor]:
         """In float64, between the first n samples and the others, or themselves if that is all."""
@@ -73,6 +73,10 @@ class Sweep:
             for name, kernel in kernels.items()
         }
 
+    def seconds(self, n: int) -> float:
+        """Roughly how long `kernels` takes on a CPU."""
+        return n * (self._count - n or n / 2) * self._plan.seconds_per_pair
+
     def diagonal(self, node: Node) -> Tensor:
         """C of a term's node between each sample and itself."""
         return self._marginals.squares[node][0]
@@ -86,20 +90,21 @@ class Sweep:
         best = max(2**18 // plan.breadth, 64) if self._is_cpu else 2**25 // plan.breadth
         return max(min(best, int(self._memory // plan.bytes_per_pair)), 1)
 
-    def _survey(self, data: dict[Node, Tensor]) -> Marginals:
+    @cached_property
+    def _marginals(self) -> Marginals:
         measured = self._roots.union(*(node.measures for node in self._nodes))
         tables = sum(node.positions for node in self._nodes)
         require_memory(16 * tables * self._count, f"n={self._count}", self._device)
         plan = Plan(self._nodes, measured, self._device, self._memory)
         blocks = [
-            self._survey_block(plan, {leaf: x[:, rows] for leaf, x in data.items()})
+            self._survey_block(plan, {leaf: x[:, rows] for leaf, x in self._data.items()})
             for rows in _blocks(0, self._count, self._pairs_at_once(plan))
         ]
         if len(blocks) == 1:
             return blocks[0]
         means = {node: torch.cat([b.means[node] for b in blocks], 1) for node in blocks[0].means}
         squares = {node: torch.cat([b.squares[node] for b in blocks], 1) for node in measured}
-        return Marginals(data, means, squares)
+        return Marginals(self._data, means, squares)
 
     def _survey_block(self, plan: Plan, data: dict[Node, Tensor]) -> Marginals:
         known = Marginals(data)

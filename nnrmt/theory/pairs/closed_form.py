@@ -35,17 +35,17 @@ class HalfLines:
             return None
         octaves = math.ceil(math.log2(max(reach / 8, 2)))
         count = octaves * _POINTS_PER_OCTAVE
-        side = reach * torch.logspace(-octaves, 0, count, base=2, dtype=torch.float64)
+        side = reach * torch.logspace(-octaves, 0, count, base=2, dtype=torch.float64, device="cpu")
         z = torch.stack([-side, side])
         values = f.function(z)
-        left, right = f.function(torch.tensor([-1e-200, 1e-200], dtype=torch.float64)).tolist()
+        left, right = f.function(z.new_tensor([-1e-200, 1e-200])).tolist()
         constants = values.new_tensor([[left], [right]])
         slopes = (values[:, -1:] - constants) / z[:, -1:]
         size = values.abs().amax(0) + constants.abs().max()
         if not ((constants + slopes * z - values).abs() <= 1e-14 * size).all():
             return None
         down, up = slopes.flatten().tolist()
-        levels = torch.tensor([right + left, right - left], dtype=torch.float64) / 2
+        levels = z.new_tensor([right + left, right - left]) / 2
         constant, step = torch.where(levels.abs() > 1e-15 * size[0], levels, 0).tolist()
         at_zero = float(f.function(z.new_zeros(1)))
         return cls(constant, step, (up + down) / 2, (up - down) / 2, at_zero)

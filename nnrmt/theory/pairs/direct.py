@@ -9,7 +9,7 @@ from nnrmt.numerics.quadrature import gaussian_means, gaussian_rule
 from nnrmt.theory.pairs.polyline import Polyline
 
 # The conditional mean rounds each kink over a few standard deviations, and panels end here.
-_AROUND_A_KINK = torch.tensor([-7.0, -2.5, 2.5, 7.0], dtype=torch.float64)
+_AROUND_A_KINK = torch.tensor([-7.0, -2.5, 2.5, 7.0], dtype=torch.float64, device="cpu")
 _POLYLINE_SPEEDUP = 20
 
 
@@ -27,9 +27,9 @@ class DirectQuadrature:
     def means(self, s: Tensor, t: Tensor, cosines: Tensor, sines: Tensor) -> Tensor:
         """The mean of each pair, from four vectors on the CPU."""
         slope, blur = t * cosines, t * sines
-        means = torch.empty_like(s)
+        means, step = torch.empty_like(s), max(1024 // (len(self._f.breaks) + 2), 1)
         with progress_bar(len(s), "nearly parallel rows", "pairs") as bar:
-            for batch in torch.arange(len(s)).split(max(1024 // (len(self._f.breaks) + 2), 1)):
+            for batch in torch.arange(len(s), device="cpu").split(step):
                 means[batch] = self._integrate(
                     s[batch, None], slope[batch, None], blur[batch, None]
                 )

@@ -20,7 +20,7 @@ def sqrt(values: Tensor) -> Tensor:
 
 
 class RowSums:
-    """Weighted sums of a tensor's `count` rows: the i-th is Σ_t weights[i, t]·tensor[rows[i, t]]."""
+    """Weighted sums of `count` rows: the i-th is Σ_t weights[i, t]·tensor[rows[i, t]]."""
 
     def __init__(self, rows: Tensor, weights: Tensor, count: int, device: torch.device) -> None:
         self._rows, self._weights = rows.to(device), weights.to(device)

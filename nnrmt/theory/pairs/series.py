@@ -25,7 +25,7 @@ class MehlerSeries:
         coefficients, squares = self.expansion.samples[:-1], self.expansion.samples[-1]
         shares = coefficients.square() / squares.clamp_min(1e-300)
         tails = ((squares > 0).double() - shares.cumsum(0)).amax(1).clamp_min(1e-300)
-        counts = torch.arange(1, length + 1, dtype=torch.float64)
+        counts = torch.arange(1, length + 1, dtype=torch.float64, device="cpu")
         self._reaches = (tolerance / tails).pow(1 / counts).clamp_max(1).cummax(0).values
         self._present = (shares.amax(1) > 1e-20).tolist()  # an odd f has no even terms
         self.reach = float(self._reaches[-1])

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import nnrmt
 from nnrmt import InputError, limit_kernels
+from nnrmt.models import CNN
 from nnrmt.theory.limits import Limit
 from nnrmt.theory.limits.limit import KERNELS
 from tests.theory.limits.zoo import CASES, IMAGES, MASK, ROWS, TOKENS, Net, dense, filled
@@ -69,6 +70,14 @@ def test_a_trained_gain_and_bias_add_their_terms():
     assert_close(found.ck.diag(), torch.ones(5).double())
 
 
+def test_an_output_may_be_scaled_and_shifted_by_the_data():
+    model = nn.Sequential(dense(6, 64), nn.Tanh(), dense(64, 1)).double()
+    constrained = Net(lambda m, x: x[:, 0] * m.inner(x).squeeze(1) + x[:, 1], inner=model)
+    plain, found = limit_kernels(model, X), limit_kernels(constrained, X)
+    assert_close(found.ntk, X[:, 0].outer(X[:, 0]) * plain.ntk)
+    assert_close(found.nngp, X[:, 0].outer(X[:, 0]) * plain.nngp + X[:, 1].outer(X[:, 1]))
+
+
 def by_hand(z):
     centred = z - z.mean(-1, keepdim=True)
     return centred / centred.var(-1, keepdim=True, unbiased=False).add(1e-5).sqrt()
@@ -120,6 +129,15 @@ def test_a_size_that_cannot_fit_is_refused():
         limit_kernels(CASES["the_built_in_cnn"].build(16), IMAGES, memory=1e4)
     with pytest.raises(InputError, match="n=1000000 needs about"):
         limit_kernels(two_layers(), X[:1].expand(10**6, -1))
+
+
+def test_only_pooling_costs_the_square_of_the_positions():
+    def seconds(pooling, n, side):
+        model = CNN((1, side, side), [16, 16], pooling=pooling)
+        return Limit(model, torch.randn(n, 1, side, side)).seconds()
+
+    assert seconds("none", 6, 8) / seconds("none", 3, 4) == pytest.approx(4 * 4, rel=0.1)
+    assert seconds("global", 3, 8) / seconds("global", 3, 4) == pytest.approx(4**2, rel=0.1)
 
 
 def test_any_form_of_samples_and_of_output():

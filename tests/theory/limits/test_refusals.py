@@ -100,6 +100,14 @@ REFUSED = {
         lambda: between(lambda m, z: (z.relu() + m.a(z)).tanh()),
         "applies tanh to a tensor that is not Gaussian",
     ),
+    "a mean of stacked branches": (
+        lambda: between(lambda m, z: z + torch.stack([z, m.a(z)]).mean(0)),
+        "in groups of 2",
+    ),
+    "a shared number that trains": (
+        lambda: between(lambda m, z: z * (z.mean(1, True) + m.b).exp(), b=normal(1, std=0.0)),
+        "a number that trains",
+    ),
     "attention": (lambda: between(attention), "as attention does"),
     "softmax": (lambda: between(lambda m, z: z.softmax(1)), "calls softmax, for which there is no"),
     "weights with a mean": (lambda: initialised(nn.init.uniform_, 0, 0.1), "'a'.*weights of mean"),

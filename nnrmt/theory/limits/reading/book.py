@@ -1,6 +1,5 @@
 """What is noted about the nodes while a model is read, and one call as an operation sees it."""
 
-import inspect
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,6 +7,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from nnrmt.errors import InputError
 from nnrmt.theory.limits.graph import Node
 from nnrmt.theory.limits.reading.feeds import Feed
 from nnrmt.theory.limits.reading.formula import Step
@@ -21,6 +21,7 @@ from nnrmt.theory.limits.reading.layout import (
 )
 from nnrmt.theory.limits.reading.values import Data, Fixed, Hidden, Refusal, Value, tensors_in
 from nnrmt.theory.limits.rules import Rows
+from nnrmt.tracing.function import SHAPE_ERRORS
 
 V = TypeVar("V", bound=Value)
 
@@ -114,12 +115,13 @@ class Call:
         return [value for value in self.values.values() if isinstance(value, kind)]
 
     def through(self, rule: Callable[..., Any], *first: Any) -> Any:
-        """What a rule makes of the call's arguments, if it takes them."""
+        """What a rule makes of the call's arguments. One that it cannot take has no rule."""
         try:
-            inspect.signature(rule).bind(*first, *self.args, **self.kwargs)
-        except TypeError:
-            raise self.unknown() from None
-        return rule(*first, *self.args, **self.kwargs)
+            return rule(*first, *self.args, **self.kwargs)
+        except InputError:
+            raise
+        except (TypeError, *SHAPE_ERRORS) as error:
+            raise self.unknown() from error
 
     def value(self, arg: Any) -> Value | None:
         return self.values.get(id(arg)) if isinstance(arg, Tensor) else None

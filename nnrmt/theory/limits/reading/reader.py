@@ -25,7 +25,7 @@ from nnrmt.theory.limits.reading.values import (
 _FACTS = """base device dim dtype element_size format get_device grad_fn is_complex is_contiguous
     is_cpu is_cuda is_floating_point is_inference is_leaf is_meta is_mps is_nested is_sparse
     itemsize layout len nbytes ndim ndimension nelement numel repr requires_grad shape size stride
-    version full_like ones_like zeros_like new_full new_ones new_zeros"""
+    version full_like ones_like zeros_like new_full new_ones new_tensor new_zeros"""
 # And these take only the shape or the dtype of their second tensor.
 _CONFORMING = "to type_as view_as reshape_as expand_as"
 

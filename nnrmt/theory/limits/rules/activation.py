@@ -10,6 +10,7 @@ from nnrmt.activations import Activation, calculus_of
 from nnrmt.errors import InputError
 from nnrmt.theory.limits.graph import Marginals, Moments, Node, sharing, total
 from nnrmt.theory.pairs import Integrals, Pairs, Tile, integrals_of
+from nnrmt.theory.pairs.closed_form import HalfLines
 
 # Bounds on the relative error of an entry, well inside the 1e-8 and 1e-5 that are promised.
 _BUILTIN_TOLERANCE, _CUSTOM_TOLERANCE = 1e-9, 1e-7
@@ -51,6 +52,10 @@ class Entrywise(Node):
     @property
     def is_smooth(self) -> bool:
         return bool(calculus_of(self.curves.value).piecewise().spans.all())
+
+    @property
+    def nanoseconds(self) -> float:  # type: ignore[override]
+        return 15.0 if HalfLines.fit(calculus_of(self.curves.value).piecewise(), 1.0) else 300.0
 
     def mean(self, known: Marginals) -> Tensor:
         prepared = self._prepared(known)

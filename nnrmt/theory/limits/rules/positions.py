@@ -16,6 +16,8 @@ class Gather(Node):
     Both have shape (positions, taps), and lie on the CPU. Zero padding has the weight 0.
     """
 
+    nanoseconds = 8.0
+
     def __init__(self, h: Node, index: Tensor, weights: Tensor) -> None:
         super().__init__(h)
         self.index, self.weights, self.positions = index, weights, len(index)

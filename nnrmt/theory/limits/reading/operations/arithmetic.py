@@ -54,8 +54,8 @@ def _spread(call: Call, tensor: Tensor, partner: Any) -> Hidden:
         marks = FEATURE.of(partner.labels) if isinstance(partner, Hidden) else None
         marks = call.fixed(partner).entries.indices() if marks is None else marks
         varying = (a for a in range(-1, -marks.ndim - 1, -1) if marks.diff(dim=a).any())
-        axis = next(varying, -1)
-        value = call.book.as_hidden(value, axis if -axis <= tensor.ndim else None)
+        axis = next(varying, None)
+        value = call.book.as_hidden(value, axis if axis and -axis <= tensor.ndim else None)
     require_no_padding(value)
     return value if value.labels.shape == shape else Hidden(value.parts, value.labels.expand(shape))
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nnrmt.theory.limits.graph import Node
+from nnrmt.theory.limits.graph import Marginals, Node
 from nnrmt.theory.limits.reading.book import Call
 from nnrmt.theory.limits.reading.formula import Constant, Formula, Step, unwind
 from nnrmt.theory.limits.reading.laws import constant_of
@@ -94,7 +94,13 @@ def require_no_padding(h: Hidden) -> None:
 
 
 def _of_statistics(step: Step, operands: list[Node]) -> Statistic:
-    def value(known: Any) -> Tensor:
+    if any(node.trains for node in operands):
+        raise Refusal(
+            f"applies {step.name} to a number that trains and that all features share, so its "
+            "term in the NTK stays random at any width. Freeze that parameter."
+        )
+
+    def value(known: Marginals) -> Tensor:
         def value_of(arg: Any) -> Any:
             if isinstance(arg, Constant):
                 return known.mean(operands[0]).new_tensor(arg.value)

@@ -16,6 +16,8 @@ from nnrmt.theory.limits.reading.operations.registry import primitive
 from nnrmt.theory.limits.reading.values import Hidden, Refusal
 from nnrmt.theory.limits.rules import Scale, Statistic
 
+_LEAST_GROUP = 4
+
 
 @primitive("mean sum")
 def mean(
@@ -29,7 +31,12 @@ def mean(
     dim = axis if dim is None else dim
     axes = [dim] if isinstance(dim, int) else list(dim or range(input.ndim))
     h, count = call.book.as_hidden(call.traced(input), -1), input.numel() // call.result.numel()
-    width = features_along(h.labels, axes)[0]
+    width, is_aligned = features_along(h.labels, axes)
+    if 1 < width < _LEAST_GROUP and not is_aligned:
+        raise Refusal(
+            f"combines features in groups of {width}, whose means stay random at any width. Add "
+            "branches with +, and give a norm larger groups."
+        )
     if width > 1:
         return _over_features(call, h, axes, width, count if call.name == "sum" else 1)
     weight = 1 / count if call.name == "mean" else 1
