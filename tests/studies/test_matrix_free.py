@@ -5,8 +5,8 @@ from torch.overrides import TorchFunctionMode
 
 from tests.studies.helpers import means, run, says
 
-KEYS = {"n": 600, "dim": 12, "n_test": 30, "width": 40, "trials": 1, "precision": "float64"}
-KEYS |= {"activation": "tanh", "theory": "cheap", "ridges": [0.1]}
+KEYS = {"n": 600, "dim": 60, "n_test": 30, "width": 40, "trials": 1, "precision": "float64"}
+KEYS |= {"theory": "cheap", "ridges": [0.1]}
 WHERE = ["kernel", "quantity", "width"]
 
 
