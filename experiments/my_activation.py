@@ -1,4 +1,4 @@
-"""nnrmt activation=custom activation._target_=my_activation.soft_threshold activation.level=0.8"""
+"""nnrmt activation=my_activation.soft_threshold activation.level=0.8"""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""nnrmt study=ridge data=custom data._target_=my_data.Stripes data.size=12"""
+"""nnrmt study=ridge data=my_data.Stripes data.size=12"""
 
 import torch
 from torch import Tensor

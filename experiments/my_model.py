@@ -1,4 +1,4 @@
-"""nnrmt study=kernels model=custom model._target_=my_model.ResidualNet model.blocks=3"""
+"""nnrmt study=kernels model=my_model.ResidualNet model.blocks=3"""
 
 from torch import Tensor, nn
 

@@ -23,6 +23,7 @@ from nnrmt.theory.reference import Reference
 
 _PARTS = 4  # of a sampled mean; their spread gives its standard error
 _KEPT_BYTES = 5e8  # of the limits at different widths
+_LONG_SECONDS = 60
 
 
 @dataclass(kw_only=True, eq=False)
@@ -91,6 +92,8 @@ class TracedTheory(DenseTheory):
         test, progress = len(self.x_test) > 0, self._architecture.compute.progress
         try:
             with self._architecture.limit(self._task, width, self._seeds, test) as limit:
+                if not self._is_affordable(limit.seconds() + (test and limit.seconds(cross=True))):
+                    return None
                 square = limit.square(progress=progress)
                 cross = limit.cross(progress=progress) if test else {}
         except InputError as refusal:
@@ -103,6 +106,14 @@ class TracedTheory(DenseTheory):
         elif limit.chain() is None:
             self.note("`predicted` is empty: that theory is for a plain row of dense layers.")
         return Reference(square, cross, None if self._architecture.typical_width else width).to(CPU)
+
+    def _is_affordable(self, seconds: float) -> bool:
+        if seconds > _LONG_SECONDS:
+            remedy = (
+                "theory=cheap samples them instead" if self.is_thorough else "so they are skipped"
+            )
+            self._tell(f"The infinite-width kernels take about {seconds / 60:.0f} min: {remedy}.")
+        return self.is_thorough or seconds <= _LONG_SECONDS
 
     def _read_chain(self, width: int) -> Chain | None:
         try:

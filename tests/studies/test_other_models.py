@@ -67,3 +67,9 @@ def test_the_jackknife_gives_the_spread_that_other_seeds_show():
         for end in ("", "_standard_error")
     )
     assert 0.5 < np.sqrt(np.mean(errors**2)) / values.std(ddof=1) < 2
+
+
+def test_a_limit_that_would_take_long_is_skipped_by_the_cheap_theory():
+    keys = {"model": "cnn", "pooling": "global", "n": 200, "dim": 784, "width": 2, "trials": 1}
+    report = run("kernels", theory="cheap", kernels=["ck"], **keys)
+    assert says(report, "they are skipped") and report.table.limit.isna().all()
