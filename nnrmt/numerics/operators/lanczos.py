@@ -25,17 +25,18 @@ _SAMPLING = 1.36 * math.sqrt(2)
 
 
 def lanczos_spectrum(matrix: Symmetric, tolerance: float, seed: int) -> Spectrum:
-    """Half of `tolerance` sets the number of probes, and the other half that of the steps."""
+    """Enough probes to take at most half of `tolerance`, and enough steps to fit in the rest."""
     probes = math.ceil((2 * _SAMPLING / tolerance) ** 2 / matrix.n)
+    sampling = _SAMPLING / math.sqrt(matrix.n * probes)
     steps = min(matrix.n, _MOST_STEPS, max(WORKSPACE // (8 * matrix.n), 100))
     together = max(WORKSPACE // (8 * matrix.n * steps), 1)
     rules, errors = [], []
     for first in range(0, probes, together):
         start = matrix.signs(min(together, probes - first), seed, "lanczos", first)
         lanczos = _Lanczos(matrix, start, steps)
-        errors.append(lanczos.run(tolerance / 2))
+        errors.append(lanczos.run(tolerance - sampling))
         rules += lanczos.rules(lanczos.steps)
-    error = max(errors) + _SAMPLING / math.sqrt(matrix.n * probes)
+    error = max(errors) + sampling
     if error > tolerance:
         warnings.warn(
             f"the spectrum's error is about {error:.2g} after {steps} Lanczos steps, above "
@@ -57,7 +58,11 @@ class _Lanczos:
         self._alphas, self._betas = np.zeros((2, start.shape[1], most_steps))
 
     def run(self, tolerance: float) -> float:
-        """Step until the last third of the steps has moved the cdf by less than `tolerance`."""
+        """Step until the last quarter of the steps has moved the cdf by less than `tolerance`.
+
+        On power laws and NTKs the error ends by falling at least as 1/steps³, so that is 1.4
+        times the error that remains, or more.
+        """
         most = self._basis.shape[1]
         with progress_bar(most, "spectrum", "steps") as bar:
             while True:
@@ -66,7 +71,7 @@ class _Lanczos:
                 if not self._betas[:, self.steps - 1].any():
                     return 0.0  # the rules are exact
                 if self.steps == most or (self.steps > _STRIDE and self.steps % _STRIDE == 0):
-                    error = self._change_since(2 * self.steps // 3)
+                    error = self._change_since(3 * self.steps // 4)
                     if error <= tolerance or self.steps == most:
                         return error
 
