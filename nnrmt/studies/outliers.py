@@ -18,9 +18,16 @@ from nnrmt.numerics.tensors import require_memory
 from nnrmt.studies.charts import Figure, Marks, spectrum_panel
 from nnrmt.studies.findings import Findings
 from nnrmt.studies.setup import Setup
+from nnrmt.theory.assumptions import Objection
 from nnrmt.theory.base import Prediction
 from nnrmt.theory.laws import ks_distance
-from nnrmt.theory.linear_width import PenningtonWorah, Thetas, linear_equivalent, thetas
+from nnrmt.theory.linear_width import (
+    PenningtonWorah,
+    Thetas,
+    linear_equivalent,
+    require_equivalence,
+    thetas,
+)
 
 _TOP = 3
 
@@ -42,26 +49,26 @@ def outliers(setup: Setup) -> Findings:
 
     with findings.measuring():
         spectra, error = _measure(setup, sigma, replace(data, variance=1.0), n, dim, findings)
-    seeds = [derive(setup.seed, "equivalent", trial) for trial in range(setup.trials)]
-    draws = (
-        linear_equivalent(constants, n, dim, width, kurtoses, s, device=setup.compute.device)
-        for s in seeds
-    )
-    equivalents = np.stack([eigenvalues(draw)[::-1][:_TOP] for draw in draws])
+    equivalents = _equivalents(setup, findings, sigma, n, dim, kurtoses, edge)
+    spreads = equivalents.std(0, ddof=1) if len(equivalents) > 1 else [math.nan] * _TOP
 
     resolution = max(error, rounding_floor(spectra.max(), width))
     for trial, values in enumerate(spectra):
         where = {"width": width, "trial": trial}
         findings.add("ck", "ks_distance", ks_distance(values, law, resolution), **where)
         for k, predicted in enumerate(equivalents.mean(0)):
-            prediction = Prediction(predicted, limit=limits[k])
+            prediction = Prediction(predicted, spreads[k], limits[k])
             findings.add("ck", f"eigenvalue_{k + 1}", values[-1 - k], prediction, **where)
 
     shown = max(sum(limit > edge for limit in limits), 1)
     panel = spectrum_panel("", "eigenvalue of M", spectra, {"limit": law}, resolution)
     marks = [
         Marks(spectra.mean(0)[-shown:].tolist(), "measured", "largest, measured"),
-        Marks(equivalents.mean(0)[:shown].tolist(), "predicted", "linear equivalent"),
+        Marks(
+            [each for each in equivalents.mean(0)[:shown] if not math.isnan(each)],
+            "predicted",
+            "linear equivalent",
+        ),
         Marks([limit for limit in limits if limit > edge], "limit", "predicted outlier"),
     ]
     panel = replace(panel, items=[*panel.items, *marks], names={"limit": "Pennington–Worah law"})
@@ -107,6 +114,27 @@ def _centred(activation: Activation, scale: float, findings: Findings) -> Activa
         "subtracted from Y. Otherwise the top eigenvalue would be about width·mean²."
     )
     return Activation(lambda z: activation(scale * z) - mean, normalize=False)
+
+
+def _equivalents(
+    setup: Setup,
+    findings: Findings,
+    sigma: Activation,
+    n: int,
+    dim: int,
+    kurtoses: tuple[float, float],
+    edge: float,
+) -> np.ndarray:
+    """The top eigenvalues of a draw of the linear equivalent for each trial, if it holds."""
+    sizes, constants, device = (n, dim, setup.width), thetas(sigma), setup.compute.device
+    try:
+        require_equivalence(sigma, *sizes, kurtoses, edge)
+    except Objection as objection:
+        findings.note(f"No prediction of the top eigenvalues, and `limit` is far: {objection}.")
+        return np.full((setup.trials, min(_TOP, setup.width)), math.nan)
+    seeds = [derive(setup.seed, "equivalent", trial) for trial in range(setup.trials)]
+    draws = (linear_equivalent(constants, *sizes, kurtoses, seed, device=device) for seed in seeds)
+    return np.stack([eigenvalues(draw)[::-1][:_TOP] for draw in draws])
 
 
 def _measure(

@@ -7,16 +7,19 @@ import math
 from typing import NamedTuple
 
 import torch
+from scipy.special import ndtri
 from torch import Tensor
 
-from nnrmt.activations import Activation, ActivationLike, as_activation
+from nnrmt.activations import Activation, ActivationLike, as_activation, calculus_of
 from nnrmt.errors import InputError
 from nnrmt.numerics.checks import non_negative, positive, whole
 from nnrmt.numerics.entries import Neurons
 from nnrmt.numerics.gram import GramSum
 from nnrmt.numerics.products import products_for
+from nnrmt.numerics.quadrature import hermite_coefficients
 from nnrmt.numerics.seeds import derive
 from nnrmt.numerics.tensors import CPU, require_memory
+from nnrmt.theory.assumptions import require
 from nnrmt.theory.laws import DeformedMarchenkoPastur, Law, MarchenkoPastur
 
 _BLOCK = 1024
@@ -82,6 +85,29 @@ class PenningtonWorah(DeformedMarchenkoPastur):
         """The limits of the largest eigenvalues: the outliers, and then the right edge."""
         outliers = [position for spike in spikes if (position := self.outlier(spike)) is not None]
         return (sorted(outliers, reverse=True) + [self.support()[1]] * count)[:count]
+
+
+def require_equivalence(
+    sigma: Activation, n: int, dim: int, width: int, kurtoses: tuple[float, float], edge: float
+) -> None:
+    """Object if what the linear equivalent leaves out would move M's `edge` by about 20%."""
+    (theta1, _, theta3), calculus = thetas(sigma), calculus_of(sigma)
+    uneven = 0.0
+    for count, kurtosis, weight in [(width, kurtoses[0], 1.0), (n, kurtoses[1], width / n)]:
+        reach = math.sqrt((kurtosis - 1) / dim) * ndtri(1 - 0.5 / count)
+        norms = torch.tensor([max(1 - reach, 0), 1 + reach], dtype=torch.float64, device=CPU).sqrt()
+        heaviest = float(
+            hermite_coefficients(calculus.piecewise(float(norms[1])), norms, 1)[1].max()
+        )
+        uneven += weight * (heaviest - theta1) ** 2 / (theta1 * edge)
+    require(uneven < 0.15, "the rows' norms differ too much for this activation", f"dim is {dim}")
+
+    farthest = torch.tensor([-1.0, 1.0], dtype=torch.float64, device=CPU) * ndtri(0.5 / n / width)
+    share = float(calculus.value(farthest).square().max()) / (n * edge)
+    require(share < 0.3, "a few entries of Y outweigh the rest", f"one is {share:.0%} of the edge")
+
+    share = 2 * theta3 * ((1 + math.sqrt(2 * min(n, width)) / dim) ** 2 - 1) / edge
+    require(share < 0.3, "σ's quadratic part has too low a rank to be noise", f"dim is {dim}")
 
 
 def linear_equivalent(

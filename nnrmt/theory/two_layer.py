@@ -150,8 +150,8 @@ class TwoLayerTheory(DenseTheory):
         """The mean and the standard deviation of a quantity, as a function of the width."""
         layer, n = self._layer, len(self.x)
         match quantity:
-            case "lambda_max" if kernel == "ck":
-                return layer.largest
+            case "lambda_max":
+                return partial(layer.largest, kernel)
             case "frobenius_norm":
                 return lambda width: (math.sqrt(layer.square_norm(kernel, width)), math.nan)
             case "effective_rank":

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 
 from tests.studies.helpers import means, run, says
 
@@ -36,3 +37,18 @@ def test_more_neurons_than_samples_give_an_atom():
     report = run("outliers", activation="tanh", n=200, dim=300, width=500, trials=1)
     assert np.mean(np.abs(report.arrays["outliers/ck/eigenvalues/500"]) < 1e-4) == 0.6
     assert means(report, "ks_distance").measured.item() < 0.015
+
+
+@pytest.mark.parametrize(
+    ("activation", "dim", "cause"),
+    [("cos", 20, "norms differ"), (torch.exp, 2000, "a few entries"), ("relu", 20, None)],
+)
+def test_the_equivalent_predicts_only_where_it_stands_for_the_layer(activation, dim, cause):
+    report = run("outliers", activation=activation, n=600, dim=dim, width=200, trials=4)
+    found = tops(report)
+    if cause:
+        assert report.table.predicted.isna().all() and says(report, cause)
+        assert max(each.measured / each.limit for each in found) > 1.25
+    else:
+        assert all(each.predicted == pytest.approx(each.measured, rel=0.1) for each in found)
+        assert all(0 < each.predicted_std < 0.1 * each.predicted for each in found)

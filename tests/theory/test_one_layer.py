@@ -75,7 +75,7 @@ def test_the_cks_extremes_are_means_and_not_bare_edges(rows):
     layer = layer_on(rows)
     spectra = np.linalg.eigvalsh(drawn(layer, "ck", 200, 150))
     assert_describes(layer.smallest(200), spectra[:, 0], 0.015)
-    assert_describes(layer.largest(200), spectra[:, -1], 0.015)
+    assert_describes(layer.largest("ck", 200), spectra[:, -1], 0.015)
     assert layer.smallest(200).mean == pytest.approx(spectra[:, 0].mean(), rel=0.03)
     assert layer.law(200).support()[0] < 0.95 * spectra[:, 0].mean()
 

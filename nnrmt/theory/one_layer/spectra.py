@@ -69,11 +69,12 @@ class OneLayer:
         require(abs(change) < 0.18 and unrest < 0.5, NOT_GAUSSIAN, evidence)
         return Extreme(mean * math.exp(change), std * (1 + 1.2 / spare))
 
-    def largest(self, width: int) -> Extreme:
+    def largest(self, kernel: str, width: int) -> Extreme:
         """λ_max of the CK: where Φ's top eigenvalue s lands, z(s), or the edge if z falls there.
 
         This is the transition of Baik, Ben Arous and Péché (2005).
         """
+        require(kernel == "ck", "only the CK has a formula for it", "`limit` is the mean kernel's")
         population, drift = self.neuron.population, self.neuron.drift[-1]
         rest, top = population[:-1], population[-1]
         pulls = rest / np.maximum(top - rest, 1e-100 * top)
