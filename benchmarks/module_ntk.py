@@ -19,6 +19,7 @@ from benchmarks.harness import NO_PEER, Arrays, Row, ask_peer, medians, peak_gig
 from nnrmt.empirical.modules import empirical_ntk
 
 CHECKED = 16  # the rows and columns that are compared with float64
+SMALL_LEAD, LARGE_LEAD = 1.5, 3  # over neural-tangents: on the problems, and at ten times their n
 
 
 def two_layer() -> nn.Module:
@@ -102,7 +103,7 @@ def run(peer_python: str | None) -> list[Row]:
     peers = _neural_tangents(peer_python, problems) if peer_python else [None] * len(problems)
     rows = []
     for problem, peer in zip(problems, peers, strict=True):
-        job = partial(empirical_ntk, *problem.draw())
+        job = partial(empirical_ntk, *problem.draw(), progress=False)
         kernel = job()
         ours = medians(15 if problem in PROBLEMS else 3, job=job)["job"]
         rows.append(_against_peer(problem, ours, kernel, peer))
@@ -112,13 +113,15 @@ def run(peer_python: str | None) -> list[Row]:
 
 
 def _against_peer(problem: Problem, ours: float, kernel: Tensor, peer: Arrays | None) -> Row:
-    target, error = "no slower than neural-tangents", problem.error(kernel)
+    wanted = SMALL_LEAD if problem in PROBLEMS else LARGE_LEAD
+    target, error = f"{wanted}× neural-tangents", problem.error(kernel)
     if peer is None:
         return Row(str(problem), f"{ours:.3g} s; {NO_PEER}", target, None, error)
     theirs = float(peer["seconds"])
-    measured = f"{ours:.3g} s against {theirs:.3g} s (implementation {peer['implementation']})"
+    measured = f"{theirs / ours:.2f}×: {ours:.3g} s against {theirs:.3g} s"
+    measured += f" (implementation {peer['implementation']})"
     error += f" (peer {problem.error(peer['kernel'])})"
-    return Row(str(problem), measured, target, ours <= theirs, error)
+    return Row(str(problem), measured, target, theirs >= wanted * ours, error)
 
 
 def _neural_tangents(python: str, problems: list[Problem]) -> list[Arrays]:

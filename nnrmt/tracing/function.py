@@ -107,26 +107,16 @@ class Function:
         return {name for name, leaf in self.leaves.items() if id(leaf) in found}
 
     def derivatives(
-        self, output: Tensor, inputs: Sequence[Tensor], cotangents: Tensor
-    ) -> list[Tensor]:
-        """∂⟨cotangent, output⟩/∂input for each input, (cotangents, ...), and zero where unused."""
+        self, output: Tensor, inputs: Sequence[Tensor], cotangent: Tensor
+    ) -> Sequence[Tensor]:
+        """∂⟨cotangent, output⟩/∂input for each input, zero where unused. The graph is kept."""
         if not (output.requires_grad and inputs):
-            return [tensor.new_zeros(len(cotangents), *tensor.shape) for tensor in inputs]
-
-        def backward(cotangent: Tensor) -> tuple[Tensor, ...]:
-            # Differentiating a scalar spares the import of sympy that grad_outputs would trigger.
-            scalar = (output * cotangent).sum()
-            return torch.autograd.grad(
-                scalar, inputs, None, True, self.attached, materialize_grads=True
-            )
-
-        if len(cotangents) == 1:
-            return [gradient[None] for gradient in backward(cotangents[0])]
-        stacks = [tensor.new_empty(len(cotangents), *tensor.shape) for tensor in inputs]
-        for c, cotangent in enumerate(cotangents):
-            for stack, gradient in zip(stacks, backward(cotangent), strict=True):
-                stack[c] = gradient
-        return stacks
+            return [torch.zeros_like(tensor) for tensor in inputs]
+        # Differentiating a scalar spares the import of sympy that grad_outputs would trigger.
+        scalar = (output * cotangent).sum()
+        return torch.autograd.grad(
+            scalar, inputs, None, True, self.attached, materialize_grads=True
+        )
 
     def variant(self, dtype: torch.dtype | None = None, attached: bool = False) -> "Function":
         """The same function of the model's present state, in another dtype or attached."""

@@ -4,7 +4,7 @@ A batch is split at random into two, and every sample must fare the same in its 
 coupling among only m of its samples is missed with a chance of at most 2¹⁻ᵐ.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -58,14 +58,14 @@ def check_independence(function: Function, batch: Batch) -> None:
     if len(batch) == 1:
         return
     leaves, outputs = list(function.leaves.values()), function.outputs(batch)
-    weights = noise(outputs, 1, *outputs.shape)
+    weights = noise(outputs, *outputs.shape)
     gaps = function.derivatives(outputs, leaves, weights)
     size = _squared_norm(gaps)
     for rows in halves(len(batch)):
         outputs = function.outputs(batch[rows])
-        if outputs.shape[1] != weights.shape[2]:
+        if outputs.shape[1] != weights.shape[1]:
             raise coupling_error(function, batch)
-        apart = function.derivatives(outputs, leaves, weights[:, rows])
+        apart = function.derivatives(outputs, leaves, weights[rows])
         gaps = [gap - part for gap, part in zip(gaps, apart, strict=True)]
     # A NaN passes here, and is reported as what it is when it reaches the kernel.
     if _squared_norm(gaps) > tolerance(weights) ** 2 * size:
@@ -140,7 +140,7 @@ def _has_rows(function: Function, batch: Batch) -> bool:
     return output is not None and output.shape[:1] == (len(batch),)
 
 
-def _squared_norm(tensors: list[Tensor]) -> float:
+def _squared_norm(tensors: Sequence[Tensor]) -> float:
     return sum(float(torch.linalg.vector_norm(tensor)) ** 2 for tensor in tensors)
 
 

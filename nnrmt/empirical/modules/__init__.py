@@ -8,6 +8,7 @@ gradients       the route of each parameter: the tape if it can be proven, or el
 tape            records the calls for which `rules` has a formula; `factors` applies the formulas
 layout          which sample each row of a recorded call belongs to
 features        per-sample gradients, whole or factored, and their inner products
+joining         the features of several batches as one
 linear          their large products, on the fast CPU back end
 """
 

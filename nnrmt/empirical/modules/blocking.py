@@ -19,6 +19,7 @@ from nnrmt.numerics.samples import Samples, even_slices
 
 WORKSPACE = 0.25
 _FAIR_BATCH = 8  # passes over fewer samples than this waste most of their time
+_CACHED_BATCH = 1024  # and on a CPU, passes over more outgrow its cache
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,10 @@ class Plan:
             chunk = int(min(chunk, *fitting, max(1, most_outputs)))
         capacity = int(room / max(s.holding(chunk) for s in surveys))
         batch = int(workspace / max(s.making(chunk) for s in surveys))
-        return cls([range(k)[part] for part in even_slices(k, chunk)], capacity, max(1, batch))
+        most = _CACHED_BATCH if x.device.type == "cpu" else len(x) + len(x2)
+        return cls(
+            [range(k)[part] for part in even_slices(k, chunk)], capacity, min(max(1, batch), most)
+        )
 
     @property
     def outputs(self) -> int:

@@ -4,14 +4,13 @@ A feature has shape (n, r, ...), and two of them give a kernel of shape (n, r, n
 full kernel r is the number of outputs. For their sum r = 1, with the outputs laid side by side.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nnrmt.empirical.modules.linear import inner
+from nnrmt.empirical.modules.linear import inner, stacked_products
 
 # An elementwise pass over memory costs about as much as this many multiply-adds in a GEMM.
 _PASS = 32
@@ -38,7 +37,7 @@ class Pairing:
         """Rows and columns of the strips that cover a block, or its upper triangle."""
         height = max(1, self.workspace // row_bytes)
         if upper and not self.diagonal:
-            height = min(height, max(n // 8, 96 // r, 1))
+            height = min(height, max(n // 16, 64 // r, 1))
         for start in range(0, n, height):
             rows = slice(start, start + height)
             yield rows, rows if self.diagonal else slice(start if upper else 0, None)
@@ -66,12 +65,15 @@ class Outer:
         inputs = F.pad(self.activations(), margin if self.expand else margin[2:])
         return Outer(F.pad(self.signals, margin), inputs, self.width, self.expand and as_they_are)
 
-    def multiplied(self, activations: Tensor, channels: slice = slice(None)) -> Tensor:
+    def multiplied(
+        self, activations: Tensor, backend: str, channels: slice = slice(None)
+    ) -> Tensor:
         """The gradient itself, (n, r, O, I), or some of its O channels."""
         signals = self.signals[..., channels].mT
         n, r, height, positions = signals.shape
         if self.expand:
-            return (signals.reshape(n, -1, positions) @ activations).view(n, r, height, -1)
+            products = stacked_products(signals.reshape(n, -1, positions), activations, backend)
+            return products.view(n, r, height, -1)
         table = signals.new_zeros(n, r, height, self.width)
         return table.scatter_add_(3, activations[:, None, None].expand_as(signals), signals)
 
@@ -88,17 +90,19 @@ class Outer:
 Feature = Tensor | Outer  # a tensor is the gradients themselves, (n, r, P)
 
 
-def whole(feature: Feature) -> Tensor:
+def whole(feature: Feature, backend: str = "torch") -> Tensor:
     if isinstance(feature, Tensor):
         return feature
-    return feature.multiplied(feature.activations()).flatten(2)
+    return feature.multiplied(feature.activations(), backend).flatten(2)
 
 
 def compact(feature: Outer, pairing: Pairing) -> Feature:
     """The form in which to hold a gradient: factors, if they save either time or much room."""
     _, r, _, height = feature.signals.shape
     is_small = 2 * sum(footprint(feature)) < r * height * feature.width
-    return feature if is_small or feature.prefers_factors(pairing) else whole(feature)
+    return (
+        feature if is_small or feature.prefers_factors(pairing) else whole(feature, pairing.backend)
+    )
 
 
 def footprint(feature: Feature) -> tuple[int, int]:
@@ -106,23 +110,6 @@ def footprint(feature: Feature) -> tuple[int, int]:
     if isinstance(feature, Tensor):
         return 0, feature[0].numel()
     return feature.inputs[0].numel(), feature.signals[0].numel()
-
-
-def concatenate(parts: Sequence[Feature]) -> Feature:
-    """The features of several batches as one. Shorter samples get positions with no signal."""
-    outers = [part for part in parts if isinstance(part, Outer)]
-    if len(parts) == 1:
-        return parts[0]
-    if len(outers) < len(parts):
-        return torch.cat([whole(part) for part in parts])
-    if len({(part.signals.shape[1:], part.inputs.shape[1:]) for part in outers}) > 1:
-        longest = max(part.signals.shape[2] for part in outers)
-        outers = [part.padded(longest) for part in outers]
-    return replace(
-        outers[0],
-        signals=torch.cat([part.signals for part in outers]),
-        inputs=torch.cat([part.inputs for part in outers]),
-    )
 
 
 def as_they_are(activations: Tensor) -> Tensor:
@@ -143,8 +130,8 @@ def accumulate(kernel: Tensor, left: Feature, right: Feature, pairing: Pairing) 
     step = max(1, pairing.workspace // ((n + len(b)) * r * left.width * kernel.itemsize))
     for start in range(0, height, step):
         channels = slice(start, start + step)
-        u = left.multiplied(a, channels).flatten(2)
-        v = u if right is left else right.multiplied(b, channels).flatten(2)
+        u = left.multiplied(a, pairing.backend, channels).flatten(2)
+        v = u if right is left else right.multiplied(b, pairing.backend, channels).flatten(2)
         _add_whole(kernel, u, v, pairing)
 
 

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from nnrmt.empirical.modules.factors import Key, factor
-from nnrmt.empirical.modules.features import Feature, Pairing, concatenate, footprint
+from nnrmt.empirical.modules.features import Feature, Pairing, footprint
 from nnrmt.empirical.modules.jacobian import Jacobians
+from nnrmt.empirical.modules.joining import Collector
 from nnrmt.empirical.modules.tape import Tape, Unproven
 from nnrmt.errors import InputError
 from nnrmt.numerics.samples import Batch, Samples
@@ -100,12 +101,12 @@ class Gradients:
 
     def features(self, block: Block, directions: Tensor, batch_size: int) -> Features:
         """The gradients of ⟨direction, f(sample)⟩, made `batch_size` samples at a time."""
-        parts: dict[Key, list[Feature]] = defaultdict(list)
+        parts: dict[Key, Collector] = defaultdict(lambda: Collector(len(block.samples)))
         for batch in block.samples.batches(batch_size):
             for key, feature in self._of_batch(batch, directions, block.is_checked).items():
-                parts[key].append(feature)
+                parts[key].add(feature)
         block.is_checked = True
-        return {key: concatenate(parts.pop(key)) for key in list(parts)}
+        return {key: parts.pop(key).joined() for key in list(parts)}
 
     def checked_outputs(self, batch: Batch) -> int:
         """The number of outputs, once the batch has passed every check."""

@@ -52,12 +52,11 @@ class Jacobians:
     def _looped(self, batch: Batch, directions: Tensor) -> dict[str, Tensor]:
         function = self.function
         leaves = [function.leaves[name] for name in self.names]
-        rows = [
-            function.derivatives(function.outputs(batch[i : i + 1])[0], leaves, directions)
-            for i in range(len(batch))
-        ]
-        stacks = (
-            torch.stack(row).view(len(batch), len(directions), -1)
-            for row in zip(*rows, strict=True)
-        )
-        return dict(zip(self.names, stacks, strict=True))
+        blocks = [leaf.new_empty(len(batch), len(directions), leaf.numel()) for leaf in leaves]
+        for i in range(len(batch)):
+            output = function.outputs(batch[i : i + 1])[0]
+            for c, direction in enumerate(directions):
+                gradients = function.derivatives(output, leaves, direction)
+                for block, gradient in zip(blocks, gradients, strict=True):
+                    block[i, c] = gradient.flatten()
+        return dict(zip(self.names, blocks, strict=True))

@@ -17,13 +17,13 @@ def find_stride(signals: Tensor, probe: Tensor, weights: Tensor) -> int | None:
     alike (Freivalds' test). Each sample is held to its own scale, however small that is.
 
     Args:
-        signals: The gradients of k outputs at the R rows, (k, R, size).
+        signals: The gradients of k outputs at the R rows, (R, k, size).
         probe: The gradient of the weighted sum of all outputs, (R, size).
         weights: Those weights, (n, k).
     """
     (n, k), mixture = weights.shape, noise(probe, probe.shape[1])
-    sketch, found = (signals @ mixture).T, probe @ mixture
-    norms = torch.linalg.vector_norm(signals, dim=(0, 2))
+    sketch, found = signals @ mixture, probe @ mixture
+    norms = torch.linalg.vector_norm(signals, dim=(1, 2))
     each = 0 if len(probe) % n else len(probe) // n
     for stride in (size for size in range(each, 0, -1) if each % size == 0):
         expected = (sketch.reshape(-1, n, stride, k) * weights[:, None]).sum(3)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nnrmt.numerics.products import Operand, products_for, resolve_backend
 
-_WORTH_A_BACKEND = 2**24  # multiply-adds in one product
+_WORTH_A_BACKEND = 2**22  # multiply-adds in one product
 
 
 def inner(a: Tensor, b: Tensor, backend: str) -> Tensor:
@@ -16,6 +16,16 @@ def inner(a: Tensor, b: Tensor, backend: str) -> Tensor:
     if not _takes_onednn(a, b, backend):
         return a @ b.T
     return products_for("float32", a.device, "onednn").multiply(Operand(a), Operand(b))
+
+
+def stacked_products(a: Tensor, b: Tensor, backend: str) -> Tensor:
+    """a @ b, for stacks of matrices."""
+    if not _takes_onednn(a[0], b[0].T, backend):
+        return a @ b
+    out = a.new_empty(*a.shape[:2], b.shape[2])
+    for product, left, right in zip(out, a, b.mT, strict=True):
+        product.copy_(inner(left, right, backend))
+    return out
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, backend: str) -> Tensor:

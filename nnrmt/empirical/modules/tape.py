@@ -122,16 +122,16 @@ class Tape(TorchFunctionMode):
         if not self.calls:
             return []
         n, signals = len(outputs), self._signals(outputs, directions)
-        strides: list[int | None] = [signal.shape[1] // n for signal in signals]
+        strides: list[int | None] = [len(signal) // n for signal in signals]
         if not rowwise:
             weights = noise(outputs, n, len(directions))
-            probes = self._signals(outputs, (weights @ directions)[None])
-            strides = [find_stride(s, p[0], weights) for s, p in zip(signals, probes, strict=True)]
+            probes = self._backward(outputs, weights @ directions)
+            strides = [find_stride(s, p, weights) for s, p in zip(signals, probes, strict=True)]
         readings, lost = [], list[str]()
         for call, signal, stride in zip(self.calls, signals, strides, strict=True):
             if stride and call.is_intact:
                 inputs = by_sample(call.layer.rows, n, stride)
-                signal = by_sample(signal.transpose(0, 1), n, stride).transpose(1, 2)
+                signal = by_sample(signal, n, stride).transpose(1, 2)
                 readings.append(
                     Reading(call, inputs, signal.unflatten(3, (call.layer.channels, -1)))
                 )
@@ -149,11 +149,24 @@ class Tape(TorchFunctionMode):
             if call.weight and call.weight.name == name
         )
 
-    def _signals(self, outputs: Tensor, cotangents: Tensor) -> list[Tensor]:
-        """The output gradients of each call, (k, R, O·S)."""
-        stacks = self._function.derivatives(outputs, [call.tap for call in self.calls], cotangents)
-        shapes = [(len(cotangents), len(call.layer.rows), -1) for call in self.calls]
-        return [stack.reshape(shape) for stack, shape in zip(stacks, shapes, strict=True)]
+    def _signals(self, outputs: Tensor, directions: Tensor) -> list[Tensor]:
+        """The output gradients of each call, (R, k, O·S)."""
+        if len(directions) == 1:
+            return [gradient[:, None] for gradient in self._backward(outputs, directions[0])]
+        signals: list[Tensor] = []
+        for c, direction in enumerate(directions):
+            gradients = self._backward(outputs, direction)
+            signals = signals or [
+                g.new_empty(len(g), len(directions), g.shape[1]) for g in gradients
+            ]
+            for signal, gradient in zip(signals, gradients, strict=True):
+                signal[:, c] = gradient
+        return signals
+
+    def _backward(self, outputs: Tensor, cotangent: Tensor) -> list[Tensor]:
+        gradients = self._function.derivatives(outputs, [c.tap for c in self.calls], cotangent)
+        rows = [len(call.layer.rows) for call in self.calls]
+        return [gradient.reshape(size, -1) for gradient, size in zip(gradients, rows, strict=True)]
 
     def _record(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         place = int(func is torch.addmm)  # of the input

@@ -148,7 +148,8 @@ def test_a_narrow_model_has_a_float32_kernel(kernel, narrow):
         wide = copy.deepcopy(model).double()
         h = x.double() if x.is_floating_point() else None
         exact = kernel(wide, x) if h is None else kernel(wide.f, h)
-        assert (found := kernel(model, x)).dtype == torch.float32
+        found = kernel(model, x)
+        assert found.dtype == torch.float32
         assert_matches(found, exact, 1e-5)
         assert_matches(kernel(model, x, dtype=torch.float64), exact)
 

@@ -10,6 +10,7 @@ from nnrmt import MLP, Activation
 from nnrmt.empirical.modules import empirical_ck, empirical_ntk, empirical_ntk_by_layer, linear
 from nnrmt.errors import InputError
 from nnrmt.numerics import products
+from nnrmt.tracing.function import plain_autograd
 from tests.empirical.modules.oracle import assert_matches, looped_ntk, summed
 from tests.empirical.modules.zoo import CASES, Net, chain, mlp, randomised, samples
 
@@ -215,3 +216,15 @@ def test_faint_samples_that_swap_places_inside_the_model():
 def test_a_deep_network_that_amplifies_rounding_is_not_taken_for_coupled(activation):
     model, x = MLP(4, [8] * 150, Activation(activation), weight_std=2), samples(6, 4)
     assert_matches(empirical_ntk(model, x), model.ntk(x), 1e-6)
+
+
+def test_tf32_convolutions_are_off_only_while_a_gpu_works():
+    def switches():
+        cudnn = torch.backends.cudnn
+        return cudnn.allow_tf32, cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
+
+    before = switches()
+    with pytest.raises(KeyError), plain_autograd(torch.device("cuda")):
+        assert switches() == (False, "ieee", "ieee") != before
+        raise KeyError
+    assert switches() == before

@@ -19,7 +19,6 @@ from nnrmt.tracing.inputs import Inputs
 from nnrmt.tracing.parameters import Selection, chosen
 from nnrmt.tracing.selection import Select
 
-_TILE = 2048  # samples, at most: a product's temporaries then stay in cache
 _REMEDY = "Only the dense kernels take differentiable=True."
 
 
@@ -61,7 +60,7 @@ def ntk_operator(
         leaves = sum(leaf.nbytes for leaf in gradients.function.leaves.values())
         most = int(WORKSPACE * memory / 2 / leaves)  # a product sums a gradient for each output
         plan = Plan.of(gradients, inputs.x, inputs.x2, memory, held=1, most_outputs=most)
-        sides = [blocks_of(samples, min(plan.batch, _TILE)) for samples in inputs.sets]
+        sides = [blocks_of(samples, plan.batch) for samples in inputs.sets]
         terms = []
         for chunk in plan.chunks:
             directions = plan.directions(chunk, inputs.dtype, inputs.device)

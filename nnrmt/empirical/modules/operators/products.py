@@ -42,12 +42,6 @@ def laid_out(feature: Feature) -> Feature:
     return replace(feature, signals=signals.permute(1, 2, 0)[:, None])
 
 
-def take(feature: Feature, rows: Tensor) -> Feature:
-    if isinstance(feature, Tensor):
-        return feature[rows]
-    return replace(feature, signals=feature.signals[rows].contiguous(), inputs=feature.inputs[rows])
-
-
 def width_of(feature: Feature) -> int:
     """P."""
     if isinstance(feature, Tensor):

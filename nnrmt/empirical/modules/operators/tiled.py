@@ -11,9 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nnrmt.empirical.modules.blocking import WORKSPACE
-from nnrmt.empirical.modules.features import Pairing, accumulate, concatenate, footprint, whole
+from nnrmt.empirical.modules.features import Pairing, accumulate, footprint, whole
 from nnrmt.empirical.modules.gradients import Features
-from nnrmt.empirical.modules.operators.products import laid_out, pull, push, take, width_of
+from nnrmt.empirical.modules.joining import concatenate, take
+from nnrmt.empirical.modules.operators.products import laid_out, pull, push, width_of
 from nnrmt.numerics.float64 import as_float64
 from nnrmt.numerics.operators import Operator
 from nnrmt.numerics.progress import progress_bar
