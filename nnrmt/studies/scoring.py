@@ -1,5 +1,6 @@
 """The errors and the accuracy of a regression, as measured or as forecast, trial by trial."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -44,7 +45,7 @@ class Scorer:
         for trial, target in enumerate(self._targets):
             own = forecast.columns(self._of(trial))
             found.append(dict(zip(("train_error", "test_error"), own.errors(target), strict=True)))
-            if self._setup.task.is_classification:
+            if self._setup.task.is_classification and not math.isnan(own.variance):
                 if self._noise is None:
                     draws = min(_OUTPUTS_DRAWN // target.numel() + 1, 1000)
                     self._noise = gaussian((draws, *target.shape), 0, "accuracy")

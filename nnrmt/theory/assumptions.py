@@ -45,15 +45,19 @@ class Answers(Generic[T]):
                 self.objections[width] = objection
 
     def notes(self, subject: str, widths: Collection[int]) -> list[str]:
-        """A sentence for each cause at these widths, with the evidence of the last."""
-        by_cause = defaultdict(list)
-        for width in sorted(self.objections.keys() & widths):
-            by_cause[self.objections[width].cause].append(width)
-        return [
-            f"No prediction of {subject} at width {', '.join(map(str, failed))}: "
-            f"{self.objections[failed[-1]]}."
-            for failed in by_cause.values()
-        ]
+        return notes_on(self.objections, subject, widths)
+
+
+def notes_on(objections: dict[int, Objection], subject: str, widths: Collection[int]) -> list[str]:
+    """A sentence for each cause at these widths, with the evidence of the last."""
+    by_cause = defaultdict(list)
+    for width in sorted(objections.keys() & widths):
+        by_cause[objections[width].cause].append(width)
+    return [
+        f"No prediction of {subject} at width {', '.join(map(str, failed))}: "
+        f"{objections[failed[-1]]}."
+        for failed in by_cause.values()
+    ]
 
 
 @dataclass(frozen=True)

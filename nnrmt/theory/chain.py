@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from nnrmt.activations import Activation
+from nnrmt.activations import Activation, calculus_of
+from nnrmt.activations.calculus import Calculus
 
 
 @dataclass(frozen=True)
@@ -12,6 +13,7 @@ class Dense:
     Its outputs have the covariance gain·C + bias, and its parameters add weight_rate·C + bias_rate
     to their tangent kernel. For `nn.Linear` of fan-in F those are F·v_w, v_b, F and 1.
     The activation is exactly the function applied, and None for the read-out.
+    `kurtosis` is that of the weights: 3 if they are Gaussian, and 1.8 if uniform.
     """
 
     width: int
@@ -20,6 +22,12 @@ class Dense:
     weight_rate: float
     bias_rate: float
     activation: Activation | None = None
+    kurtosis: float = 3.0
+
+    @property
+    def sigma(self) -> Calculus:
+        assert self.activation is not None, "the read-out has no activation"
+        return calculus_of(self.activation)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The theory of `nnrmt.MLP`, whose hidden layers all have one width."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,15 +9,16 @@ from functools import cached_property
 from torch import Tensor
 
 from nnrmt.activations import Activation
-from nnrmt.theory.assumptions import activation_objections, is_normalised
+from nnrmt.errors import AccuracyError
+from nnrmt.theory.assumptions import is_normalised
 from nnrmt.theory.base import Prediction
 from nnrmt.theory.chain import Chain, Dense
 from nnrmt.theory.dense import DenseTheory
-from nnrmt.theory.depth import deep_ck_laws
-from nnrmt.theory.kernels import expected_kernels
+from nnrmt.theory.depth import MOST_ERROR, checked_laws
+from nnrmt.theory.kernels import chain_kernels
 from nnrmt.theory.laws import Law
 from nnrmt.theory.linear_width import thetas
-from nnrmt.theory.reference import Reference, by_name
+from nnrmt.theory.reference import Reference
 
 
 @dataclass(eq=False)
@@ -25,7 +27,7 @@ class MlpTheory(DenseTheory):
     depth: int = 1
     weight_std: float = 1.0
     bias_std: float = 0.0
-    _laws: dict[int, dict[str, Law]] = field(default_factory=dict, init=False)
+    _nested: dict[int, list[Law]] = field(default_factory=dict, init=False)
 
     def chain(self, width: int) -> Chain:
         def layer(outputs: int, fan: int, activation: Activation | None) -> Dense:
@@ -40,48 +42,55 @@ class MlpTheory(DenseTheory):
         return Reference(self._square, self._cross if test else {})
 
     def law(self, kernel: str, width: int) -> Law | None:
-        if kernel.startswith("ck") and width not in self._laws:
-            self._laws[width] = self._laws_at_depth(width)
-        return self._laws.get(width, {}).get(kernel)
+        return self._nested_law(kernel, width) or super().law(kernel, width)
 
     def predict(
         self, kernel: str, quantity: str, widths: Sequence[int], between: Sequence[int] = ()
     ) -> dict[int, Prediction]:
-        found = super().predict(kernel, quantity, widths, between)
-        for width in widths:
-            if law := self._laws.get(width, {}).get(kernel):
-                known = found.get(width, Prediction())
-                found[width] = known._replace(value=self._of_law(law, quantity))
-        return found
+        if quantity not in ("lambda_max", "effective_rank"):
+            return super().predict(kernel, quantity, widths, between)
+        laws = {width: self._nested_law(kernel, width) for width in widths}
+        values = {w: self._of_bulk(law, kernel, quantity) for w, law in laws.items() if law}
+        return {width: Prediction(value) for width, value in values.items()}
 
-    def _of_law(self, law: Law, quantity: str) -> float:
-        """The law gives the bulk alone: a quadratic part of σ adds outliers above it."""
-        match quantity:
-            case "lambda_min":
-                return law.extremes()[0]
-            case "lambda_max" if not thetas(self.activation).theta3:
-                return law.support()[1]
-            case "effective_rank":
-                return len(self.x) * law.moment(1) ** 2 / law.moment(2)
-        return math.nan
+    def _of_bulk(self, law: Law, kernel: str, quantity: str) -> float:
+        """Outliers lie above the law if σ has an even part, or the rows a common direction."""
+        if thetas(self.activation).theta3 or self.geometry.spectrum[-1] > 1.2 * self._bulk_of_rows:
+            self.note(
+                f"The {kernel.upper()}'s lambda_max and effective_rank cannot be predicted: they "
+                "depend on outliers, which the law at depth leaves out."
+            )
+            return math.nan
+        if quantity == "lambda_max":
+            return law.support()[1]
+        return len(self.x) * law.moment(1) ** 2 / law.moment(2)
 
-    def _laws_at_depth(self, width: int) -> dict[str, Law]:
-        objections = self.geometry.objections()
-        if not is_normalised(self.activation):
-            objections += activation_objections(self.activation)
-        if (self.weight_std, self.bias_std) != (1, 0):
-            objections.append("it needs weights of variance 1 and no biases")
-        if objections:
-            self.note(f"The CK's law at depth does not apply: {', and '.join(objections)}.")
-            return {}
-        laws = deep_ck_laws(self.activation, self.x, [width] * self.depth)
-        return dict(zip([*(f"ck_{k}" for k in range(1, self.depth)), "ck"], laws, strict=True))
+    def _nested_law(self, kernel: str, width: int) -> Law | None:
+        """The closed form of `deep_ck_laws`, for the layers up to which its own check passes."""
+        is_plain = (self.weight_std, self.bias_std) == (1, 0) and is_normalised(self.activation)
+        if not (kernel.startswith("ck") and is_plain and self.x.any()):
+            return None
+        if width not in self._nested:
+            laws = self._nested[width] = []
+            with contextlib.suppress(AccuracyError):  # the deeper layers take the full equations
+                for law, error in checked_laws(self.activation, self.x, [width] * self.depth):
+                    if error > MOST_ERROR:
+                        break
+                    law.support()
+                    laws.append(law)
+        layer, laws = int(kernel[3:] or self.depth), self._nested[width]
+        return laws[layer - 1] if layer <= len(laws) else None
+
+    @property
+    def _bulk_of_rows(self) -> float:
+        """The top of the spectrum that isotropic rows of this size would have."""
+        n, dim = self.x.shape
+        return float(self.geometry.spectrum.mean()) * (1 + math.sqrt(n / dim)) ** 2
 
     @cached_property
     def _square(self) -> dict[str, Tensor]:
-        return by_name(expected_kernels(self.activation, self.x, None, self.depth, self.needs_ntk))
+        return chain_kernels(self.chain(1), self.x, None, self.needs_ntk)
 
     @cached_property
     def _cross(self) -> dict[str, Tensor]:
-        rows = self.x, self.x_test
-        return by_name(expected_kernels(self.activation, *rows, self.depth, self.needs_ntk))
+        return chain_kernels(self.chain(1), self.x, self.x_test, self.needs_ntk)

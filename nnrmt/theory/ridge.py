@@ -10,11 +10,9 @@ from torch import Tensor
 
 from nnrmt.activations import ActivationLike, as_activation
 from nnrmt.numerics.checks import non_negative, positive
-from nnrmt.numerics.roots import bisect
 from nnrmt.numerics.spectra import rounding_floor
 from nnrmt.numerics.tensors import as_array
 from nnrmt.theory.approximations import hermite_polynomial
-from nnrmt.theory.kernels import ExpectedKernels
 from nnrmt.theory.laws import MarchenkoPastur
 
 
@@ -63,6 +61,7 @@ class Forecast(NamedTuple):
     """What ridge regression does over the draws of the weights, for k columns of labels.
 
     At test point j its output has the mean `mean[j]` and the covariance `spread[j] * covariance`.
+    The training errors, or the covariance, are NaN where they failed a check.
     """
 
     train_errors: Tensor  # (k,)
@@ -74,71 +73,39 @@ class Forecast(NamedTuple):
         train, mean, spread, covariance = self
         return Forecast(train[which], mean[:, which], spread, covariance[which, which])
 
+    @property
+    def variance(self) -> float:
+        """That of one output, on average."""
+        return float(self.spread.mean() * self.covariance.diagonal().mean())
+
     def errors(self, target: Tensor) -> Errors:
-        variance = self.spread.mean() * self.covariance.diagonal().mean()
-        test = (self.mean - target).square().mean() + variance
+        test = (self.mean - target).square().mean() + self.variance
         return Errors(float(self.train_errors.mean()), float(test))
 
     def outputs(self, standard: Tensor) -> Tensor:
         """Gaussian outputs with these moments, from standard ones of shape (draws, n_test, k)."""
-        if not self.covariance.isfinite().all():
-            return standard  # the noise drowns the mean
         values, vectors = torch.linalg.eigh(self.covariance)
         noise = (standard * values.clamp_min(0).sqrt()) @ vectors.T
         return self.mean + self.spread.sqrt()[:, None] * noise
 
 
-class FiniteWidthRidge:
-    """The deterministic equivalent of ridge regression on K + R, where only K is random.
+class Solved(NamedTuple):
+    """A forecast, with what its checks need.
 
-    For the CK, R = λI. For the NTK, R = Ψ + λI, as the first layer's part has dim times more
-    features than K. Then (K + R)⁻¹ acts as κQ, where Q = (Φ + κR)⁻¹ and κ = 1 + κ Tr ΦQ/width.
-    Everything is done in a basis that makes both Φ and R diagonal.
+    dimension: Tr K(K + λ)⁻¹.
+    amplification: the factor by which feedback multiplies the noise. It peaks with the test error.
+    resolvent: the mean of (K + λ)⁻¹, or a multiple of it.
+    sensitivity: how the residuals follow 1/K's scale, from 0 if K cannot fit them to 1 if it can.
     """
 
-    def __init__(self, square: ExpectedKernels, cross: ExpectedKernels) -> None:
-        self._square, self._cross = square, cross
-        total = square.phi if square.psi is None else square.phi + square.psi
-        self._values, self._vectors = torch.linalg.eigh(total)
-
-    def forecasts(self, y: Tensor, ridge: float, widths: list[int]) -> dict[int, Forecast]:
-        """The forecast at each width, for labels of shape (n, k)."""
-        solvable = self._values + ridge > rounding_floor(float(self._values[-1]), len(y))
-        values, basis = self._values[solvable].clamp_min(0), self._vectors[:, solvable]
-        unfitted = (self._vectors[:, ~solvable].T @ y).square().sum(0)
-        if self._cross.psi is None:  # λ is folded into κ, which keeps λ = 0 finite
-            phi, rest, least, damping = values, torch.ones_like(values), ridge, 1.0
-            k_psi: Tensor | float = 0.0
-        else:
-            basis = basis / (values + ridge).sqrt()
-            phi, rotation = torch.linalg.eigh(basis.T @ self._square.phi @ basis)
-            phi, basis = phi.clamp(0, 1), basis @ rotation
-            rest, least, damping, k_psi = 1 - phi, 1.0, ridge, basis.T @ self._cross.psi
-        labels, k_phi, lengths = basis.T @ y, basis.T @ self._cross.phi, basis.square().sum(0)
-
-        def forecast(width: int) -> Forecast:
-            kappa = _effective_ridge(phi.numpy(), rest.numpy(), least, width)
-            q = 1 / (phi + kappa * rest)
-            solved, gains = q[:, None] * labels, q[:, None] * (k_phi + kappa * k_psi)
-            spread = self._cross.phi_diagonal + ((phi[:, None] * gains - 2 * k_phi) * gains).sum(0)
-            freedom = width - float((phi * q).square().sum())
-            # With no ridge and as many neurons as samples, the mean test error is infinite.
-            covariance = solved.T @ (phi[:, None] * solved) / (freedom if freedom > 1e-6 else 0)
-            residuals = (basis @ solved).square().sum(0)
-            if freedom > 1e-6:
-                residuals += covariance.diagonal() * (phi * q**2 * lengths).sum()
-            gain = damping * kappa if kappa > 1e-60 else 0.0
-            train = (gain**2 * residuals + unfitted) / len(y)
-            return Forecast(train, gains.T @ labels, spread.clamp_min(1e-300), covariance)
-
-        return {width: forecast(width) for width in widths}
+    forecast: Forecast
+    dimension: float
+    amplification: float
+    resolvent: Tensor
+    sensitivity: float
 
 
-def _effective_ridge(phi: np.ndarray, rest: np.ndarray, least: float, width: int) -> float:
-    """The κ > 0 with κ = least + (κ/width) Σ φ/(φ + κ·rest), or nearly 0 if there is none."""
-
-    def is_above(log_kappa: np.ndarray) -> np.ndarray:
-        kappa = np.exp(log_kappa)
-        return least / kappa + (phi / (phi + kappa * rest)).sum() / width < 1
-
-    return float(np.exp(bisect(is_above, 80.0, -160.0)))
+def sensitivity_of(residuals: Tensor, shrinkage: Tensor, unfitted: Tensor) -> float:
+    """That of `Solved`, from λ(K + λ)⁻¹y, λ(K + λ)⁻¹ and the labels in K's null space."""
+    moving = (residuals * (residuals - shrinkage @ residuals)).sum()
+    return float(moving / (residuals.square().sum() + unfitted.square().sum() + 1e-300))

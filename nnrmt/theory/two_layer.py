@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TypeVar
 
@@ -12,18 +12,17 @@ from torch import Tensor
 from nnrmt.activations import Activation
 from nnrmt.numerics.entries import Entries
 from nnrmt.numerics.gram import gram
-from nnrmt.numerics.spectra import population_of, spectral_norm
+from nnrmt.numerics.spectra import spectral_norm
 from nnrmt.theory.approximations import eigenvalue_floor, hermite_polynomial, phi0, psi0
 from nnrmt.theory.assumptions import Answers, activation_objections
 from nnrmt.theory.base import UNKNOWN, CentredLaws, Prediction, RidgeLimits
 from nnrmt.theory.chain import Chain, Dense
 from nnrmt.theory.dense import DenseTheory
-from nnrmt.theory.extremes import smallest_of_ntk
 from nnrmt.theory.kernels import ExpectedKernels, expected_kernels
 from nnrmt.theory.laws import DeformedSemicircle, Law
 from nnrmt.theory.one_layer import Neuron, OneLayer
 from nnrmt.theory.reference import Reference, by_name
-from nnrmt.theory.ridge import Errors, FiniteWidthRidge, Forecast, ridge_limit
+from nnrmt.theory.ridge import Errors, Forecast, ridge_limit
 
 T = TypeVar("T")
 
@@ -34,12 +33,12 @@ class TwoLayerTheory(DenseTheory):
 
     activation: Activation
     weights: Entries
-    _ridges: dict[str, FiniteWidthRidge] = field(default_factory=dict, init=False)
 
     def chain(self, width: int) -> Chain:
         dim = self.x.shape[1]
         hidden = Dense(width, dim, 0.0, dim, 0.0, self.activation)
-        return Chain((hidden,), Dense(1, 1.0, 0.0, 1.0, 0.0), ck_scale=1.0)
+        read_out = Dense(1, 1.0, 0.0, 1.0, 0.0, kurtosis=self.weights.kurtosis)
+        return Chain((hidden,), read_out, ck_scale=1.0)
 
     def infinite(self, width: int, test: bool = False) -> Reference:
         if self.weights.kurtosis != 3:
@@ -104,17 +103,7 @@ class TwoLayerTheory(DenseTheory):
     ) -> dict[int, Forecast]:
         if not self._keeps_means(kernel, ridge, "ridge errors", widths):
             return {}
-        if kernel not in self._ridges:
-            square, cross = self._square, self._cross
-            if kernel == "ck":
-                square, cross = square._replace(psi=None), cross._replace(psi=None)
-            elif kernel == "psi":  # it has so many features that none of it counts as random
-                square, cross = (
-                    ExpectedKernels(0 * phi, psi, 0 * diagonal)
-                    for phi, psi, diagonal in (square, cross)
-                )
-            self._ridges[kernel] = FiniteWidthRidge(square, cross)
-        return self._ridges[kernel].forecasts(y, ridge, [*widths, *between])
+        return super().forecasts(kernel, y, ridge, widths, between)
 
     def ridge_limits(self, teacher: tuple[float, float] | None) -> RidgeLimits:
         if teacher is None or self.weights.variance != 1:
@@ -197,24 +186,12 @@ class TwoLayerTheory(DenseTheory):
         if not self._keeps_means(kernel, 0.0, "lambda_min", widths):
             return {}
         if kernel != "ck":
-            return {
-                w: Prediction(least) for w, least in self._least_with_psi(kernel, widths).items()
-            }
+            return super().predict(kernel, "lambda_min", widths, between)
         own = Answers(self._layer.smallest, [*widths, *between])
         found = super().predict(kernel, "lambda_min", [w for w in widths if w in own.objections])
         empty = [width for width, each in found.items() if math.isnan(each.value)]
         self.note(*own.notes("the CK's lambda_min", empty))
         return found | {width: Prediction(*least) for width, least in own.found.items()}
-
-    def _least_with_psi(self, kernel: str, widths: Sequence[int]) -> dict[int, float]:
-        """λ_min at each width. Ψ is taken as fixed, but for the bound on its rank."""
-        psi, (n, dim) = self._means["psi"], self.x.shape
-        if kernel == "psi":
-            found = dict.fromkeys(widths, float(population_of(psi)[0]))
-        else:
-            found = smallest_of_ntk(self._square.phi, psi, widths)
-        features = dim + 1 if kernel == "ntk" else dim  # of each neuron
-        return {width: found[width] if width * features >= n else 0.0 for width in widths}
 
     def _checked(
         self,

@@ -67,7 +67,8 @@ def test_a_deep_network_approaches_its_own_kernels_with_no_two_layer_theory():
         assert means(report, "rate", kernel, "kernel").measured.item() == pytest.approx(
             -0.5, abs=0.15
         )
-    assert report.table.predicted.isna().all()
+    assert report.table.query("quantity != 'lambda_min'").predicted.isna().all()
+    assert agree(means(report, "lambda_min"), 0.1)
 
 
 def test_a_model_that_seeds_itself_is_refused():

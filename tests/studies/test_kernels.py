@@ -27,10 +27,13 @@ def test_an_mlp_has_a_law_at_each_layer():
     assert means(report, "lambda_max", "ntk").limit.notna().all()
 
 
-def test_the_law_at_depth_is_withheld_on_data_that_it_does_not_fit():
-    report = run("kernels", model="mlp", depth=2, n=100, width=50, trials=1, **DIGITS)
-    assert report.table.predicted.isna().all()
-    assert says(report, "law at depth does not apply")
+@pytest.mark.parametrize("data", [DIGITS, {"dim": 60, "bias_std": 0.3}])
+def test_the_law_at_depth_holds_on_real_data_and_with_biases(data):
+    keys = {"model": "mlp", "depth": 2, "n": 150, "width": 300, "kernels": ["ck"]}
+    report = run("kernels", **keys, **data)
+    for layer in ("ck_1", "ck"):
+        assert means(report, "ks_distance", layer).measured.item() < 0.04
+    assert says(run("kernels", **keys, **data, theory="cheap"), "theory=cheap skips them")
 
 
 def test_a_checkpoint_gives_that_networks_kernels_and_no_theory(tmp_path):
