@@ -4,16 +4,43 @@
 class InputError(ValueError):
     """The request cannot be met as it stands. The message gives the cause and the remedy.
 
-    The command line prints the message alone, without a traceback.
+    It is a `ValueError`. The command line prints the message alone, without a traceback.
+
+    Example:
+        >>> import nnrmt
+        >>> nnrmt.Activation("rellu")
+        Traceback (most recent call last):
+        nnrmt.errors.InputError: activation=rellu is unknown: did you mean relu? ...
     """
 
 
 class AccuracyError(ArithmeticError):
-    """A numerical method failed its own check, so there is no result to return."""
+    """A numerical method failed its own check, so there is no result to return.
+
+    It is an `ArithmeticError`: the request was valid, and the fault is not the caller's.
+
+    Example:
+        >>> import nnrmt
+        >>> try:
+        ...     law = nnrmt.DeformedMarchenkoPastur([1.0, 2.0], ratio=0.5)
+        ...     density = law.pdf(1.0)
+        ... except nnrmt.AccuracyError:
+        ...     density = None
+    """
 
 
 class AccuracyWarning(UserWarning):
-    """A result is less accurate than documented. The message gives the estimated error."""
+    """A result is less accurate than documented. The message gives the estimated error.
+
+    A study keeps these among its notes. Elsewhere, a filter turns them into errors.
+
+    Example:
+        >>> import warnings, torch, nnrmt
+        >>> with warnings.catch_warnings(action="error", category=nnrmt.AccuracyWarning):
+        ...     nnrmt.ridge_path(torch.ones(3, 3), [1.0, 2.0, 3.0], [1e-12])
+        Traceback (most recent call last):
+        nnrmt.errors.AccuracyWarning: ...
+    """
 
 
 def cause_of(error: BaseException) -> str:

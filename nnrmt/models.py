@@ -55,9 +55,24 @@ def _both(x: Rows, x2: Rows | None, dim: int) -> tuple[Tensor, Tensor | None]:
 
 
 class TwoLayerNet(nn.Module):
-    """f(x) = aᵀσ(Wx)/√width, from (n, dim) to (n,).
+    """The network of the papers: one hidden layer and no biases. It knows its own CK and NTK.
 
-    A narrower network with the same seed and device is made of the first neurons of this one.
+    f(x) = aᵀσ(Wx)/√width, from (n, dim) to (n,). A narrower network with the same seed and device
+    is made of the first neurons of this one.
+
+    Args:
+        dim: The number of inputs.
+        width: The number of neurons.
+        activation: σ. A name or a function is centred and rescaled, as `Activation` does.
+        seed: Fixes the parameters, with no use of the global generators.
+        weights: The law of the entries of W and a.
+        device: Where the parameters are drawn.
+
+    Example:
+        >>> import torch, nnrmt
+        >>> net, x = nnrmt.TwoLayerNet(3, 64, "tanh"), torch.eye(3)
+        >>> torch.allclose(net.ntk(x), nnrmt.empirical_ntk(net, x), atol=1e-5)
+        True
     """
 
     def __init__(

@@ -20,15 +20,30 @@ ActivationLike = str | Callable[..., Any]
 
 
 class Activation(nn.Module):
-    """σ(z) = (f(z) − E f(ξ)) / std f(ξ) for ξ ~ N(0, 1), or f itself if `normalize` is false.
+    """An activation function, centred and scaled, with the constants that the theory needs of it.
 
-    `function` is a built-in name, an entrywise callable or an `nn.Module`, and further keywords
-    are passed to it. Kinks and jumps are found numerically; `kinks` only says where to look,
-    which matters for a bump less than 0.002 wide.
+    σ(z) = (f(z) − E f(ξ)) / std f(ξ) for ξ ~ N(0, 1), entry by entry. Wherever nnrmt takes an
+    activation, a name or a bare function gets this treatment.
+
+    Args:
+        function: f, as a built-in name such as "relu", an entrywise callable or an `nn.Module`.
+        normalize: If false, σ is f itself.
+        kinks: Where to look for kinks and jumps. They are found numerically, so this matters only
+            for a bump less than 0.002 wide.
+        **arguments: Further keywords of f.
 
     Attributes:
-        raw_mean, raw_std: the mean and the standard deviation of f(ξ).
+        raw_mean: E f(ξ).
+        raw_std: The standard deviation of f(ξ).
         second_moment: E σ(ξ)².
+
+    Example:
+        >>> import torch, nnrmt
+        >>> z = torch.tensor([-1.0, 1.0])
+        >>> nnrmt.Activation(torch.relu)(z)
+        tensor([-0.6833,  1.0295])
+        >>> nnrmt.Activation(torch.relu, normalize=False)(z)
+        tensor([0., 1.])
     """
 
     def __init__(

@@ -26,12 +26,16 @@ def stream_kernels(
     backend: str = "auto",
     block: int | None = None,
 ) -> Iterator[Kernels]:
-    """The kernels of `TwoLayerNet(dim, width, activation, seed)` at each width, narrowest first.
+    """The kernels of a two-layer network at many widths, in memory that does not grow with them.
 
-    One pass over the neurons serves all the widths, in memory that does not grow with them.
+    They are those of `TwoLayerNet(dim, width, activation, seed)`, narrowest first, from one pass
+    over the neurons. Each has its `.width`, and `.ck` = σ(XWᵀ)σ(XWᵀ)ᵀ/width of shape (n, n).
 
     Args:
+        activation: σ. A name or a function is centred and rescaled, as `Activation` does.
         x: samples of shape (n, dim). The kernels have its dtype and its device.
+        widths: the widths at which to stop and yield.
+        seed: fixes the neurons.
         ntk: whether to fill in `.ntk` and `.psi` as well as `.ck`.
         x2: other samples, whose kernels with x go in `.cross`.
         weights: the law of the entries of W and a.
@@ -40,6 +44,12 @@ def stream_kernels(
         backend: "torch" or "onednn", for float32 products on a CPU. "auto" times both, once, if
             the work is large enough to repay that.
         block: how many neurons are multiplied at once. It changes the result only by rounding.
+
+    Example:
+        >>> import torch, nnrmt
+        >>> narrow, wide = nnrmt.stream_kernels("relu", torch.eye(3), widths=[100, 100_000])
+        >>> wide.width, float((wide.ck - torch.eye(3)).abs().max()) < 0.03
+        (100000, True)
     """
     x = as_rows(x)
     widths, seed = several("widths", widths, whole), whole("seed", seed, least=0)

@@ -19,10 +19,19 @@ ENTRY_LAWS = ("gaussian", "rademacher", "uniform", "gaussian_rademacher")
 
 @dataclass(frozen=True)
 class Entries:
-    """A centred, symmetric law of the given variance.
+    """The law of a random matrix's entries, such as a network's weights. It is symmetric about 0.
 
-    Under "gaussian_rademacher" an entry is Gaussian with probability `gaussian_share`,
-    and Rademacher otherwise.
+    Attributes:
+        name: "gaussian", "rademacher", "uniform" or "gaussian_rademacher".
+        variance: That of one entry.
+        gaussian_share: Under "gaussian_rademacher" an entry is Gaussian with this probability,
+            and Rademacher otherwise.
+
+    Example:
+        >>> import nnrmt
+        >>> signs = nnrmt.Entries("rademacher", variance=4)
+        >>> nnrmt.TwoLayerNet(3, 100, weights=signs).W.unique().tolist(), signs.kurtosis
+        ([-2.0, 2.0], 1.0)
     """
 
     name: str = "gaussian"

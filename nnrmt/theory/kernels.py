@@ -31,8 +31,10 @@ def expected_ck(
     """The conjugate kernel of a `TwoLayerNet` or an `MLP` at infinite width, (n, n2).
 
     Φ_ij = E σ(wᵀx_i)σ(wᵀx2_j) for w ~ N(0, I). At `depth` L this is Φ_L, where
-    Φ_l = E σ(u)σ(u)ᵀ for u ~ N(0, Φ_{l−1}), from Φ_0 = XXᵀ. For a model of your own, use
-    `limit_kernels`.
+    Φ_l = E σ(u)σ(u)ᵀ for u ~ N(0, Φ_{l−1}), from Φ_0 = XXᵀ.
+
+    σ is the activation **centred and rescaled**, even if you pass `torch.relu` itself, unless it
+    is an `Activation` with `normalize=False`. For a model of your own, use `limit_kernels`.
 
     Example:
         >>> import torch, nnrmt
@@ -49,8 +51,10 @@ def expected_ntk(
     """The neural tangent kernel of a `TwoLayerNet` or an `MLP` at infinite width, (n, n2).
 
     It is Φ + Ψ with Ψ_ij = x_iᵀx2_j E σ′(wᵀx_i)σ′(wᵀx2_j). At `depth` L this is Θ_L, where
-    Θ_l = Φ_l + Θ_{l−1} ⊙ E σ′(u)σ′(u)ᵀ, from Θ_0 = XXᵀ. For a model of your own, use
-    `limit_kernels`.
+    Θ_l = Φ_l + Θ_{l−1} ⊙ E σ′(u)σ′(u)ᵀ, from Θ_0 = XXᵀ.
+
+    σ is the activation **centred and rescaled**, even if you pass `torch.relu` itself, unless it
+    is an `Activation` with `normalize=False`. For a model of your own, use `limit_kernels`.
 
     Example:
         >>> import torch, nnrmt
