@@ -42,6 +42,12 @@ class Outcome(NamedTuple):
 
 
 @pytest.fixture
+def always_estimating(monkeypatch):
+    """An operator of over 512 rows then estimates its spectrum, as a large one does."""
+    monkeypatch.setattr("nnrmt.numerics.operators.lanczos._USUAL_STEPS", 0)
+
+
+@pytest.fixture
 def here(tmp_path, monkeypatch):
     """A user's folder. The plug-ins that are imported from it are forgotten afterwards."""
     monkeypatch.chdir(tmp_path)

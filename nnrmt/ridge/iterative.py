@@ -47,7 +47,8 @@ class ConjugateGradients(Solver):
         solution, residual = torch.zeros_like(y), y
         direction = precondition(residual)
         active = residual.norm(dim=0) > self._tolerance
-        with progress_bar(self._max_iterations, "conjugate gradients", "steps") as bar:
+        shown = self._kernel.progress
+        with progress_bar(self._max_iterations, "conjugate gradients", "steps", shown) as bar:
             for _ in range(self._max_iterations):
                 if not active.any():
                     break

@@ -188,7 +188,7 @@ def test_weights_stay_at_the_edge_until_a_spike_leaves_it(device):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def test_operators_take_over_where_matrices_would_not_fit(monkeypatch, device):
+def test_operators_take_over_where_matrices_would_not_fit(monkeypatch, always_estimating, device):
     model, x, y = problem()[0].to(device), torch.randn(600, 4), torch.arange(600) % 3
     dense = nnrmt.KernelMonitor(model, x, y, parameters="4")
     with monkeypatch.context() as patch, pytest.warns(nnrmt.AccuracyWarning, match="operators"):

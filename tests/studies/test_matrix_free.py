@@ -16,7 +16,7 @@ def both(study, **keys):
     return free, dense, table.set_index(WHERE[:2])
 
 
-def test_the_spectra_are_the_dense_ones_and_what_cannot_be_had_is_empty():
+def test_the_spectra_are_the_dense_ones_and_what_cannot_be_had_is_empty(always_estimating):
     free, dense, table = both("kernels", kernels=["ck", "ntk", "psi"])
     assert list(table.measured["ck"]) == pytest.approx(list(table.measured_dense["ck"]), abs=1e-9)
     name = "kernels/ck/eigenvalues/40"

@@ -13,7 +13,7 @@ from torch import Tensor
 from nnrmt.errors import InputError
 from nnrmt.numerics.checks import positive, whole
 from nnrmt.numerics.float64 import as_float64, float64_device
-from nnrmt.numerics.operators.lanczos import lanczos_spectrum
+from nnrmt.numerics.operators.lanczos import is_worth_estimating, lanczos_spectrum
 from nnrmt.numerics.operators.norm import frobenius_norm
 from nnrmt.numerics.operators.spectrum import Spectrum, exact_spectrum
 from nnrmt.numerics.operators.symmetric import SMALL, Symmetric
@@ -33,6 +33,7 @@ class Operator(LinearOperator, ABC):
         symmetric: whether it is the kernel of one set with itself. Only then has it a spectrum.
         torch_dtype: float32 or float64. `dtype` is the same in NumPy's terms, as SciPy needs.
         device: where its products are computed.
+        progress: whether iterations that last over two seconds show a bar.
 
     Example:
         >>> import torch, nnrmt
@@ -42,6 +43,7 @@ class Operator(LinearOperator, ABC):
     """
 
     cheap_columns = False  # whether `columns` costs far less than a product for each
+    progress = True
 
     def __init__(
         self, shape: tuple[int, int], dtype: torch.dtype, device: torch.device, *, symmetric: bool
@@ -118,7 +120,8 @@ class Operator(LinearOperator, ABC):
     def spectrum(self, tolerance: float = 0.02, seed: int = 0) -> Spectrum:
         """The distribution of all the eigenvalues, by stochastic Lanczos quadrature.
 
-        It is exact for a kernel of up to 512 rows, and for one with a narrow factor.
+        It is exact for a kernel with a narrow factor, and for one so small that its matrix is the
+        cheaper way: up to about 1900 rows, at the default tolerance.
 
         Args:
             tolerance: the Kolmogorov distance to stay within. It sets the numbers of probes and
@@ -134,7 +137,9 @@ class Operator(LinearOperator, ABC):
         self._require_symmetric("spectrum")
         tolerance, seed = positive("tolerance", tolerance), whole("seed", seed, least=0)
         if (values := self._eigenvalues()) is None:
-            return lanczos_spectrum(self._as_symmetric(), tolerance, seed)
+            if is_worth_estimating(self.shape[0], tolerance):
+                return lanczos_spectrum(self._as_symmetric(), tolerance, seed)
+            values = eigenvalues(self._dense())
         return exact_spectrum(values, resolution_of(values, self.torch_dtype))
 
     def frobenius_norm(self) -> float:
@@ -235,7 +240,9 @@ class Operator(LinearOperator, ABC):
 
     def _as_symmetric(self) -> Symmetric:
         eps = torch.finfo(self.torch_dtype).eps
-        return Symmetric(self._times, self.shape[0], float64_device(self.device), eps)
+        return Symmetric(
+            self._times, self.shape[0], float64_device(self.device), eps, self.progress
+        )
 
     def _block(self, values: Rows, name: str) -> Tensor:
         block = as_real(values, name)
@@ -260,6 +267,7 @@ class _Centred(Operator):
     def __init__(self, kernel: Operator) -> None:
         super().__init__(kernel.shape, kernel.torch_dtype, kernel.device, symmetric=True)
         self._kernel, self.cheap_columns = kernel, kernel.cheap_columns
+        self.progress = kernel.progress
 
     def _multiply(self, block: Tensor) -> Tensor:
         image = self._kernel @ (block - block.mean(0))

@@ -18,15 +18,19 @@ from nnrmt.numerics.operators.symmetric import WORKSPACE, Symmetric
 from nnrmt.numerics.progress import progress_bar
 from nnrmt.numerics.spectra import rounding_floor
 
-_STRIDE = 10  # steps between looks at the error
-_MOST_STEPS = 1000
+_USUAL_STEPS, _MOST_STEPS = 100, 1000
 # An eigenvalue's weight has the variance 2/n², and 1.36 is Kolmogorov's 95% point.
 _SAMPLING = 1.36 * math.sqrt(2)
 
 
+def is_worth_estimating(n: int, tolerance: float) -> bool:
+    """False if the matrix fits the workspace and takes fewer products than the probes would."""
+    return 16 * n**2 > WORKSPACE or _probes(n, tolerance) * _USUAL_STEPS < n
+
+
 def lanczos_spectrum(matrix: Symmetric, tolerance: float, seed: int) -> Spectrum:
     """Enough probes to take at most half of `tolerance`, and enough steps to fit in the rest."""
-    probes = math.ceil((2 * _SAMPLING / tolerance) ** 2 / matrix.n)
+    probes = _probes(matrix.n, tolerance)
     sampling = _SAMPLING / math.sqrt(matrix.n * probes)
     steps = min(matrix.n, _MOST_STEPS, max(WORKSPACE // (8 * matrix.n), 100))
     together = max(WORKSPACE // (8 * matrix.n * steps), 1)
@@ -48,6 +52,10 @@ def lanczos_spectrum(matrix: Symmetric, tolerance: float, seed: int) -> Spectrum
     return estimated_spectrum(rules, lanczos.resolution, error)
 
 
+def _probes(n: int, tolerance: float) -> int:
+    return math.ceil((2 * _SAMPLING / tolerance) ** 2 / n)
+
+
 class _Lanczos:
     """One recurrence for each column of `start`, with full reorthogonalisation."""
 
@@ -63,14 +71,15 @@ class _Lanczos:
         On power laws and NTKs the error ends by falling at least as 1/steps³, so that is 1.4
         times the error that remains, or more.
         """
-        most = self._basis.shape[1]
-        with progress_bar(most, "spectrum", "steps") as bar:
+        most, next_look = self._basis.shape[1], 20
+        with progress_bar(most, "spectrum", "steps", self._matrix.progress) as bar:
             while True:
                 self._step()
                 bar.update()
                 if not self._betas[:, self.steps - 1].any():
                     return 0.0  # the rules are exact
-                if self.steps == most or (self.steps > _STRIDE and self.steps % _STRIDE == 0):
+                if self.steps in (next_look, most):
+                    next_look += max(10, self.steps // 8)
                     error = self._change_since(3 * self.steps // 4)
                     if error <= tolerance or self.steps == most:
                         return error

@@ -20,6 +20,7 @@ class Symmetric:
     n: int
     device: torch.device
     eps: float
+    progress: bool
 
     def signs(self, count: int, seed: int, *path: str | int) -> Tensor:
         """An (n, count) block of independent ±1."""

@@ -19,6 +19,9 @@ SPECTRA = {
 }
 
 
+pytestmark = pytest.mark.usefixtures("always_estimating")
+
+
 @pytest.mark.parametrize("name", SPECTRA)
 def test_the_spectrum_is_within_its_error(name):
     spectrum = MatrixFree(planted(SPECTRA[name])).spectrum(0.06)

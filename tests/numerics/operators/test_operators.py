@@ -23,6 +23,13 @@ CASES = [
 ]
 
 
+def test_the_spectrum_is_exact_where_that_takes_fewer_products():
+    op = MatrixFree(torch.diag(1 + ranks() / N))
+    assert op.spectrum(0.1).eigenvalues is None and op.products < N
+    assert op.spectrum().eigenvalues == pytest.approx(1 + ranks().numpy() / N)
+
+
+@pytest.mark.usefixtures("always_estimating")
 class TestSymmetric(OperatorContract):
     @pytest.fixture(params=CASES, ids=str)
     def pair(self, request):
