@@ -168,3 +168,13 @@ def test_a_plan_in_words():
 def test_an_unknown_precision_is_refused():
     with pytest.raises(InputError, match=r"bfloat16.*auto, float64, float32, half"):
         plan_precision(Stream(Activation("tanh"), torch.ones(2, 2)), [4], "bfloat16", ["ck"])
+
+
+@pytest.mark.cuda
+def test_auto_passes_over_half_under_fp16_accumulation(monkeypatch):
+    stream = Stream(Activation("tanh"), DATA["gaussian"].cuda())
+    assert str(plan_precision(stream, [1000], "auto", ["ck"])) == "half"
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+    assert str(plan_precision(stream, [1000], "auto", ["ck"])) == "float32"
+    (k,) = stream_kernels("tanh", stream.x, [1000], precision="half")
+    assert_close(k.ck, plain_kernels("tanh", stream.x, 1000)[0], 2**-11)
