@@ -68,7 +68,7 @@ def _usual(n: int, width: int) -> list[int]:
     """From a twentieth to four fifths of the rows, and closer around the CK's peak."""
     low, high = max(n // 20, 1), max(4 * n // 5, 1)
     near = [round(share * width) for share in (0.8, 0.9, 1, 1.1, 1.25)]
-    return [*map(round, np.geomspace(low, high, 8)), *(s for s in near if low < s < high)]
+    return sorted({*map(round, np.geomspace(low, high, 8)), *(s for s in near if low < s < high)})
 
 
 def _curves(

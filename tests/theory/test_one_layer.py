@@ -144,3 +144,12 @@ def test_objections_are_grouped_by_cause():
     assert answers.notes("x", [1, 2, 3]) == [
         "No prediction of x at width 1, 2: it is narrow (only 2)."
     ]
+
+
+def test_a_noise_that_is_tiny_beside_the_mean_is_still_exact_until_it_is_rounding():
+    sigmoid = nnrmt.Activation("sigmoid", normalize=False)
+    layer = layer_on(1e-3 * gaussian_rows(12, 4), sigmoid)
+    sample = np.linalg.norm(noises(layer, "ck", 50, 1000), axis=1)
+    assert_describes(layer.frobenius_error("ck", 50), sample, 0.01)
+    with pytest.raises(Objection, match="only rounding"):
+        layer_on(1e-12 * gaussian_rows(12, 4), sigmoid).frobenius_error("ck", 50)

@@ -28,11 +28,16 @@ class Checks:
     _biases: dict[str, Tensor] = field(default_factory=dict, init=False)
     _errors: dict[tuple[str, float], float] = field(default_factory=dict, init=False)
 
+    def varies(self) -> None:
+        require(self.neuron.bulk[-1] > 0, "the neurons do not vary on these rows", "K is constant")
+
     def raw_bulk(self, width: int) -> None:
+        self.varies()
         error = self.sample.error_of_count(width)
         require(error < 0.05, NOT_GAUSSIAN, f"the law is off by about {error:.2f}")
 
     def centred_bulk(self, kernel: str, width: int) -> None:
+        self.varies()
         excess = self.sample.whitened_excess
         require(abs(excess) < 0.35, NOT_GAUSSIAN, f"their fourth moment is {excess:+.0%} off")
         if kernel == "ntk":
@@ -43,11 +48,13 @@ class Checks:
     def typical_noise(self, kernel: str, width: int) -> None:
         """A typical draw of ‖K − EK‖_F² is near to its mean."""
         exact, sampled = self.neuron.noise(kernel), self.sample.noise(kernel)
-        seen = sampled.mean / exact if exact else 1.0
+        is_resolved = exact > 1e-11 * float(self.neuron.means[kernel].square().sum())
+        require(is_resolved, "the neurons hardly vary on these rows", "the noise is only rounding")
+        # The exact noise is for Gaussian weights, and the sampled one for the true ones.
+        seen, slack = sampled.mean / exact, 1.4 if self.neuron.weights.kurtosis == 3 else 1.25
         evidence = f"{self.sample.count} neurons show {seen:.0%} of the exact noise"
-        require(0.7 <= seen <= 1.4, _HEAVY, evidence)
-        is_even = sampled.variance <= 0.6 * width * sampled.mean**2
-        require(is_even, _HEAVY, "the noise varies about as much as its mean")
+        require(1 / slack <= seen <= slack, _HEAVY, evidence)
+        require(sampled.variance <= 0.6 * width, _HEAVY, "the noise varies as much as its mean")
 
     def light_tails(self, kernel: str, width: int, size: float) -> None:
         """No one neuron makes an eigenvalue of this size."""

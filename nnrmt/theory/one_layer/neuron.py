@@ -96,8 +96,11 @@ class Neuron:
 
             return replace(f, function=product, radius=gaussian_radius(product, norm, "σ²"))
 
+        # The noise is what is left of these sums once ‖EK‖_F² has cancelled.
+        left = self.gaussian_noise / max(self.population @ self.population, 1e-300)
+        tolerance = _TOLERANCE * min(max(left, 1e-8), 1)
         try:
-            means, _ = pair_means(piecewise, self.overlaps, self.overlaps.diagonal(), _TOLERANCE)
+            means, _ = pair_means(piecewise, self.overlaps, self.overlaps.diagonal(), tolerance)
         except InputError:  # σ² has no Gaussian variance
             return math.inf
         total = float((means * self.overlaps**power).sum())

@@ -20,7 +20,10 @@ _SEED = derive(0, "theory", "neuron sample")
 
 
 class Noise(NamedTuple):
-    """For two neurons' centred terms A and B: E‖A‖_F², Var ‖A‖_F² and E⟨A, B⟩²."""
+    """For two neurons' centred terms A and B: E‖A‖_F², and Var ‖A‖_F² and E⟨A, B⟩².
+
+    The last two are over the square of the first.
+    """
 
     mean: float
     variance: float
@@ -40,7 +43,8 @@ class NeuronSample:
             own, mixed = (
                 self._products(kernel, shift) - along - along.roll(shift) + size for shift in (0, 1)
             )
-            moments = own.mean(), own.var(), mixed.square().mean()
+            unit = own.mean().clamp_min(1e-300)
+            moments = own.mean(), (own / unit).var(), (mixed / unit).square().mean()
             self._noises[kernel] = Noise(*map(float, moments))
         return self._noises[kernel]
 

@@ -41,7 +41,8 @@ class OneLayer:
 
     def centred_law(self, width: int) -> Law:
         """The law of √(width/n)(K − EK), but for the two outliers of y's mean. It is unchecked."""
-        return DeformedSemicircle(self.neuron.bulk, len(self.neuron.x) / width)
+        bulk, population = self.neuron.bulk, self.neuron.population
+        return DeformedSemicircle(bulk if bulk.any() else population, len(bulk) / width)
 
     def distance_to(self, law: Law, kernel: str, width: int) -> Extreme:
         """The Kolmogorov distance from the centred spectrum to another law."""
@@ -75,6 +76,7 @@ class OneLayer:
         This is the transition of Baik, Ben Arous and Péché (2005).
         """
         require(kernel == "ck", "only the CK has a formula for it", "`limit` is the mean kernel's")
+        self.checks.varies()
         population, drift = self.neuron.population, self.neuron.drift[-1]
         rest, top = population[:-1], population[-1]
         pulls = rest / np.maximum(top - rest, 1e-100 * top)
@@ -93,19 +95,19 @@ class OneLayer:
         Its mean square is exact, and the square is taken as gamma-distributed.
         """
         noise, sampled = self.neuron.noise(kernel) / width, self._sample.noise(kernel)
-        if noise > 0.1 * bias**2:
+        if noise >= 0.1 * bias**2:
             self.checks.typical_noise(kernel, width)
         self.checks.unbiased_noise(kernel, width)
         square = noise + bias**2
-        variance = (sampled.variance / width + 2 * sampled.overlap) / width**2
-        shape = (sampled.mean / width + bias**2) ** 2 / variance if variance else 1.0
+        variance = (sampled.variance / width + 2 * sampled.overlap) * (noise / square) ** 2
+        shape = 1 / max(variance, 1e-12)
         mean = math.sqrt(square / shape) * float(poch(shape, 0.5))
         return Extreme(mean, math.nan if bias else math.sqrt(max(square - mean**2, 0)))
 
     def square_norm(self, kernel: str, width: int) -> float:
         """E‖K‖_F², exactly, if a typical draw is near to it."""
         signal = float(self.neuron.means[kernel].square().sum())
-        if (noise := self.neuron.noise(kernel) / width) > 0.1 * signal:
+        if (noise := self.neuron.noise(kernel) / width) >= 0.1 * signal:
             self.checks.typical_noise(kernel, width)
         self.checks.unbiased_eigenvalue(kernel, math.sqrt(signal) / 3)
         return signal + noise
@@ -131,7 +133,10 @@ class OneLayer:
             bare, stretch = centred_image(bulk, width, side, x[-1]), self._stretch("ck")
             std = math.sqrt(drift @ drift * (bulk @ bulk) / (2 * bulk.sum() * width))
             mean, apart, along = math.sqrt(max(bare**2 - std**2, 0)), std, 0.0
-            shift, weights = max(x[-1] ** 2 - drift[-1] ** 4, 0) / 2, np.r_[x[:-1], x[:-1].sum()]
+            shift, weights = (
+                max(x[-1] ** 2 - drift[-1] ** 4, 0) / 2,
+                np.r_[x[:-1], x[:-1].sum() or 1],
+            )
         else:  # with one direction only, the two ends are one eigenvalue
             mean, apart, along = side * mean, 0.0, std * directions ** (-1 / 3)
             shift, weights = 0.0, x / (point - x) ** 2
@@ -145,7 +150,7 @@ class OneLayer:
     def _stretch(self, kernel: str) -> float:
         """The factor that gives the Gaussian law the exact noise, which must not be far from it."""
         neuron, noise, cause = self.neuron, self.neuron.noise(kernel), NOT_GAUSSIAN
-        require(neuron.bulk[-1] > 0, "the neurons do not vary on these rows", "they have no law")
+        self.checks.varies()
         if kernel == "ntk":  # the draw of ‖a‖² moves the spectrum, and does not widen it
             self._stretch("ck")
             noise -= (neuron.weights.kurtosis - 1) * float(neuron.means["psi"].square().sum())
