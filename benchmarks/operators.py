@@ -12,11 +12,12 @@ from operator import matmul
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from benchmarks.harness import Row, medians, peak_gigabytes, seconds
-from nnrmt import AccuracyWarning, KernelRegression, empirical_ntk, ks_distance, ntk_operator
+from nnrmt import AccuracyWarning, KernelRegression, empirical_ntk, ntk_operator
 
 N, DENSE = 100_000, 2000
 RIDGE = 0.1  # about a fortieth of the kernel's diagonal
@@ -91,7 +92,8 @@ def _spectrum() -> Row:
     model, x, _ = draw(DENSE)
     exact = torch.linalg.eigvalsh(empirical_ntk(model, x.double())).numpy()
     spectrum = ntk_operator(model, x).spectrum()
-    distance = ks_distance(exact, spectrum, spectrum.resolution)
+    middles = (np.arange(DENSE) + 0.5) / DENSE
+    distance = float(np.abs(spectrum.cdf(exact) - middles).max()) + 0.5 / DENSE
     measured = f"{distance:.3f} (its own estimate: {spectrum.error:.3f})"
     what = f"spectrum's Kolmogorov distance from the dense one, n = {DENSE}"
     return Row(what, measured, "at most 0.02", distance <= 0.02)

@@ -7,7 +7,8 @@ does reading the size of the batch. Dense and convolutional networks pass, and n
 
 import inspect
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from types import GetSetDescriptorType
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -19,7 +20,7 @@ from torch import Tensor
 def functions_named(names: str) -> set[Any]:
     """Each of `names` as a function of torch, of torch.nn.functional and of Tensor."""
     found = [getattr(space, name, None) for space in (torch, F, Tensor) for name in names.split()]
-    properties = {f.__get__ for f in found if inspect.isdatadescriptor(f)}
+    properties = {f.__get__ for f in found if isinstance(f, GetSetDescriptorType)}
     return properties | set(filter(inspect.isroutine, found))
 
 
@@ -78,7 +79,7 @@ def _indexes_within(input: Tensor, index: Any) -> bool:
 
 
 # Functions of the samples and of constants, each with the condition on its arguments.
-_LAYERS: dict[Any, Callable[..., bool]] = {
+_LAYERS: dict[Any, Any] = {
     func: condition
     for names, condition in {
         "linear matmul __matmul__": _multiplies_within,

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nnrmt.empirical.modules.calls import Operand, Reading
 from nnrmt.empirical.modules.features import Feature, Outer, Pairing, as_they_are, compact, whole
 from nnrmt.empirical.modules.rules import Layer
-from nnrmt.empirical.modules.tape import Operand, Reading
 
 Key = tuple[str, ...]  # the parameters that share a feature: one, or a weight and its bias
 

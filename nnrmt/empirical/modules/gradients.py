@@ -127,7 +127,7 @@ class Gradients:
         return features
 
     def _forward(self, batch: Batch) -> tuple[Tape, Tensor]:
-        with Tape(self.function, self.taped, self.pairing.backend) as tape:
+        with Tape(self.function, self.taped, len(batch), self.pairing.backend) as tape:
             outputs = self.function.outputs(batch)
         if used_elsewhere := self.function.reached(outputs) & self.taped:
             raise Unproven(used_elsewhere)

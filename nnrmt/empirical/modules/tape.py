@@ -20,6 +20,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 from torch.overrides import TorchFunctionMode
 
+from nnrmt.empirical.modules.calls import Call, Operand, Reading
 from nnrmt.empirical.modules.layout import by_sample, find_stride
 from nnrmt.empirical.modules.linear import linear
 from nnrmt.empirical.modules.rules import RULES, Layer
@@ -30,6 +31,7 @@ from nnrmt.tracing.rowwise import is_transformed
 
 _TRANSPOSES = {torch.t, Tensor.t, Tensor.T.__get__, Tensor.mT.__get__}  # type: ignore[attr-defined]
 _PRODUCTS = {torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__}
+_SUMS = {torch.add, Tensor.add, Tensor.__add__}
 _QUOTIENTS = {torch.div, Tensor.div, Tensor.__truediv__}
 
 
@@ -41,57 +43,23 @@ class Unproven(Exception):
 
 
 @dataclass(frozen=True)
-class Operand:
-    """A tensor known to be `scale` times the parameter `name`, or times its transpose."""
-
-    name: str
-    scale: float = 1.0
-    transposed: bool = False
-
-
-@dataclass(frozen=True)
-class Call:
-    """A layer that used a followed parameter. `tap` is a zero that was added to its output."""
+class _SharedLookup:
+    """Embeddings that all samples share, such as those of the positions."""
 
     layer: Layer
-    weight: Operand | None
-    bias: Operand | None
-    tap: Tensor
-    version: int  # of the input, as autograd counts changes in place
-
-    @property
-    def is_intact(self) -> bool:
-        return self.layer.rows._version == self.version
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        return tuple(operand.name for operand in (self.weight, self.bias) if operand)
-
-    @property
-    def expanded(self) -> int:
-        """How many numbers the inputs take once a convolution has cut them into patches."""
-        layer = self.layer
-        if layer.kind != "product" or layer.weight is None:
-            return 0
-        return self.tap.numel() * layer.weight.numel() * layer.groups // layer.channels**2
-
-
-@dataclass(frozen=True)
-class Reading:
-    """A call, sorted by sample: inputs (n, rows, ...) and output gradients (n, k, rows, O, S)."""
-
-    call: Call
-    inputs: Tensor
-    signals: Tensor
+    weight: Operand
+    output: Tensor
+    grad_fn: Any
 
 
 class Tape(TorchFunctionMode):
     """While active, records in `calls` each function with a rule that uses one of `names`."""
 
-    def __init__(self, function: Function, names: Iterable[str], backend: str) -> None:
+    def __init__(self, function: Function, names: Iterable[str], n: int, backend: str) -> None:
         super().__init__()
         self.calls: list[Call] = []
-        self._function, self._linear = function, partial(linear, backend=backend)
+        self._function, self._n, self._linear = function, n, partial(linear, backend=backend)
+        self._shared: dict[int, _SharedLookup] = {}
         # Holding a tensor keeps its id unique, and its grad_fn tells if it was changed in place.
         self._known: dict[int, tuple[Operand, Tensor, Any]] = {
             id(function.leaves[name]): (Operand(name), function.leaves[name], None)
@@ -104,6 +72,8 @@ class Tape(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in BACKWARD and self.calls:
             raise Unproven(name for call in self.calls for name in call.names)
+        if func in _SUMS and not kwargs and (total := self._record_sum(func, args)) is not None:
+            return total
         given = [*args, *kwargs.values()]
         if not any(id(arg) in self._known for arg in given) or not _is_plain(given):
             return func(*args, **kwargs)
@@ -180,12 +150,39 @@ class Tape(TorchFunctionMode):
         if not followed or (layer.kind == "scale" and any(op.transposed for op in followed)):
             return None
 
+        if layer.kind == "lookup" and weight and self._is_shared(args[0]):
+            output = func(*args, **kwargs)
+            self._shared[id(output)] = _SharedLookup(
+                replace(layer, rows=layer.rows.clone()), weight, output, output.grad_fn
+            )
+            return output
+
         def cut(arg: Any) -> Any:
             is_followed = (weight and arg is layer.weight) or (bias and arg is layer.bias)
             return arg.detach() if is_followed else arg
 
         run = self._linear if func is F.linear else func
         output = run(*map(cut, args), **{key: cut(arg) for key, arg in kwargs.items()})
+        return self._tapped(output, layer, weight, bias)
+
+    def _is_shared(self, indices: Tensor) -> bool:
+        """Whether indices lack a row for each sample. A wrong guess only costs time."""
+        return self._n > 1 and (indices.shape[:1] == (1,) or indices.numel() % self._n > 0)
+
+    def _record_sum(self, func: Any, args: Any) -> Tensor | None:
+        """Shared embeddings become a layer where a sum spreads them over the samples."""
+        found = next((self._shared[id(arg)] for arg in args if id(arg) in self._shared), None)
+        if not found or found.output.grad_fn is not found.grad_fn or args[0] is args[1]:
+            return None
+        if not _is_plain(args) or found.output.shape[-1] == 1:
+            return None
+        total = func(*(arg.detach() if arg is found.output else arg for arg in args))
+        rows = found.layer.rows.view(found.output.shape[:-1]).expand(total.shape[:-1]).flatten()
+        return self._tapped(total, replace(found.layer, rows=rows), found.weight, None)
+
+    def _tapped(
+        self, output: Tensor, layer: Layer, weight: Operand | None, bias: Operand | None
+    ) -> Tensor:
         # A tap of its own keeps the gradient readable whatever is done to the output in place.
         tap = output.new_zeros(()).expand(output.shape).requires_grad_()
         self.calls.append(Call(layer, weight, bias, tap, layer.rows._version))

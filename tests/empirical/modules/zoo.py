@@ -242,6 +242,20 @@ case(
     by_jacobian="0.e.weight",
 )
 
+
+def with_positions(m, x):
+    return x + m.e(torch.arange(5)[None])
+
+
+case("shared positions", headed(15, Net(with_positions, e=nn.Embedding(7, 3, padding_idx=1))), 5, 3)
+case(
+    "shared positions, used twice",
+    headed(15, Net(lambda m, x: (x + (p := m.e(torch.arange(5)))) * p, e=nn.Embedding(7, 3))),
+    5,
+    3,
+    by_jacobian="0.e.weight",
+)
+
 # Sequence layers.
 attention = " ".join(
     f"0.self_attn.{name}"

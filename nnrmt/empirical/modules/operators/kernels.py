@@ -112,7 +112,9 @@ def ck_operator(
         if sum(map(len, inputs.sets)) * size * inputs.dtype.itemsize <= (1 - WORKSPACE) * memory:
             factors = [features(samples, progress).mul_(scale) for samples in inputs.sets]
             inputs.finite(torch.cat([factor.norm(dim=1).square() for factor in factors]))
-            return FactorOperator(*factors)
+            operator = FactorOperator(*factors)
+            operator.progress = progress
+            return operator
 
     def make(samples: Samples) -> Features:
         return {(): features(samples, progress=False).mul_(scale)[:, None]}

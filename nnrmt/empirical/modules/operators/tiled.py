@@ -45,7 +45,7 @@ class TiledOperator(Operator):
     ) -> None:
         shape = len(inputs.x), len(inputs.x2)
         super().__init__(shape, inputs.dtype, inputs.device, symmetric=inputs.x2 is inputs.x)
-        self._terms, self._progress = terms, progress
+        self._terms, self.progress = terms, progress
         self._pairing = Pairing(False, False, shape[0], int(WORKSPACE * memory), backend)
         self._width = self._bytes_a_vector = 0
         self._squares = inputs.finite(self._prepare((1 - WORKSPACE) * memory))
@@ -54,7 +54,7 @@ class TiledOperator(Operator):
         """Takes the sizes, fills `room` bytes with tiles, and returns the rows' squared norms."""
         squares = self._zeros(max(self.shape), 1, 1, 1)
         tiles = list(dict.fromkeys(tile for term in self._terms for side in term for tile in side))
-        for tile, features in self._read(tiles, self._progress):
+        for tile, features in self._read(tiles):
             count = len(squares[tile.rows])
             for feature in features.values():
                 accumulate(
@@ -66,7 +66,6 @@ class TiledOperator(Operator):
             if held <= room:
                 tile.kept, room = {key: laid_out(f) for key, f in features.items()}, room - held
         self._bytes_a_vector += 2 * self._width * squares.itemsize
-        self._progress &= any(tile.kept is None for tile in tiles)
         return squares.flatten()
 
     def _multiply(self, block: Tensor) -> Tensor:
@@ -76,11 +75,11 @@ class TiledOperator(Operator):
             vectors = vectors.contiguous()
             for left, right in self._terms:
                 tangents: dict[object, Tensor] = {}
-                for tile, features in self._read(right, self._progress):
+                for tile, features in self._read(right):
                     for key, feature in features.items():
                         term = pull(feature, vectors[:, tile.rows], backend)
                         tangents[key] = tangents[key].add_(term) if key in tangents else term
-                for tile, features in self._read(left, self._progress):
+                for tile, features in self._read(left):
                     for key, feature in features.items():
                         out[:, tile.rows] += push(feature, tangents[key], backend)
         return image.T
@@ -96,17 +95,18 @@ class TiledOperator(Operator):
         for left, right in self._terms:
             among = {t: chosen[(t.rows.start <= chosen) & (chosen < t.rows.stop)] for t in right}
             parts = defaultdict(list)
-            for tile, features in self._read([t for t in right if len(among[t])], self._progress):
+            for tile, features in self._read([t for t in right if len(among[t])]):
                 for key, feature in features.items():
                     parts[key].append(take(feature, among[tile] - tile.rows.start))
             picked = {key: concatenate(found) for key, found in parts.items()}
-            for tile, features in self._read(left, self._progress):
+            for tile, features in self._read(left):
                 for key, feature in picked.items():
                     accumulate(out[:, :, tile.rows], feature, features[key], self._pairing)
         return out[order, 0, :, 0].T
 
-    def _read(self, tiles: list[Tile], progress: bool) -> Iterator[tuple[Tile, Features]]:
-        with progress_bar(len(tiles), "features", "tiles", progress) as bar:
+    def _read(self, tiles: list[Tile]) -> Iterator[tuple[Tile, Features]]:
+        shown = self.progress and any(tile.kept is None for tile in tiles)
+        with progress_bar(len(tiles), "features", "tiles", shown) as bar:
             for tile in tiles:
                 with plain_autograd(self.device):
                     features = tile.make() if tile.kept is None else tile.kept
@@ -137,5 +137,5 @@ class NarrowOperator(TiledOperator):
         return float(self._gram.norm())
 
     def _factors(self) -> Iterator[Tensor]:
-        for _, features in self._read(self._terms[0][0], self._progress):
+        for _, features in self._read(self._terms[0][0]):
             yield from (as_float64(whole(feature)[:, 0]) for feature in features.values())
