@@ -203,7 +203,8 @@ def reshapes_of_positions_and_an_output_at_each(w):
 @case((TOKENS, MASK))
 def embeddings_and_a_masked_mean(w):
     def body(m, tokens, mask):
-        h = m.hidden((m.words(tokens) + m.places(torch.arange(4))).tanh()).relu()
+        places = m.places(torch.arange(4, device=tokens.device))
+        h = m.hidden((m.words(tokens) + places).tanh()).relu()
         return m.head((h * mask[..., None]).sum(1) / mask.sum(1, keepdim=True))
 
     tables = {"words": nn.Embedding(5, w, padding_idx=0), "places": nn.Embedding(4, w)}
