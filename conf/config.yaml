@@ -43,5 +43,5 @@ hydra:
     dir: outputs/${nnrmt_stamp:}
     subdir: ${nnrmt_job:}
   callbacks:
-    launch:
-      _target_: nnrmt.sweeps.launch.RecordLaunch
+    nnrmt:
+      _target_: nnrmt.cli.callback.HoldBack

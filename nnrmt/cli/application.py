@@ -11,23 +11,25 @@ import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from unittest.mock import patch
-from urllib.parse import unquote
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.plugins import Plugins
 from hydra.errors import HydraException
-from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from nnrmt.cli.callback import HoldBack
 from nnrmt.cli.choices import store_presets
-from nnrmt.cli.job import Job
+from nnrmt.cli.job import Job, is_interruption
 from nnrmt.cli.overrides import explain, for_hydra
 from nnrmt.errors import AccuracyError, InputError
+from nnrmt.reporting.atomic import locked
 from nnrmt.reporting.results import Launch
-from nnrmt.running.options import CONF, GROUPS
-from nnrmt.running.request import Request
-from nnrmt.sweeps.launch import RecordLaunch, parse, register_resolvers, task_config
+from nnrmt.running.options import CONF
+from nnrmt.sweeps.launch import register_resolvers, request_of
+from nnrmt.sweeps.sweeper import Sweeper
+from nnrmt.sweeps.workers import worker_number
 
 
 class _Escape(BaseException):
@@ -36,37 +38,41 @@ class _Escape(BaseException):
 
 def launch(arguments: list[str]) -> int:
     store_presets()
-    own_folder, RecordLaunch.folder = Path("outputs", register_resolvers()), None
+    own_folder, Sweeper.folder = Path("outputs", register_resolvers()), None
     try:
         with _hydra_environment(for_hydra(arguments)):
             hydra.main(str(CONF), "config", version_base="1.3")(task)()
     except (InputError, HydraException, OmegaConfBaseException) as error:
         shutil.rmtree(own_folder, ignore_errors=True)  # a refusal leaves nothing behind
-        if RecordLaunch.folder and RecordLaunch.folder.exists():
-            _summarise(RecordLaunch.folder, arguments)
+        if Sweeper.folder:
+            _summarise(Sweeper.folder, arguments)
         raise error if isinstance(error, InputError) else explain(error, arguments) from None
     except KeyboardInterrupt:
-        if RecordLaunch.folder:
-            print(f"\nTo resume: hydra.sweep.dir={_shown(RecordLaunch.folder)}", file=sys.stderr)
+        if Sweeper.folder:
+            print(f"\nTo resume: hydra.sweep.dir={_shown(Sweeper.folder)}", file=sys.stderr)
         raise
     except Exception as error:
-        if RecordLaunch.folder is None or isinstance(error, OSError):
+        if Sweeper.folder is None or isinstance(error, OSError):
             raise
         # A worker died, or the scheduler failed. The other jobs' results stand.
         print(f"nnrmt: the launcher stopped: {error}", file=sys.stderr)
-        _summarise(RecordLaunch.folder, arguments)
+        _summarise(Sweeper.folder, arguments)
         return 1
-    return 0 if RecordLaunch.folder is None else _summarise(RecordLaunch.folder, arguments)
+    return 0 if Sweeper.folder is None else _summarise(Sweeper.folder, arguments)
 
 
-def task(config: DictConfig) -> None:
+def task(config: DictConfig, launch: Launch | None = None) -> None:
     """What Hydra runs for each job, perhaps in another process."""
-    if HydraConfig.get().mode == RunMode.MULTIRUN:
-        _run_in_sweep(_job(config))
+    settings = HydraConfig.get()
+    folder = Path(settings.runtime.output_dir)
+    if launch is not None:
+        job = Job(request_of(config, settings, launch.swept), folder, launch)
+        outcome = _run_in_sweep(job, Path(settings.runtime.cwd, settings.sweep.dir))
+        print(f"[{settings.job.num + 1}/{launch.jobs}] {folder.name}: {outcome}", flush=True)
         return
     try:
-        job = _job(config)
-        print(job.run(), closing_lines(job.folder), sep="\n\n")
+        job = Job(request_of(config, settings, ()), folder, companions=_hydra_files(config))
+        print(job.run(), closing_lines(folder), sep="\n\n")
     except Exception as error:
         raise _Escape(error) from None
 
@@ -80,45 +86,43 @@ def closing_lines(folder: Path) -> str:
     )
 
 
-def _job(config: DictConfig) -> Job:
-    settings = HydraConfig.get()
-    cwd, chosen = Path(settings.runtime.cwd), settings.runtime.choices
-    is_swept = settings.mode == RunMode.MULTIRUN
-    launch = Launch.read(cwd / settings.sweep.dir) if is_swept else Launch()
-    request = Request(
-        task_config(config, chosen, launch.swept),
-        cwd,
-        {group: unquote(chosen[group]) for group in (*GROUPS, "experiment") if chosen.get(group)},
-        tuple(override.key_or_group for override in parse(list(settings.overrides.task))),
-    )
-    folder = Path(settings.runtime.output_dir)
-    return Job(request, folder, launch, settings.job.num if is_swept else 0)
+def _hydra_files(config: DictConfig) -> dict[str, str]:
+    """Those that `HoldBack` kept Hydra from writing."""
+    if HoldBack.subdir is None:
+        return {}
+    overrides = HydraConfig.get().overrides.task
+    parts = {"config": config, "hydra": HydraConfig.instance().cfg, "overrides": overrides}
+    return {f"{HoldBack.subdir}/{name}.yaml": OmegaConf.to_yaml(parts[name]) for name in parts}
 
 
-def _run_in_sweep(job: Job) -> None:
-    """A failure goes to run.json and no further, so that the other jobs go on."""
-    job.launch.write(job.folder)
-    start, outcome = time.perf_counter(), "kept"
-    if not job.is_done:
+def _run_in_sweep(job: Job, sweep: Path) -> str:
+    """Returns how it went. A failure goes to run.json and no further, so that the others go on."""
+    with locked(job.folder):
+        job.launch.write(job.folder)
+        if job.request.is_done_in(job.folder):  # as by another command, while this one was queued
+            return "kept"
+        start = time.perf_counter()
         try:
-            job.run()
-            outcome = f"done in {time.perf_counter() - start:.1f} s"
+            job.run(worker_number(sweep))
         except (Exception, SystemExit) as error:
-            if not isinstance(error, InputError | AccuracyError | OSError):
+            if is_interruption(error):
+                raise
+            if not isinstance(error, InputError | AccuracyError | OSError | MemoryError):
                 traceback.print_exc()
-            outcome = "failed"
-    number = job.number + 1
-    print(f"[{number}/{max(job.launch.jobs, number)}] {job.folder.name}: {outcome}", flush=True)
+            return "failed"
+    return f"done in {time.perf_counter() - start:.1f} s"
 
 
 def _summarise(folder: Path, arguments: list[str]) -> int:
     from nnrmt.sweeps.summary import summarise
 
-    text, is_whole = summarise(folder, draw="figures=false" not in map(str.lower, arguments))
-    if not is_whole:
+    text, sweep = summarise(folder, draw="figures=false" not in map(str.lower, arguments))
+    if sweep.running:
+        text += f"\nOnce those that are running have ended: nnrmt summarize {_shown(folder)}"
+    elif sweep.unfinished or sweep.not_begun:
         text += f"\nTo run only the others, repeat with hydra.sweep.dir={_shown(folder)}"
     print(f"\n{text}\n\n{closing_lines(folder)}")
-    return 0 if is_whole else 1
+    return 0 if sweep.is_whole else 1
 
 
 def _shown(folder: Path) -> str:
@@ -128,10 +132,14 @@ def _shown(folder: Path) -> str:
 
 @contextlib.contextmanager
 def _hydra_environment(arguments: list[str]) -> Iterator[None]:
-    """Hydra reads sys.argv, and prints its errors itself unless it is told to raise them."""
+    """Hydra reads sys.argv, and prints its errors itself unless it is told to raise them.
+
+    It takes a sweeper only from its own namespace of plug-ins.
+    """
     with (
         patch.object(sys, "argv", ["nnrmt", *arguments]),
         patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
+        patch.object(Plugins, "instantiate_sweeper", Sweeper),
         # Python 3.14 refuses the lazy help text of one of Hydra's own flags.
         patch.object(argparse.ArgumentParser, "_check_help", lambda *_: None, create=True),
     ):

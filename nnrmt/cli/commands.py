@@ -7,7 +7,7 @@ from nnrmt.cli.job import Job
 from nnrmt.errors import InputError
 from nnrmt.reporting.record import RECORD, read_record
 from nnrmt.running.request import Request
-from nnrmt.sweeps.launch import register_resolvers
+from nnrmt.sweeps.launch import SWEEP_CONFIG, register_resolvers
 
 
 def dispatch(arguments: list[str]) -> int:
@@ -26,14 +26,17 @@ def summarize(folder: Path) -> int:
 
     if (folder / RECORD).exists():
         raise InputError(f"{folder} holds one run, not a sweep: its results.csv is all there is.")
-    print(summarise(folder)[0])
-    return 0
+    text, sweep = summarise(folder)
+    print(text)
+    return 0 if sweep.is_whole else 1
 
 
 def repeat(folder: Path, destination: Path) -> int:
     record = read_record(folder)
     if "config" not in record:
         raise InputError(f"{folder} has no readable {RECORD}: give the folder of one run or job.")
+    if (destination / SWEEP_CONFIG).exists():
+        raise InputError(f"{destination} holds a sweep: give another folder.")
     job = Job(Request.stored(record, folder), destination.absolute())
     print(job.run(), closing_lines(job.folder), sep="\n\n")
     return 0

@@ -11,7 +11,7 @@ from nnrmt.errors import InputError
 from nnrmt.numerics.checks import unknown_key, unknown_value
 from nnrmt.reporting.record import RECORD
 from nnrmt.running.options import GROUPS, base, is_own, options
-from nnrmt.sweeps.launch import parse
+from nnrmt.sweeps.launch import SWEEP_CONFIG, parse
 
 _EXTRAS = {
     "joblib": "joblib",
@@ -42,7 +42,7 @@ def _check_folder(flags: list[str], overrides: list[str]) -> None:
     right, wrong = (right, wrong) if is_sweep else (wrong, right)
     if right in values:
         folder = Path(values[right].get_value_element_as_str().strip("'\""))
-        if (folder / (RECORD if is_sweep else "multirun.yaml")).exists():
+        if (folder / (RECORD if is_sweep else SWEEP_CONFIG)).exists():
             holds = "a single run" if is_sweep else "a sweep"
             raise InputError(f"{right}={folder} holds {holds}: give another folder.")
     elif wrong in values:

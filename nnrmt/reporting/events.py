@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 import pandas as pd
-from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import summary as summaries
@@ -33,6 +33,8 @@ class Events:
         self._buffer = io.BytesIO()
         self._writer = RecordWriter(self._buffer)
         self._write(Event(file_version="brain.Event:2"))
+        for _ in range(2):  # at any start but the first, TensorBoard forgets what came before
+            self._write(Event(session_log=SessionLog(status=SessionLog.START)))
 
     def content(self) -> bytes:
         return self._buffer.getvalue()

@@ -2,23 +2,26 @@
 
 import io
 import time
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
 import yaml
 
-from nnrmt.reporting.atomic import write_atomically
-from nnrmt.reporting.record import Record, look_up, read_record, write_record
+from nnrmt.reporting.atomic import locked, write_together
+from nnrmt.reporting.record import Record, look_up, read_record, record_files
+from nnrmt.reporting.results import Launch
 from nnrmt.reporting.table import RESULTS, applicable, to_csv
 from nnrmt.reporting.terminal import aligned, headline_rows, paragraphs
 from nnrmt.studies.charts import Figure
 from nnrmt.studies.findings import Findings
 
-ARRAYS, EVENTS = "arrays.npz", "events.out.tfevents.0.nnrmt"
+ARRAYS, _EVENTS = "arrays.npz", "events.out.tfevents.{}.nnrmt"
 _HPARAMS = ("study", "activation", "model", "data", "n", "dim", "width", "seed")
 
 
@@ -52,21 +55,34 @@ class Outputs:
     def summary(self) -> str:
         return f"{aligned(self.headline())}\n\n{paragraphs(self.record['notes'])}".rstrip()
 
-    def write(self, folder: Path, draw: bool) -> None:
-        """run.json is written last, so until it says "complete" nothing in the folder counts."""
+    def write(self, folder: Path, draw: bool, companions: Mapping[str, str] | None = None) -> None:
+        """Replace an earlier run's files, and no others. If that fails, the earlier run stays.
+
+        `companions` are the texts of any further files, by their paths in the folder.
+        """
         start, figures = time.perf_counter(), self.figures if draw else {}
-        earlier, record = read_record(folder), self.record | {"figures": list(figures)}
-        write_record(folder, record)
-        _remove_outputs(folder, earlier.get("figures", []))
-        events = self._events(write_figures(folder, figures))
-        np.savez(archive := io.BytesIO(), allow_pickle=False, **self.arrays)
-        files = {ARRAYS: archive.getvalue(), RESULTS: to_csv(self.table).encode()}
-        for name, content in {EVENTS: events, **files}.items():
-            write_atomically(folder / name, content)
-        record["sizes"] = {name: len(content) for name, content in files.items()}
-        record["timings"] = record["timings"] | {"writing": time.perf_counter() - start}
-        finished = datetime.now(UTC).isoformat()
-        write_record(folder, record | {"status": "complete", "finished": finished})
+        pictures = figure_files(figures)
+        events = self._events({name: pictures[f"figures/{name}.png"] for name in figures})
+        np.savez(archive := io.BytesIO(), **cast(dict[str, Any], self.arrays))
+        data = {ARRAYS: archive.getvalue(), RESULTS: to_csv(self.table).encode()}
+        record = self.record | {
+            "status": "complete",
+            "figures": list(figures),
+            "sizes": {name: len(content) for name, content in data.items()},
+            "checksum": zlib.crc32(data[RESULTS]),
+            "timings": self.record["timings"] | {"writing": time.perf_counter() - start},
+            "finished": datetime.now(UTC).isoformat(),
+        }
+        with locked(folder):
+            # A running TensorBoard reads a file once, and then only those with later names. It
+            # never gets to them if the first is gone, so that one stays, empty.
+            files = {path.name: b"" for path in folder.glob(_EVENTS.format("*"))}
+            files |= {_EVENTS.format(time.time_ns()): events, **pictures, **data}
+            write_together(
+                dict.fromkeys(_of_the_earlier_run(folder))
+                | {folder / name: content for name, content in files.items()}
+                | record_files(folder, record, companions or {})
+            )
 
     def _events(self, pngs: Mapping[str, bytes]) -> bytes:
         from nnrmt.reporting.events import Events  # only a run that is saved needs TensorBoard
@@ -84,30 +100,23 @@ class Outputs:
         return events.content()
 
 
-def write_figures(folder: Path, figures: Mapping[str, Figure]) -> dict[str, bytes]:
-    """Write each as PNG and PDF under figures/, and return the PNGs."""
-    pngs = {}
+def figure_files(figures: Mapping[str, Figure]) -> dict[str, bytes]:
+    """Each as PNG and PDF, by its path in the folder."""
+    files = {}
     for name, description in figures.items():
         from nnrmt.reporting.figures import render  # matplotlib takes half a second to load
 
-        files = render(description)
-        for suffix, content in files.items():
-            write_atomically(folder / "figures" / f"{name}.{suffix}", content)
-        pngs[name] = files["png"]
-    return pngs
+        files |= {f"figures/{name}.{kind}": each for kind, each in render(description).items()}
+    return files
 
 
-def remove_figures(folder: Path, names: list[str]) -> None:
-    for name in names:
-        for suffix in ("png", "pdf"):
-            (folder / "figures" / f"{Path(name).name}.{suffix}").unlink(missing_ok=True)
-
-
-def _remove_outputs(folder: Path, figures: list[str]) -> None:
-    """Remove what an earlier run wrote here, and nothing else."""
-    for path in [
-        *(folder / name for name in (RESULTS, ARRAYS, EVENTS)),
-        *folder.glob("**/.*.part"),
-    ]:
-        path.unlink(missing_ok=True)
-    remove_figures(folder, figures)
+def _of_the_earlier_run(folder: Path) -> list[Path]:
+    """Its files that the next run may have no match for."""
+    earlier = read_record(folder)
+    names = [Path(name).name for name in earlier.get("figures", [])]
+    figures = [folder / "figures" / f"{name}.{kind}" for name in names for kind in ("png", "pdf")]
+    hydra = folder / ".hydra" / "hydra.yaml"  # which may be that of the user's own application
+    is_ours = (
+        hydra.is_file() and b"${nnrmt_" in hydra.read_bytes() and not Launch.read(folder).stamp
+    )
+    return [*figures, *[*hydra.parent.glob("*.yaml")] * is_ours]

@@ -3,14 +3,14 @@
 import json
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import pandas as pd
 
 from nnrmt.errors import InputError
-from nnrmt.reporting.atomic import write_atomically
+from nnrmt.reporting.atomic import is_locked, locked, write_atomically
 from nnrmt.reporting.record import (
     RECORD,
     WITHOUT_EFFECT,
@@ -19,11 +19,13 @@ from nnrmt.reporting.record import (
     leaves,
     look_up,
     read_record,
+    sources,
 )
 from nnrmt.reporting.table import RESULTS, applicable, as_stored, cell_of, from_csv, with_keys
 from nnrmt.studies.schema import COLUMNS
 
 _LAUNCH = "launch.json"
+_UNKNOWN = "!"  # the stamp of a launch.json that is damaged, which sorts before any time
 
 
 def load_results(folder: str | os.PathLike[str]) -> pd.DataFrame:
@@ -39,12 +41,12 @@ def load_results(folder: str | os.PathLike[str]) -> pd.DataFrame:
         warnings.warn(f"The run in {path} is not complete, so it gives no rows.", stacklevel=2)
         return pd.DataFrame(columns=COLUMNS)
     sweep = Sweep.read(path)
-    if sweep.unfinished or sweep.not_begun:
+    if not sweep.is_whole:
         warnings.warn(f"Some jobs in {path} are not complete, and give no rows.", stacklevel=2)
     return sweep.table()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, order=True)
 class Launch:
     """One sweep command. The sweep's folder keeps the last, and each job the last that wanted it.
 
@@ -59,11 +61,15 @@ class Launch:
     def read(cls, folder: Path) -> "Launch":
         if not (folder / _LAUNCH).exists():
             return cls()
-        stored = json.loads((folder / _LAUNCH).read_bytes())
-        return cls(stored["stamp"], tuple(stored["swept"]), stored["jobs"])
+        try:
+            stored = json.loads((folder / _LAUNCH).read_bytes())
+            return cls(str(stored["stamp"]), tuple(map(str, stored["swept"])), int(stored["jobs"]))
+        except (ValueError, KeyError, TypeError):
+            return cls(_UNKNOWN)
 
     def write(self, folder: Path) -> None:
-        write_atomically(folder / _LAUNCH, json.dumps(asdict(self)) + "\n")
+        with locked(folder):
+            write_atomically(folder / _LAUNCH, json.dumps(asdict(self)) + "\n")
 
 
 @dataclass(frozen=True)
@@ -72,12 +78,14 @@ class Sweep:
 
     finished: the complete jobs, whichever command asked for them.
     superseded: complete jobs that read an earlier version of a data or plug-in file.
-    unfinished: the last command's jobs that failed, were stopped, or are running.
+    damaged: jobs whose files are no longer as they were written, whichever command asked for them.
+    unfinished: the last command's jobs that failed, were stopped, are running or are damaged.
     not_begun: how many of its jobs have no folder yet.
     """
 
     finished: dict[Path, Record]
     superseded: list[Path]
+    damaged: list[Path]
     unfinished: dict[Path, Record]
     not_begun: int
     keys: list[str]
@@ -88,22 +96,34 @@ class Sweep:
         last, records = Launch.read(folder), {path: read_record(path) for path in sorted(paths)}
         if not paths and not last.stamp:
             raise InputError(f"{folder} holds no run or sweep: give a folder that nnrmt wrote.")
-        stamps = {path: Launch.read(path).stamp for path in records}
-        by_age = sorted(records, key=lambda path: (stamps[path], records[path].get("started", "")))
-        current = {name: digest for p in by_age for name, digest in records[p]["files"].items()}
+        launches = {path: Launch.read(path) for path in records}
+        if last.stamp in ("", _UNKNOWN):  # the jobs' copies stand in
+            last = max([last, *launches.values()])
+        wanted = {path for path in records if launches[path].stamp in (last.stamp, _UNKNOWN)}
+        by_start = sorted(records, key=lambda path: records[path].get("started", ""))
+        by_age = sorted(by_start, key=launches.__getitem__)
+        current = {name: digest for p in by_age for name, digest in sources(records[p]).items()}
 
-        finished, superseded, unfinished = {}, [], {}
-        for path in sorted(by_age, key=lambda path: records[path].get("started", "")):
+        finished, superseded, damaged, unfinished = {}, [], [], {}
+        for path in by_start:
             record = records[path]
             if not is_complete(path, record):
-                if stamps[path] == last.stamp:
-                    unfinished[path] = record
-            elif last.stamp and record["files"].items() - current.items():
+                damaged += [path] * (record["status"] in ("complete", "damaged"))
+                unfinished |= {path: record} if path in wanted else {}
+            elif last.stamp and _is_outdated(record, current):
                 superseded.append(path)
             else:
                 finished[path] = record
-        not_begun = max(last.jobs - list(stamps.values()).count(last.stamp), 0)
-        return cls(finished, superseded, unfinished, not_begun, _keys(last, [*finished.values()]))
+        not_begun, keys = max(last.jobs - len(wanted), 0), _keys(last, [*finished.values()])
+        return cls(finished, superseded, damaged, unfinished, not_begun, keys)
+
+    @property
+    def is_whole(self) -> bool:
+        return not (self.damaged or self.unfinished or self.not_begun)
+
+    @property
+    def running(self) -> list[Path]:
+        return [path for path in self.unfinished if is_locked(path)]
 
     def table(self, for_drawing: bool = False) -> pd.DataFrame:
         tables = []
@@ -113,6 +133,14 @@ class Sweep:
             tables.append(with_keys(rows, {key: look_up(record, key) for key in self.keys}))
         empty = with_keys(pd.DataFrame(columns=COLUMNS), dict.fromkeys(self.keys, ""))
         return as_stored(pd.concat(tables) if tables else empty)
+
+
+def _is_outdated(record: Record, current: Mapping[str, str]) -> bool:
+    """Format 1 has no digest of a file that a plug-in's `name` gives, so any may be the newer."""
+    groups = [each for each in record["config"].values() if isinstance(each, dict)]
+    named = {os.path.normpath(str(each.get("name"))) for each in groups if "_target_" in each}
+    read = dict.fromkeys(named & current.keys()) | sources(record)
+    return bool(read.items() - current.items())
 
 
 def _keys(last: Launch, records: list[Record]) -> list[str]:

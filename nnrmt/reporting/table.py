@@ -2,34 +2,43 @@
 
 import io
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from nnrmt.data.files.table import EXACT_ROUNDING
 from nnrmt.studies.schema import COLUMNS, in_order
 
 RESULTS = "results.csv"
 _COUNTS = ("width", "step", "trial", "size")
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_FORMULA = re.compile(r"'*[=+\-@\t\r]")  # also after apostrophes, so that the escape can be undone
 
 
 def to_csv(table: pd.DataFrame) -> str:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-
-    def inert(cell: object) -> object:
-        return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell
-
     table = table.astype({key: "Int64" for key in _COUNTS if key in table})
-    for key in table.select_dtypes(exclude="number"):
-        table[key] = table[key].astype(object).map(inert)
-    return table.rename(columns=inert).to_csv(index=False, lineterminator="\n")
+    escaped = _with_text(table, lambda text: "'" * bool(_FORMULA.match(text)) + text)
+    return escaped.to_csv(index=False, lineterminator="\n")
 
 
 def from_csv(source: Path | io.StringIO) -> pd.DataFrame:
-    """A table of any format. A column that came after it was stored is empty."""
-    return in_order(pd.read_csv(source, keep_default_na=False, na_values=[""], low_memory=False))
+    """A table of any format, with its text as it was given. A later format's column is empty."""
+    blanks = {"keep_default_na": False, "na_values": [""]}
+    table = pd.read_csv(source, low_memory=False, **blanks, **EXACT_ROUNDING)
+    return in_order(_with_text(table, lambda t: t.removeprefix("'") if _FORMULA.match(t) else t))
+
+
+def _with_text(table: pd.DataFrame, change: Callable[[str], str]) -> pd.DataFrame:
+    """With each name, and each cell that is text, changed."""
+    table = table.rename(columns=change)
+    for key in table.select_dtypes(exclude="number"):
+        texts = (cell for cell in table[key].unique() if isinstance(cell, str))
+        if changes := {text: new for text in texts if (new := change(text)) != text}:
+            table[key] = table[key].mask(table[key].isin(changes), table[key].map(changes))
+    return table
 
 
 def as_stored(table: pd.DataFrame) -> pd.DataFrame:

@@ -35,7 +35,7 @@ class Case:
 
 
 def cases_of(config: Config, overridden: Collection[str] = (), job: int = 0) -> list[Case]:
-    """Every case, checked. `job` is the run's number in its sweep, which picks its GPU."""
+    """Every case, checked. `job` is the number of the sweep's worker, which picks its GPU."""
     if odd := [group for group in GROUPS if not isinstance(config.get(group), dict)]:
         raise InputError(f"{odd[0]}={config.get(odd[0])} is no option of that group: see --help.")
     blank = [k for k, value in leaves(config).items() if isinstance(value, str) and value == "???"]
@@ -124,7 +124,7 @@ def _shrink(config: Config, scale: float) -> None:
 
 
 def device_of(name: Any, job: int = 0) -> torch.device:
-    """Without an index, the jobs of a sweep take the GPUs in turn."""
+    """Without an index, the workers of a sweep take the GPUs in turn."""
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", str(name)):
         raise InputError(f"device={name} is unknown: choose from auto, cpu, cuda, cuda:<index>.")
     count = torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0

@@ -15,7 +15,7 @@ from nnrmt.errors import AccuracyWarning, InputError
 from nnrmt.reporting.outputs import Outputs
 from nnrmt.reporting.table import as_stored, with_keys
 from nnrmt.running.cases import Case, cases_of
-from nnrmt.running.fingerprint import digests
+from nnrmt.running.fingerprint import digests, imported
 from nnrmt.running.layout import Layout
 from nnrmt.running.notes import idle_keys, setup_notes
 from nnrmt.running.plugins import importing_from
@@ -28,15 +28,16 @@ from nnrmt.studies.setup import Setup
 
 
 def execute(request: Request, job: int = 0) -> Outputs:
-    """`job` is the run's number in its sweep, which picks its GPU."""
+    """`job` is the number of the sweep's worker, which picks its GPU."""
     config, overridden = request.config, request.overridden
     outputs = Outputs(record := request.record())
     with (
-        importing_from(request.cwd, record["files"]),
+        importing_from(request.cwd, record),
         _accuracy_warnings() as cautions,
         torch.inference_mode(False),
     ):
         cases = cases_of(config, overridden, job)
+        record["imported"] |= imported(record["config"], request.cwd)
         if digests(record["config"], request.cwd) != record["files"]:
             raise InputError("a data or plug-in file changed while it was read: run again.")
         layout = Layout.of(config["figure"], overridden) if config["figure"] else None

@@ -7,14 +7,15 @@ import json
 import os
 import site
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from nnrmt.reporting.record import WITHOUT_EFFECT
+from nnrmt.reporting.record import WITHOUT_EFFECT, relative
 from nnrmt.running.options import GROUPS, PLUGGABLE, Config, base, defaults_of
 
-_PLAIN_WORDS = ("name", "target", "task", "link", "preprocess")  # never paths
+_WORDS_OF_DATA = ("target", "task", "link", "preprocess")  # keys whose values are never paths
+_FIRST_SYS_PATH = tuple(sys.path)  # before any plug-in could add to it
 # The keys of the first stored format. Never add to them: a later key counts only once it is set
 # to another value than its default, so that a stored sweep still knows its jobs. For the same
 # reason, a later key's default must never change.
@@ -43,14 +44,46 @@ def fingerprint(config: Config, cwd: Path) -> str:
 
 def digests(config: Config, cwd: Path) -> dict[str, str]:
     """The SHA-256 of each data file, checkpoint and plug-in source, by its path from `cwd`."""
+    return _digests(_files(config, cwd, [cwd, *_own(_FIRST_SYS_PATH)]), cwd)
+
+
+def imported(config: Config, cwd: Path) -> dict[str, str]:
+    """Those of the sources in folders that plug-ins have added to `sys.path` by now.
+
+    They are unknown until the plug-in has run, so they are no part of the fingerprint.
+    """
+    first = [cwd, *_own(_FIRST_SYS_PATH)]
+    added = [folder for folder in (cwd / each for each in _own(sys.path)) if folder not in first]
+    return _digests(_files(config, cwd, [*added, *first]) - _files(config, cwd, first), cwd)
+
+
+def changed(digests: Mapping[str, str], cwd: Path) -> list[str]:
+    """The names of the files that no longer have these digests."""
+    now = _digests({cwd / name for name in digests}, cwd)
+    return [
+        name for name, digest in digests.items() if now.get(relative(cwd / name, cwd)) != digest
+    ]
+
+
+def _files(config: Config, cwd: Path, roots: list[Path]) -> set[Path]:
+    """Any text may be a path, unless it is the name of an option or one of its words."""
     paths: set[Path] = set()
-    for key, text in _strings([config.get(group) for group in (*PLUGGABLE, "test_data")]):
-        if key == "_target_":
-            _add_sources(text, _import_roots(cwd), paths)
-        elif key not in _PLAIN_WORDS:
-            paths.add(cwd / (Path(text).expanduser() if text.startswith("~/") else text))
+    for group in (*PLUGGABLE, "test_data"):
+        keys = config.get(group)
+        if isinstance(keys, dict):
+            words = [*["name"] * ("_target_" not in keys), *_WORDS_OF_DATA * (group == "data")]
+            keys = {key: value for key, value in keys.items() if key not in words}
+        for key, text in _strings(keys):
+            if key == "_target_":
+                _add_sources(text, roots, paths)
+            else:
+                paths.add(cwd / (Path(text).expanduser() if text.startswith("~/") else text))
+    return paths
+
+
+def _digests(paths: set[Path], cwd: Path) -> dict[str, str]:
     files = (path for path in sorted(paths) if os.access(path, os.R_OK) and path.is_file())
-    return {os.path.relpath(path, cwd): _digest(path, path.stat().st_ctime_ns) for path in files}
+    return {relative(path, cwd): _digest(path, path.stat().st_ctime_ns) for path in files}
 
 
 def _without_later_defaults(group: str, config: Config, defaults: Config) -> Config:
@@ -76,11 +109,11 @@ def _strings(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
         yield key, value
 
 
-def _import_roots(cwd: Path) -> list[Path]:
+def _own(entries: Iterable[str]) -> list[Path]:
     """Where the user's own code is: everywhere but in Python itself and its installed packages."""
     installed = (sys.prefix, sys.base_prefix, site.getusersitepackages())
-    folders = [Path(entry) for entry in sys.path if entry]
-    return [cwd, *(f for f in folders if not any(map(f.is_relative_to, installed)))]
+    folders = [Path(entry) for entry in entries if entry]
+    return [folder for folder in folders if not any(map(folder.is_relative_to, installed))]
 
 
 def _add_sources(name: str, roots: list[Path], found: set[Path]) -> None:
@@ -95,8 +128,8 @@ def _add_sources(name: str, roots: list[Path], found: set[Path]) -> None:
         if path is not None and path not in found:
             found.add(path)
             package = parts[: count if path.name == "__init__.py" else count - 1]
-            for imported in _imports(path, package):
-                _add_sources(imported, roots, found)
+            for module in _imports(path, package):
+                _add_sources(module, roots, found)
 
 
 def _imports(path: Path, package: list[str]) -> Iterator[str]:
@@ -115,7 +148,7 @@ def _imports(path: Path, package: list[str]) -> Iterator[str]:
 
 
 @functools.lru_cache(maxsize=256)
-def _digest(path: Path, changed: int) -> str:
+def _digest(path: Path, last_change: int) -> str:
     """Cached by the time of the last change, so that a sweep reads a large file once."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

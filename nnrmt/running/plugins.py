@@ -5,7 +5,7 @@ import functools
 import inspect
 import pydoc
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,31 +13,37 @@ import torch
 
 from nnrmt.errors import InputError, cause_of
 from nnrmt.numerics.seeds import seeded_globals
+from nnrmt.reporting.record import Record
+from nnrmt.running.fingerprint import imported
 from nnrmt.running.options import Config
 
-_imported: dict[Path, str] = {}  # the digest that each source had when this process last loaded it
+_loaded: dict[Path, str] = {}  # the digest that each source had when this process last loaded it
 
 
 @contextlib.contextmanager
-def importing_from(folder: Path, digests: Mapping[str, str]) -> Iterator[None]:
-    """Work in the user's folder, with their sources as they are now.
+def importing_from(folder: Path, record: Record) -> Iterator[None]:
+    """Work in the user's folder, with their sources as they are now, and keep the run's `imported`.
 
     Unlike `python -m`, a console script and a launcher's worker cannot import from there. And a
     sweep's process outlives its jobs, so it may hold a module whose file has since been edited.
     """
-    sources = {(folder / name).resolve(): digest for name, digest in digests.items()}
-    if any(_imported.get(path, digest) != digest for path, digest in sources.items()):
+    known = record["imported"] = imported(record["config"], folder)
+    digests = {(folder / name).resolve(): each for name, each in (record["files"] | known).items()}
+    if any(_loaded.get(path, digest) != digest for path, digest in digests.items()):
         for name, module in list(sys.modules.items()):
             file = getattr(module, "__dict__", {}).get("__file__")
-            if file and Path(file).resolve() in sources:
+            if file and Path(file).resolve() in digests:
                 del sys.modules[name]
-    _imported.update(sources)
+    _loaded.update(digests)
     sys.path.insert(0, str(folder))
     try:
         with contextlib.chdir(folder):
             yield
     finally:
-        sys.path.remove(str(folder))
+        record["imported"] = imported(record["config"], folder) | record["imported"]
+        _loaded.update({(folder / name).resolve(): d for name, d in record["imported"].items()})
+        with contextlib.suppress(ValueError):  # a plug-in may have replaced the whole path
+            sys.path.remove(str(folder))
 
 
 def resolve(group: str, config: Config) -> tuple[Callable[..., Any], Config]:

@@ -10,8 +10,8 @@ from typing import Any
 
 import nnrmt
 from nnrmt.errors import InputError
-from nnrmt.reporting.record import Record, leaves
-from nnrmt.running.fingerprint import digests, fingerprint
+from nnrmt.reporting.record import Record, is_complete, leaves, read_record, sources
+from nnrmt.running.fingerprint import changed, digests, fingerprint
 from nnrmt.running.options import Config, base
 
 
@@ -41,18 +41,29 @@ class Request:
         config = _upgraded(record["config"]) | machine
         # The files are where the run was started or, if its folder has moved, here.
         homes = [*filter(Path.is_dir, [(folder.resolve() / record["cwd"]).resolve(), Path.cwd()])]
+
+        def differences(home: Path) -> list[str]:
+            is_exhaustive = record["format_version"] > 1  # format 1 missed a plug-in's `name`
+            new = digests(config, home).keys() - sources(record) if is_exhaustive else ()
+            return sorted([*changed(sources(record), home), *new])
+
         for home in homes:
-            if digests(config, home) == record["files"]:
+            if not differences(home):
                 return cls(config, home, record["choices"], tuple(record["overridden"]))
-        changed = {name for name, _ in digests(config, homes[0]).items() ^ record["files"].items()}
         raise InputError(
-            f"{', '.join(sorted(changed))} changed or moved since that run: "
+            f"{', '.join(differences(homes[0]))} changed or moved since that run: "
             "restore it, or start a new run."
         )
 
     @property
     def fingerprint(self) -> str:
         return fingerprint(_described(self.config), self.cwd)
+
+    def is_done_in(self, folder: Path) -> bool:
+        """Whether the folder holds the results of this very request, whole."""
+        record = read_record(folder)
+        is_same = is_complete(folder, record) and record["fingerprint"] == self.fingerprint
+        return is_same and not changed(record.get("imported", {}), self.cwd)
 
     def record(self) -> Record:
         """The part of run.json that is known before the run."""

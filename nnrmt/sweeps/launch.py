@@ -1,26 +1,23 @@
 """What Hydra is given so that it names folders safely and a sweep can resume."""
 
-import math
 import re
 import secrets
-from collections.abc import Collection, Mapping
-from datetime import UTC, datetime
+from collections.abc import Collection
+from datetime import datetime
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 from urllib.parse import unquote
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, ValueType
-from hydra.core.utils import JobReturn
-from hydra.experimental.callback import Callback
+from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, OmegaConf
 
 from nnrmt.reporting.record import look_up
-from nnrmt.reporting.results import Launch
-from nnrmt.reporting.table import RESULTS, cell_of
-from nnrmt.running.fingerprint import fingerprint
+from nnrmt.reporting.table import cell_of
 from nnrmt.running.options import GROUPS, Config, keys_of
+from nnrmt.running.request import Request
 
+SWEEP_CONFIG = "multirun.yaml"
 _LONGEST_VALUE, _LONGEST_LABEL = 32, 120
 
 
@@ -28,39 +25,28 @@ def register_resolvers() -> str:
     """Returns the name of this command's own folder, which its random end keeps from any other."""
     stamp = f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(3)}"
     OmegaConf.register_new_resolver("nnrmt_stamp", lambda: stamp, replace=True)
-    OmegaConf.register_new_resolver("nnrmt_job", _job_folder, replace=True)
+    name_jobs_by(())
     return stamp
 
 
-class RecordLaunch(Callback):
-    """Tells the jobs what is swept, through the disk, and tells the command where the sweep is."""
-
-    folder: ClassVar[Path | None] = None
-
-    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
-        preset = [f"{k}={v}" for k, v in (config.hydra.sweeper.get("params") or {}).items()]
-        overrides = {o.key_or_group: o for o in parse([*preset, *config.hydra.overrides.task])}
-        sizes = {key: _size(o) for key, o in overrides.items() if o.is_sweep_override()}
-        launch = Launch(
-            datetime.now(UTC).isoformat(), tuple(sorted(sizes)), math.prod(sizes.values())
-        )
-        RecordLaunch.folder = folder = Path(config.hydra.sweep.dir).absolute()
-        (folder / RESULTS).unlink(missing_ok=True)  # it is no longer the whole sweep's
-        launch.write(folder)
-
-    def on_job_end(self, config: DictConfig, job_return: JobReturn, **kwargs: Any) -> None:
-        job_return.hydra_cfg = job_return.cfg = None  # or Hydra keeps every job's until the end
+def name_jobs_by(swept: Collection[str]) -> None:
+    """A launcher takes the resolver along to its workers."""
+    OmegaConf.register_new_resolver(
+        "nnrmt_job", lambda *, _root_: _job_folder(_root_, swept), replace=True
+    )
 
 
 def parse(overrides: list[str]) -> list[Override]:
     return OverridesParser.create().parse_overrides(overrides)
 
 
-def task_config(root: DictConfig, choices: Mapping[str, str], swept: Collection[str]) -> Config:
-    """The job's own keys, resolved, as plain values.
+def request_of(root: DictConfig, hydra: Any, swept: Collection[str]) -> Request:
+    """The job's own keys, resolved, as plain values. `hydra` holds Hydra's settings for it.
 
     Where a group is swept, a key that was given for its other options is left out.
     """
+    chosen = hydra.runtime.choices
+    choices = {g: unquote(chosen[g]) for g in (*GROUPS, "experiment") if chosen.get(g)}
     keys = (str(key) for key in root if key != "hydra")
     nodes = {key: OmegaConf.select(root, key, default=None) for key in keys}
     config: Config = {
@@ -68,30 +54,19 @@ def task_config(root: DictConfig, choices: Mapping[str, str], swept: Collection[
         for key, node in nodes.items()
     }
     for group in set(GROUPS) & set(swept):
-        if (takes := keys_of(group, unquote(choices[group]))) is not None:
+        if (takes := keys_of(group, choices[group])) is not None:
             config[group] = {key: value for key, value in config[group].items() if key in takes}
-    return config
+    overridden = tuple(override.key_or_group for override in parse(list(hydra.overrides.task)))
+    return Request(config, Path(hydra.runtime.cwd), choices, overridden)
 
 
-def _size(override: Override) -> int:
-    """A glob or an interval has no size of its own, and counts as one job."""
-    if override.value_type in (ValueType.GLOB_CHOICE_SWEEP, ValueType.INTERVAL_SWEEP):
-        return 1
-    return len(
-        {cell_of(parse([f"key={text}"])[0].value()) for text in override.sweep_string_iterator()}
-    )
-
-
-def _job_folder(*, _root_: DictConfig) -> str:
+def _job_folder(root: DictConfig, swept: Collection[str]) -> str:
     """The swept values, for the reader, and then the fingerprint, which identifies the job."""
-    hydra = _root_.hydra
-    sweep, choices = Path(hydra.runtime.cwd, hydra.sweep.dir), dict(hydra.runtime.choices)
-    swept = Launch.read(sweep).swept
-    config = task_config(_root_, choices, swept)
-    identity = fingerprint(config, Path(hydra.runtime.cwd))
-    if earlier := next(sweep.glob(f"*-{identity}"), None):
+    request = request_of(root, root.hydra, swept)
+    identity = request.fingerprint
+    if earlier := next((request.cwd / root.hydra.sweep.dir).glob(f"*-{identity}"), None):
         return earlier.name
-    record = {"config": config, "choices": choices}
+    record = {"config": request.config, "choices": request.choices}
     pairs = (f"{_safe(key)}={_safe(look_up(record, key))}" for key in swept)
     return f"{','.join(pairs)[:_LONGEST_LABEL] or 'job'}-{identity}"
 

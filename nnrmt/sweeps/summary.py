@@ -1,14 +1,14 @@
 """A sweep's table, figures and list of jobs, built from what its jobs left on the disk."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 
-from nnrmt.reporting.atomic import write_atomically
-from nnrmt.reporting.outputs import remove_figures, write_figures
+from nnrmt.reporting.atomic import locked, write_together
+from nnrmt.reporting.outputs import figure_files
 from nnrmt.reporting.results import Sweep
 from nnrmt.reporting.table import RESULTS, column_of, to_csv
 from nnrmt.reporting.terminal import paragraphs
@@ -16,30 +16,50 @@ from nnrmt.studies.charts import Figure, Panel, describe, trend_panel
 from nnrmt.studies.schema import VALUES, own_keys
 
 
-def summarise(folder: Path, draw: bool = True) -> tuple[str, bool]:
-    """Write results.csv, summary.txt and figures/. Returns the text, and whether it is all."""
+def summarise(folder: Path, draw: bool = True) -> tuple[str, Sweep]:
+    """Write results.csv, summary.txt and figures/. Returns the text, and what it is about."""
     sweep = Sweep.read(folder)
-    table, text = sweep.table(), _account(sweep)
-    write_atomically(folder / "summary.txt", text + "\n")
-    write_atomically(folder / RESULTS, to_csv(table))
-    remove_figures(folder, [path.stem for path in folder.glob("figures/summary_*.png")])
-    if draw:
-        write_figures(folder, _figures(sweep))
-    return text, not sweep.unfinished and not sweep.not_begun
+    text = _account(sweep)
+    with locked(folder):
+        write_together(
+            {folder / "summary.txt": text + "\n", folder / RESULTS: to_csv(sweep.table())}
+        )
+        write_together(dict.fromkeys(folder.glob("figures/summary_*.p[nd][gf]")))
+        pictures = figure_files(_figures(sweep) if draw else {})
+        write_together({folder / name: content for name, content in pictures.items()})
+    return text, sweep
 
 
 def _account(sweep: Sweep) -> str:
-    missing = len(sweep.unfinished) + sweep.not_begun
+    missing, running = len({*sweep.unfinished, *sweep.damaged}) + sweep.not_begun, sweep.running
     lines = [*_notes(sweep), f"{len(sweep.finished)} job(s) complete, {missing} not."]
     for path, record in sweep.unfinished.items():
-        status = "failed" if record["status"] == "failed" else "unfinished"
-        cause = record.get("error", "it was killed, or is still running")
-        lines.append(f"{status}: {path.name}: {cause}")
+        if path in running:
+            lines.append(f"running: {path.name}")
+        elif path not in sweep.damaged:
+            status = "failed" if record["status"] == "failed" else "unfinished"
+            lines.append(f"{status}: {path.name}: {record.get('error', 'it was killed')}")
+    for path in sweep.damaged:
+        lines.append(f"damaged: {path.name}: sweep over its values again, or delete its folder")
     if sweep.not_begun:
         lines.append(f"{sweep.not_begun} job(s) have not begun.")
     for path in sweep.superseded:
         lines.append(f"left out: {path.name}: it read an earlier version of a data or plug-in file")
-    return "\n".join(lines)
+    return "\n".join([*lines, *_mixed_versions(sweep)])
+
+
+def _mixed_versions(sweep: Sweep) -> list[str]:
+    counts = Counter(
+        f"nnrmt {record['versions']['nnrmt']} (format {record['format_version']})"
+        for record in sweep.finished.values()
+    )
+    if len(counts) < 2:
+        return []
+    shares = " and ".join(f"{count} from {version}" for version, count in sorted(counts.items()))
+    return [
+        f"The table mixes versions: its jobs are {shares}. A prediction may have been corrected "
+        "between them, so sweep into a new folder before you compare their predictions."
+    ]
 
 
 def _notes(sweep: Sweep) -> list[str]:

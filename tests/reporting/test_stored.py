@@ -51,7 +51,7 @@ def test_stored_arrays_belong_to_their_table():
 
 
 def test_a_stored_sweep_is_summarised(command, sweep, monkeypatch):
-    monkeypatch.setattr("nnrmt.sweeps.summary.write_figures", lambda folder, figures: None)
+    monkeypatch.setattr("nnrmt.sweeps.summary.figure_files", lambda figures: {})
     stored = pd.read_csv(sweep / "results.csv")
     (sweep / "results.csv").unlink()
     assert command(f"summarize {sweep}", folder=None).status == 0
@@ -73,6 +73,7 @@ def test_a_stored_run_repeats_with_the_same_networks(command, sweep):
     path.write_text(json.dumps(record))
     assert command(f"repeat {path.parent} again", folder=None).status == 0
     stored = pd.read_csv(path.with_name("results.csv")).drop(columns=["predicted", "limit"])
+    stored = stored[~stored.quantity.str.startswith("ks_")]  # a distance to a predicted law
     keys = [key for key in stored if key != "measured"]
     both = stored.merge(nnrmt.load_results("again"), "left", keys, validate="one_to_one")
     assert list(both.measured_y) == pytest.approx(list(both.measured_x), rel=1e-3, abs=1e-9)

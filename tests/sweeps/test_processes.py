@@ -89,4 +89,4 @@ def test_a_disk_that_fills_at_any_write_leaves_no_result(command, monkeypatch, w
     assert outcome.status == 1 and outcome.err == "nnrmt: [Errno 28] No space left on device\n"
     with pytest.warns(UserWarning, match="not complete"):
         assert nnrmt.load_results(outcome.folder).empty
-    assert all(path.stat().st_size > 10 for path in outcome.folder.glob("*.*") if path.is_file())
+    assert all(path.stat().st_size > 10 for path in outcome.folder.glob("*.*") if path.suffix)

@@ -18,7 +18,7 @@ def test_a_sweep_has_one_table_with_a_column_for_each_key(command):
     result = command(f"n=6,9 {SWEEP} activation=relu,tanh")
     table = pd.read_csv(result.folder / "results.csv")
     pd.testing.assert_frame_equal(table, result.table, check_exact=True)
-    assert list(table)[10:] == ["activation", "n"] and len(table) == 4 * 4
+    assert list(table)[11:] == ["activation", "n"] and len(table) == 4 * 4
     single = command(f"{SWEEP[3:]} n=9 activation=tanh", folder="single").table
     assert np.array_equal(table.query("n == 9 and activation == 'tanh'").measured, single.measured)
     assert len(list(result.folder.glob("activation=tanh,n=9-*"))) == 1
@@ -34,8 +34,8 @@ def test_the_summary_is_rebuilt_from_the_disk_with_error_bars_over_seeds(command
     assert command("summarize out", folder=None).status == 0 and picture.exists()
     pd.testing.assert_frame_equal(pd.read_csv("before.csv"), pd.read_csv("out/results.csv"))
 
-    figure = _figures(Sweep.read(result.folder), result.table)[picture.stem]
-    measured, predicted, _ = figure.panels[0].items
+    figure = _figures(Sweep.read(result.folder))[picture.stem]
+    measured, predicted, *_ = figure.panels[0].items
     rows = result.table.query("quantity == 'right_edge' and swept_width == 100")
     seeds = rows.groupby("seed").measured.mean()
     assert (measured.y[1], measured.error[1]) == pytest.approx((seeds.mean(), np.ptp(seeds) / 2))
@@ -77,7 +77,7 @@ def test_a_failed_job_is_listed_loses_no_other_and_runs_again(command, here):
     assert set(pd.read_csv(broken.folder / "results.csv").width) == {2, 4}
     (here / "mended").touch()
     mended = command(line)
-    assert (mended.status, outcomes(mended)) == (0, ["kept", "done", "kept"])
+    assert (mended.status, outcomes(mended)) == (0, ["kept", "kept", "done"])
 
 
 def test_a_failure_that_is_no_longer_in_the_grid_no_longer_counts(command):
@@ -107,7 +107,8 @@ def test_users_text_stays_text_in_folder_names_and_in_the_table(command, here):
     for name in names:
         np.save(name, np.eye(4))
     result = command(f"{SWEEP} data=file dim=null", "data.path=" + ",".join(map(json.dumps, names)))
-    assert set(result.table["data.path"]) == {"'=cmd.npy", names[1]}
+    assert set(result.table["data.path"]) == set(names)
+    assert "'=cmd.npy" in set(pd.read_csv(result.folder / "results.csv")["data.path"])
     jobs = [path.parent for path in here.rglob("run.json")]
     assert [job.parent for job in jobs] == [result.folder] * 2
 
@@ -128,7 +129,7 @@ def test_an_edit_to_a_users_preset_gets_a_column(command, here):
             f"# @package _global_\ndata:\n  noise: {noise}"
         )
         table = command(f"{SWEEP} --config-dir mine n=5 experiment=e").table
-    assert list(table)[10:] == ["data.noise"] and set(table["data.noise"]) == {1, 2}
+    assert list(table)[11:] == ["data.noise"] and set(table["data.noise"]) == {1, 2}
 
 
 def test_a_plug_in_that_exits_fails_only_its_own_job(command, here):

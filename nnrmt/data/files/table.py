@@ -21,7 +21,7 @@ _HEAD_LINES = 100
 _BLOCK_CELLS = 2**21
 # From 3.1, pandas rounds correctly without being asked.
 _OLD_PANDAS = tuple(map(int, pd.__version__.split(".")[:2])) < (3, 1)
-_ROUNDING = {"float_precision": "round_trip"} if _OLD_PANDAS else {}
+EXACT_ROUNDING = {"float_precision": "round_trip"} if _OLD_PANDAS else {}
 
 
 class Table:
@@ -128,7 +128,7 @@ class Table:
                 dtype=dict.fromkeys(range(self.width), float) | dict.fromkeys(text_columns, object),
                 na_filter=False,
                 low_memory=False,
-                **_ROUNDING,
+                **EXACT_ROUNDING,
             )
         except ValueError:
             return None
