@@ -1,6 +1,6 @@
 """Half precision, and the rule of `precision=auto`, against the formulas in float64."""
 
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -171,10 +171,12 @@ def test_an_unknown_precision_is_refused():
 
 
 @pytest.mark.cuda
-def test_auto_passes_over_half_under_fp16_accumulation(monkeypatch):
+def test_auto_passes_over_half_under_fp16_accumulation(request):
     stream = Stream(Activation("tanh"), DATA["gaussian"].cuda())
     assert str(plan_precision(stream, [1000], "auto", ["ck"])) == "half"
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+    allow = partial(setattr, torch.backends.cuda.matmul, "allow_fp16_accumulation")
+    request.addfinalizer(partial(allow, False))
+    allow(True)
     assert str(plan_precision(stream, [1000], "auto", ["ck"])) == "float32"
     (k,) = stream_kernels("tanh", stream.x, [1000], precision="half")
     assert_close(k.ck, plain_kernels("tanh", stream.x, 1000)[0], 2**-11)
