@@ -10,10 +10,11 @@ from dataclasses import dataclass
 import torch.nn.functional as F
 from torch import Tensor
 
-from nnrmt.empirical.modules.linear import inner, stacked_products
+from nnrmt.empirical.modules.linear import inner
 
 # An elementwise pass over memory costs about as much as this many multiply-adds in a GEMM.
 _PASS = 32
+_LEAF = 96  # a GEMM with fewer rows than this is not worth halving
 
 
 @dataclass(frozen=True)
@@ -33,14 +34,25 @@ class Pairing:
         product = inner(a.flatten(0, 1), b.flatten(0, 1), self.backend)
         return product.view(*a.shape[:2], *b.shape[:2])
 
-    def strips(self, n: int, r: int, row_bytes: int, upper: bool) -> Iterator[tuple[slice, slice]]:
-        """Rows and columns of the strips that cover a block, or its upper triangle."""
-        height = max(1, self.workspace // row_bytes)
-        if upper and not self.diagonal:
-            height = min(height, max(n // 16, 64 // r, 1))
-        for start in range(0, n, height):
-            rows = slice(start, start + height)
-            yield rows, rows if self.diagonal else slice(start if upper else 0, None)
+    def tiles(self, n: int, r: int, row_bytes: int, upper: bool) -> Iterator[tuple[slice, slice]]:
+        """Rows and columns of the tiles that cover a block, or its upper triangle."""
+        height, square = max(1, self.workspace // row_bytes), (range(n), slice(None))
+        is_triangle = upper and not self.diagonal
+        for some, columns in _triangle(range(n), max(_LEAF // r, 1)) if is_triangle else [square]:
+            for start in some[::height]:
+                rows = slice(start, min(start + height, some.stop))
+                yield rows, rows if self.diagonal else columns
+
+
+def _triangle(rows: range, leaf: int) -> Iterator[tuple[range, slice]]:
+    """Rectangles, as large as can be, that cover an upper triangle. Diagonal ones are ≤ `leaf`."""
+    if len(rows) <= leaf:
+        yield rows, slice(rows.start, rows.stop)
+        return
+    first, second = rows[: len(rows) // 2], rows[len(rows) // 2 :]
+    yield from _triangle(first, leaf)
+    yield first, slice(second.start, second.stop)
+    yield from _triangle(second, leaf)
 
 
 @dataclass(frozen=True)
@@ -65,15 +77,12 @@ class Outer:
         inputs = F.pad(self.activations(), margin if self.expand else margin[2:])
         return Outer(F.pad(self.signals, margin), inputs, self.width, self.expand and as_they_are)
 
-    def multiplied(
-        self, activations: Tensor, backend: str, channels: slice = slice(None)
-    ) -> Tensor:
+    def multiplied(self, activations: Tensor, channels: slice = slice(None)) -> Tensor:
         """The gradient itself, (n, r, O, I), or some of its O channels."""
         signals = self.signals[..., channels].mT
         n, r, height, positions = signals.shape
         if self.expand:
-            products = stacked_products(signals.reshape(n, -1, positions), activations, backend)
-            return products.view(n, r, height, -1)
+            return (signals.reshape(n, -1, positions) @ activations).view(n, r, height, -1)
         table = signals.new_zeros(n, r, height, self.width)
         return table.scatter_add_(3, activations[:, None, None].expand_as(signals), signals)
 
@@ -90,19 +99,17 @@ class Outer:
 Feature = Tensor | Outer  # a tensor is the gradients themselves, (n, r, P)
 
 
-def whole(feature: Feature, backend: str = "torch") -> Tensor:
+def whole(feature: Feature) -> Tensor:
     if isinstance(feature, Tensor):
         return feature
-    return feature.multiplied(feature.activations(), backend).flatten(2)
+    return feature.multiplied(feature.activations()).flatten(2)
 
 
 def compact(feature: Outer, pairing: Pairing) -> Feature:
     """The form in which to hold a gradient: factors, if they save either time or much room."""
     _, r, _, height = feature.signals.shape
     is_small = 2 * sum(footprint(feature)) < r * height * feature.width
-    return (
-        feature if is_small or feature.prefers_factors(pairing) else whole(feature, pairing.backend)
-    )
+    return feature if is_small or feature.prefers_factors(pairing) else whole(feature)
 
 
 def footprint(feature: Feature) -> tuple[int, int]:
@@ -110,6 +117,13 @@ def footprint(feature: Feature) -> tuple[int, int]:
     if isinstance(feature, Tensor):
         return 0, feature[0].numel()
     return feature.inputs[0].numel(), feature.signals[0].numel()
+
+
+def expansion(feature: Feature) -> int:
+    """The numbers that a sample's inputs take for a while, when its feature is multiplied."""
+    if isinstance(feature, Tensor) or not feature.expand:
+        return 0
+    return feature.signals.shape[2] * feature.width
 
 
 def as_they_are(activations: Tensor) -> Tensor:
@@ -130,13 +144,13 @@ def accumulate(kernel: Tensor, left: Feature, right: Feature, pairing: Pairing) 
     step = max(1, pairing.workspace // ((n + len(b)) * r * left.width * kernel.itemsize))
     for start in range(0, height, step):
         channels = slice(start, start + step)
-        u = left.multiplied(a, pairing.backend, channels).flatten(2)
-        v = u if right is left else right.multiplied(b, pairing.backend, channels).flatten(2)
+        u = left.multiplied(a, channels).flatten(2)
+        v = u if right is left else right.multiplied(b, channels).flatten(2)
         _add_whole(kernel, u, v, pairing)
 
 
 def _add_whole(kernel: Tensor, u: Tensor, v: Tensor, pairing: Pairing) -> None:
-    for rows, columns in pairing.strips(len(u), u.shape[1], kernel[0].nbytes, u is v):
+    for rows, columns in pairing.tiles(len(u), u.shape[1], kernel[0].nbytes, u is v):
         target = kernel[rows] if pairing.diagonal else kernel[rows, :, columns]
         target += pairing.gram(u[rows], v[columns])
 
@@ -147,7 +161,7 @@ def _add_factored(
     """kernel[i, c, j, e] += Σ_ts ⟨a_it, b_js⟩ ⟨d_ict, g_jes⟩."""
     (a, d), (b, g) = left, right
     (n, r, t, _), s = d.shape, g.shape[2]
-    for rows, columns in pairing.strips(n, r * t, 2 * t * s * kernel[0].nbytes, d is g):
+    for rows, columns in pairing.tiles(n, r * t, 2 * t * s * kernel[0].nbytes, d is g):
         if a.is_floating_point():
             overlap = pairing.gram(a[rows], b[columns])
         else:

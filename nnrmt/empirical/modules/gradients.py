@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nnrmt.empirical.modules.factors import Key, factor
-from nnrmt.empirical.modules.features import Feature, Pairing, footprint
+from nnrmt.empirical.modules.features import Feature, Pairing, expansion, footprint
 from nnrmt.empirical.modules.jacobian import Jacobians
 from nnrmt.empirical.modules.joining import Collector
 from nnrmt.empirical.modules.tape import Tape, Unproven
@@ -93,11 +93,12 @@ class Gradients:
         signals = sum(call.tap.numel() for call in tape.calls) * size // len(batch)
         patches = max((call.expanded for call in tape.calls), default=0) * size // len(batch)
         fixed = sum(footprint(feature)[0] for feature in features.values()) * size
+        fixed += max(map(expansion, features.values()), default=0) * size
         each = sum(footprint(feature)[1] for feature in features.values()) * size
         each += sum(self.function.leaves[name].nbytes for name in untaped)
         backward = 2 * signals + 2 * each + (graph if untaped else 0)
         making = Bytes(graph + signals + patches, backward)
-        return Survey(outputs.shape[1], making, Bytes(fixed + patches, each))
+        return Survey(outputs.shape[1], making, Bytes(fixed, each))
 
     def features(self, block: Block, directions: Tensor, batch_size: int) -> Features:
         """The gradients of ⟨direction, f(sample)⟩, made `batch_size` samples at a time."""

@@ -18,16 +18,6 @@ def inner(a: Tensor, b: Tensor, backend: str) -> Tensor:
     return products_for("float32", a.device, "onednn").multiply(Operand(a), Operand(b))
 
 
-def stacked_products(a: Tensor, b: Tensor, backend: str) -> Tensor:
-    """a @ b, for stacks of matrices."""
-    if not _takes_onednn(a[0], b[0].T, backend):
-        return a @ b
-    out = a.new_empty(*a.shape[:2], b.shape[2])
-    for product, left, right in zip(out, a, b.mT, strict=True):
-        product.copy_(inner(left, right, backend))
-    return out
-
-
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, backend: str) -> Tensor:
     """`F.linear`. With a constant weight, its products both ways may take the back end."""
     is_plain = input.ndim > 1 and weight.ndim == 2 and not weight.requires_grad
