@@ -4,18 +4,18 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
+from nnrmt.data.pool import Pool
 from nnrmt.errors import InputError
 from nnrmt.numerics.checks import non_negative, whole
 from nnrmt.numerics.entries import Entries, Neurons
 from nnrmt.numerics.seeds import derive, gaussian, seeded_globals
-from nnrmt.numerics.tensors import as_real
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Synthetic:
     def draw(self, count: int, dim: int, seed: int, part: str) -> tuple[Tensor, np.ndarray | None]:
         """Rows and, if they have any, labels. A smaller count gives a prefix of a larger one."""
         rows = Neurons(dim, derive(seed, "data", part), self.entries).draw(0, max(count, 1))[0]
-        return rows[:count].double() / math.sqrt(dim), None
+        return rows[:count].double().div_(math.sqrt(dim)), None
 
 
 @dataclass(frozen=True)
@@ -82,21 +82,6 @@ class Mixture(Synthetic):
         centres *= self.separation / math.sqrt(dim) / centres.norm(dim=1, keepdim=True)
         labels = np.arange(count) % self.components
         return super().draw(count, dim, seed, part)[0] + centres[labels], labels
-
-
-class Pool(NamedTuple):
-    """Recorded samples in float64, with their positions in the source and perhaps their labels."""
-
-    positions: np.ndarray
-    x: np.ndarray
-    y: np.ndarray | None
-    integer_dtype: torch.dtype | None
-
-    def part(self, start: int, stop: int) -> "Pool":
-        """Some of the samples, back in the order of the source."""
-        rows = start + self.positions[start:stop].argsort()
-        y = None if self.y is None else self.y[rows]
-        return Pool(self.positions[rows], self.x[rows], y, self.integer_dtype)
 
 
 @dataclass(frozen=True)
@@ -153,37 +138,57 @@ class Recorded:
 
     def pool(self, count: int, seed: int) -> Pool:
         """The first `count` samples of a seeded shuffle, or all if there are fewer."""
+        is_plain = isinstance(self.samples, np.ndarray) and self.samples.dtype.kind in "biuf"
+        pool = self._of_array(count, seed) if is_plain else self._of_items(count, seed)
+        if not pool:
+            chosen = f" with a label in data.classes={list(self.classes)}" if self.classes else ""
+            raise InputError(f"the data has no samples{chosen}: check its source.")
+        return pool
+
+    def _of_array(self, count: int, seed: int) -> Pool:
+        order, labels = self._order(seed), self.labels
+        if self.classes is not None:
+            label_of = (lambda row: None) if labels is None else labels.__getitem__
+            chosen = (row for row in order if self._is_chosen(label_of(row)))
+            order = np.fromiter(itertools.islice(chosen, count), int)
+        rows = order[:count]
+        y = None if labels is None else labels[rows]
+        y = np.array(y.tolist()) if y is not None and y.dtype == object else y
+        return Pool(
+            rows, self.samples[:, None] if self.samples.ndim == 1 else self.samples, rows, y
+        )
+
+    def _of_items(self, count: int, seed: int) -> Pool | None:
         with seeded_globals(derive(seed, "data", "transforms")):  # it may augment at random
             taken = list(itertools.islice(self._items(seed), count))
         if not taken:
-            chosen = f" with a label in data.classes={list(self.classes)}" if self.classes else ""
-            raise InputError(f"the data has no samples{chosen}: check its source.")
+            return None
         positions, samples, labels = zip(*taken, strict=True)
         if len(shapes := {sample.shape for sample in samples}) > 1:
             raise InputError(
                 f"the samples have the shapes {sorted(shapes)[:3]}: resize them to one."
             )
         y = None if labels[0] is None else np.stack(labels)
-        x = np.stack(samples)
-        integers = torch.from_numpy(x).dtype if x.dtype.kind in "iu" else None
-        return Pool(np.array(positions), x.astype(float, copy=False), y, integers)
+        return Pool(np.array(positions), np.stack(samples), np.arange(len(taken)), y)
+
+    def _order(self, seed: int) -> np.ndarray:
+        return np.random.default_rng(derive(seed, "data", "subset")).permutation(len(self.samples))
 
     def _items(self, seed: int) -> Iterator[tuple[int, np.ndarray, np.ndarray | None]]:
         if isinstance(self.samples, IterableDataset):  # it can be read only in its own order
             items: Iterator[tuple[int, Any]] = enumerate(self.samples)
         else:
-            shuffle = np.random.default_rng(derive(seed, "data", "subset"))
-            items = ((i, self.samples[i]) for i in shuffle.permutation(len(self.samples)).tolist())
+            items = ((i, self.samples[i]) for i in map(int, self._order(seed)))
         for position, item in items:
             sample, label = _split(item) if self.labels is None else (item, self.labels[position])
-            label = None if label is None else _as_array(label)
+            label = None if label is None else _as_array(label).copy()
             if self.classes is None or self._is_chosen(label):
                 yield position, _as_sample(sample, position), label
 
-    def _is_chosen(self, label: np.ndarray | None) -> bool:
-        if label is None or label.size != 1:
+    def _is_chosen(self, label: Any) -> bool:
+        if label is None or np.size(label) != 1:
             raise InputError("data.classes needs one column of labels: name it, or drop the key.")
-        return label.item() in (self.classes or ())
+        return np.asarray(label).item() in (self.classes or ())
 
 
 def _split(item: Any) -> tuple[Any, Any]:
@@ -198,16 +203,17 @@ def _is_row(item: tuple | list) -> bool:
 
 def _as_array(value: Any) -> np.ndarray:
     if isinstance(value, Tensor):
-        return (value.double() if value.is_floating_point() else value).numpy(force=True)
+        is_narrow = value.is_floating_point() and value.element_size() < 4  # NumPy has no bfloat16
+        return (value.float() if is_narrow else value).numpy(force=True)
     return np.asarray(value)
 
 
 def _as_sample(sample: Any, position: int) -> np.ndarray:
     try:
         values = _as_array(sample)
-        values = values.astype(
-            values.dtype if values.dtype.kind in "iu" else float, casting="same_kind"
-        )
+        # A copy, since a Dataset may fill one buffer again and again.
+        kept = values.dtype if values.dtype.kind in "iuf" else float
+        values = values.astype(kept, casting="same_kind")
     except (TypeError, ValueError):
         raise InputError(
             f"sample {position} of the data is a {type(sample).__name__} that is not one array of "
@@ -215,10 +221,7 @@ def _as_sample(sample: Any, position: int) -> np.ndarray:
         ) from None
     if hasattr(sample, "getbands") and values.ndim == 3:  # a PIL image has its channels last
         values = values.transpose(2, 0, 1)
-    values = np.atleast_1d(values)
-    if not np.isfinite(values).all():
-        as_real(values, f"sample {position} of the data, at ")  # which names the entry
-    return values
+    return np.atleast_1d(values)
 
 
 def digits() -> tuple[np.ndarray, np.ndarray]:

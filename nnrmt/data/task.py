@@ -1,5 +1,6 @@
 """From a source to what a study works on: training rows, disjoint test rows, and labels."""
 
+import math
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
@@ -8,8 +9,9 @@ import torch
 from torch import Tensor
 
 from nnrmt.data.labels import TASKS, Encoded, Teacher, encode_labels
+from nnrmt.data.pool import Pool
 from nnrmt.data.preprocess import STEPS, preprocess
-from nnrmt.data.sources import Pool, Recorded, Source, Synthetic
+from nnrmt.data.sources import Recorded, Source, Synthetic
 from nnrmt.errors import InputError
 from nnrmt.numerics.checks import one_of
 from nnrmt.numerics.seeds import derive
@@ -85,6 +87,11 @@ class Recipe:
             n_test = (self.test or self.source).count("n_test") // (1 if self.test else 5)
         return n or self.source.count("n", self.most_rows), n_test
 
+    def columns(self, dim: int | None) -> int:
+        """The size of a sample, found without loading any; 0 if that cannot be done."""
+        shape = getattr(getattr(self.source, "samples", None), "shape", None)
+        return (dim or 0) if shape is None else math.prod(shape[1:])
+
     def make(self, n: int | None, n_test: int | None, dim: int | None, seed: int) -> Task:
         """Recorded data fixes dim, and may fix n and leave fewer test rows."""
         positions: dict[str, np.ndarray] = {}
@@ -96,10 +103,8 @@ class Recipe:
         else:
             first, second = self._split(self.source, n, n_test, seed)
             x, labels = _joined(first, second, dim)
-            n, positions = (
-                len(first.x),
-                {"train_rows": first.positions, "test_rows": second.positions},
-            )
+            n = len(first)
+            positions = {"train_rows": first.positions, "test_rows": second.positions}
             notes = [*self.source.notes, _usage(self.source, first, second)]
             integers = None if self.preprocess else first.integer_dtype
         train, test = preprocess(x[:n].flatten(1), x[n:].flatten(1), self.preprocess)
@@ -133,9 +138,9 @@ class Recipe:
         held = 0 if self.test else most_test
         pool = source.pool(most + held, seed)
         if n is None:
-            n = min(most, len(pool.x) - min(held, len(pool.x) // 5))
-        if n > len(pool.x):
-            raise InputError(f"n={n} is more than the {len(pool.x)} rows of the data: give fewer.")
+            n = min(most, len(pool) - min(held, len(pool) // 5))
+        if n > len(pool):
+            raise InputError(f"n={n} is more than the {len(pool)} rows of the data: give fewer.")
         if self.test and most_test:
             return pool.part(0, n), self.test.pool(most_test, seed).part(0, most_test)
         return pool.part(0, n), pool.part(n, n + held)
@@ -164,21 +169,26 @@ def _given(key: str, size: int | None) -> int:
 def _drawn(
     source: Synthetic, n: int, n_test: int, dim: int, seed: int
 ) -> tuple[Tensor, np.ndarray | None]:
-    require_memory(32 * (n + n_test) * dim, f"n={n}, n_test={n_test} and dim={dim}")
+    require_memory(24 * (n + n_test) * dim, f"n={n}, n_test={n_test} and dim={dim}")
     x, y = source.draw(n, dim, seed, "train")
     x_test, y_test = source.draw(n_test, dim, seed, "test")
     return torch.cat([x, x_test]), None if y is None else np.r_[y, y_test]
 
 
 def _joined(train: Pool, test: Pool, dim: int | None) -> tuple[Tensor, np.ndarray | None]:
-    if dim not in (None, columns := train.x[0].size):
+    if dim not in (None, columns := math.prod(train.shape)):
         raise InputError(f"dim={dim}, but the data has {columns} columns: leave dim out.")
-    if test.x.shape[1:] != train.x.shape[1:]:
+    if test.shape != train.shape:
         raise InputError(
-            f"test_data has samples of shape {test.x.shape[1:]}, and data of shape "
-            f"{train.x.shape[1:]}: make them agree."
+            f"test_data has samples of shape {test.shape}, and data of shape "
+            f"{train.shape}: make them agree."
         )
-    x = torch.from_numpy(np.concatenate([train.x, test.x]))
+    n, total = len(train), len(train) + len(test)
+    require_memory(8 * total * columns, f"n={n} and n_test={len(test)}, of {columns} columns,")
+    rows = np.empty((total, *train.shape))
+    train.copy_to(rows[:n])
+    test.copy_to(rows[n:])
+    x = torch.from_numpy(rows)
     if train.y is None and test.y is None:
         return x, None
     if train.y is None or test.y is None or train.y.shape[1:] != test.y.shape[1:]:
@@ -188,8 +198,8 @@ def _joined(train: Pool, test: Pool, dim: int | None) -> tuple[Tensor, np.ndarra
 
 def _usage(source: Recorded, train: Pool, test: Pool) -> str:
     total = f" of the {len(source.samples)}" if hasattr(source.samples, "__len__") else ""
-    tested = f", and {len(test.x)} others for the test" if len(test.x) else ""
-    return f"Using {len(train.x)}{total} rows, of {train.x[0].size} columns each{tested}."
+    tested = f", and {len(test)} others for the test" if len(test) else ""
+    return f"Using {len(train)}{total} rows, of {math.prod(train.shape)} columns each{tested}."
 
 
 def _reading(classes: list[object] | None) -> str:

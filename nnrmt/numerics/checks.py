@@ -12,7 +12,8 @@ T = TypeVar("T")
 
 
 def _is_finite_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    return is_number and -math.inf < value < math.inf  # isfinite overflows on a huge int
 
 
 def whole(key: str, value: Any, least: int = 1) -> int:

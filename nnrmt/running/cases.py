@@ -15,6 +15,7 @@ from nnrmt.numerics.products import BACKENDS, PRECISIONS, resolve_backend
 from nnrmt.reporting.record import leaves
 from nnrmt.running import groups, recipes
 from nnrmt.running.arguments import refuse_unknown
+from nnrmt.running.limits import require_within_limits
 from nnrmt.running.options import GROUPS, Config, base
 from nnrmt.studies import MATRIX_FREE, NEED_TEST_ROWS
 from nnrmt.studies.findings import Findings
@@ -64,6 +65,7 @@ def _case(config: Config, change: Config, job: int) -> Case:
         (config[group] if group in GROUPS else config)[name if group in GROUPS else key] = value
     refuse_unknown("", config, [*GROUPS, "experiment", *base()])
     _auto_or_flag("figures", config["figures"])
+    require_within_limits(config)
     _shrink(config, positive("scale", config["scale"]))
     studies, sizes = groups.studies(config["study"]), _sizes(config)
     if not NEED_TEST_ROWS & set(studies):
@@ -121,6 +123,7 @@ def _shrink(config: Config, scale: float) -> None:
         config |= {key: scaled(key, config[key]) for key in _SIZES if config[key]}
         if config["widths"] is not None:
             config["widths"] = several("widths", config["widths"], scaled)
+        require_within_limits(config)
 
 
 def device_of(name: Any, job: int = 0) -> torch.device:

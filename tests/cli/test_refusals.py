@@ -27,7 +27,11 @@ CASES = {
     "weights.variance=0": "weights.variance=0 above 0",
     "device=cuda:99": "device=cuda:99 device=cpu",
     "n=1e7": "n=10000000 GB smaller",
-    "dim=1e11": "dim=100000000000 GB smaller",
+    "dim=1e9": "dim=1000000000 GB smaller",
+    "width=1e30": "width=1e+30 limit 1e+10",
+    "scale=1e20": "limit 1e+09",
+    "trials=1e9": "trials limit 100000",
+    "ridges=[1e200]": "ridges=1e+200 limit",
     "n=1,2": "n=1,2 -m",
     "widths=[1,2": "widths=[1,2 brackets",
     "~n": "n no value",
@@ -64,7 +68,7 @@ def test_bad_input_gets_one_line_with_the_remedy_and_leaves_no_folder(command, l
     assert not list(outcome.folder.glob("*"))
 
 
-def test_the_jobs_of_a_sweep_take_the_gpus_in_turn(monkeypatch):
+def test_the_workers_of_a_sweep_take_the_gpus_in_turn(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
     assert [device_of("auto", job).index for job in range(5)] == [0, 1, 2, 0, 1]

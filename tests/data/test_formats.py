@@ -15,6 +15,7 @@ from sklearn.datasets import dump_svmlight_file, load_digits
 
 from nnrmt.data.files import read_file, values
 from nnrmt.data.sources import Recorded
+from nnrmt.data.task import Recipe
 from nnrmt.errors import InputError
 
 X = np.array([[1.5, -2.0], [0.0, 8.0], [3.0, 0.5], [-1.0, 4.0]])
@@ -109,5 +110,6 @@ def test_a_large_array_is_converted_only_where_it_is_used(tmp_path, monkeypatch)
     monkeypatch.setattr(values, "_MOST_VALUES_WIDENED", 50)
     x = read_file(tmp_path / "x.npz").x
     assert x.nbytes == 60
-    pool = Recorded(x).pool(5, seed=0)
-    assert_array_equal(pool.x, pixels[pool.positions].astype(float), strict=True)
+    task = Recipe(Recorded(x)).make(5, 0, None, seed=0)
+    expected = pixels[task.positions["train_rows"]].astype(float)
+    assert_array_equal(task.x.numpy(), expected, strict=True)

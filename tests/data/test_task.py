@@ -130,7 +130,7 @@ def test_accuracy_of_signs_and_of_one_hot_rows():
         (Recipe(Recorded([(X[0], 1)], None, [7])), "no samples with a label"),
         (Recipe(Recorded([np.ones(2), np.ones(3)])), "resize"),
         (Recipe(Recorded([{"image": 1}])), "is a dict"),
-        (Recipe(Recorded([np.array([1, np.nan])])), "sample 0 .* is nan"),
+        (Recipe(Recorded([np.array([1, np.nan])] * 8)), "sample 0 .* is nan"),
     ],
 )
 def test_bad_data_is_refused_with_its_cause(recipe, cause):
@@ -146,3 +146,16 @@ def test_a_datasets_many_classes_are_classes_in_a_small_subset_too():
 def test_a_table_is_read_by_rows():
     task = Recipe(Recorded.of([pd.DataFrame(X), pd.Series(Y)])).make(None, 0, None, 0)
     assert np.array_equal(task.x, X) and np.array_equal(task.labels(0, 0)[0].argmax(1), Y)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.uint8, bool])
+def test_an_array_gives_what_its_rows_give_one_by_one_and_is_left_alone(dtype, monkeypatch):
+    monkeypatch.setattr("nnrmt.data.pool._BLOCK", 40)
+    x = (X % 5 // 1).astype(dtype)
+    before, rows = x.copy(), TensorDataset(torch.tensor(x), torch.tensor(Y))
+    whole, looped = (
+        Recipe(Recorded.of(data, [0, 2]), ("centre", "scale")).make(25, 10, None, 1)
+        for data in ((x, Y), rows)
+    )
+    assert whole.x.equal(looped.x) and whole.x_test.equal(looped.x_test)
+    assert whole.recorded.equal(looped.recorded) and np.array_equal(x, before)
