@@ -1,5 +1,7 @@
 """The files of conf/ and experiments/, which state every default once."""
 
+import copy
+import functools
 import importlib.util
 import re
 from pathlib import Path
@@ -94,4 +96,9 @@ def _is_importable(name: str) -> bool:
 
 
 def _read(path: Path) -> Config:
-    return yaml.load(path.read_text("utf-8"), _Loader)
+    return copy.deepcopy(_parsed(path.read_text("utf-8")))
+
+
+@functools.cache
+def _parsed(text: str) -> Config:
+    return yaml.load(text, _Loader)

@@ -85,7 +85,6 @@ def _expect(setup: Setup, findings: Findings, name: str, labels: list[Tensor]) -
     def predicted(quantity: str) -> Prediction:
         return theory.predict(name, quantity, [width]).get(width, UNKNOWN)
 
-    theory.law(name, width)
     predictions = {quantity: predicted(quantity) for quantity in _OF_THE_SPECTRUM}
     infinite = theory.infinite(width)
     if infinite is None or name not in infinite.square:

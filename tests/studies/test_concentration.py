@@ -1,8 +1,10 @@
 import json
 
+import numpy as np
 import pytest
 import torch
 
+import nnrmt
 from nnrmt import InputError
 from tests.studies.helpers import DIGITS, agree, means, run, says, setup_of
 
@@ -28,6 +30,12 @@ def test_the_smallest_eigenvalues_are_as_predicted_and_far_above_the_floors(repo
     assert agree(ntk.loc[4000:], 0.01) and agree(ntk.loc[1000:], 0.08) and agree(ntk, 0.2)
     assert [ck.limit[4000], ntk.limit[4000]] == pytest.approx([0.033057793076, 0.26652889654])
     assert not agree(ck.loc[4000:].assign(predicted=ck.limit), 0.5)
+
+
+def test_the_relative_error_is_over_the_norm_of_the_mean(report):
+    phi = nnrmt.expected_ck("relu", setup_of("concentration", n=500, dim=500).task.x)
+    ratio = means(report, "spectral_error") / means(report, "relative_error")
+    assert np.allclose(ratio, torch.linalg.matrix_norm(phi, 2))
 
 
 def test_an_unresolved_eigenvalue_is_said_to_be_so(report):
@@ -68,7 +76,9 @@ def test_a_deep_network_approaches_its_own_kernels_with_no_two_layer_theory():
             -0.5, abs=0.15
         )
     assert report.table.query("quantity != 'lambda_min'").predicted.isna().all()
-    assert agree(means(report, "lambda_min"), 0.1)
+    least = means(report, "lambda_min")
+    assert agree(least, 0.1) and least.measured.is_monotonic_increasing
+    assert 1 < least.limit[1600] / least.measured[1600] < 1.2
 
 
 def test_a_model_that_seeds_itself_is_refused():

@@ -1,5 +1,7 @@
+import numpy as np
 import pytest
 import torch
+from scipy.stats import kstest, sem
 from torch import nn
 
 import nnrmt
@@ -8,7 +10,12 @@ from tests.studies.helpers import DIGITS, agree, means, run, says, setup_of
 
 def test_a_two_layer_network_has_a_prediction_for_each_number():
     report = run("kernels", n=400, dim=400, width=1600)
-    assert means(report, "ks_distance").measured.item() < 0.015
+    phi = nnrmt.expected_ck("relu", setup_of("kernels", n=400, dim=400).task.x)
+    law = nnrmt.DeformedMarchenkoPastur(torch.linalg.eigvalsh(phi), 400 / 1600)
+    spectra = report.arrays["kernels/ck/eigenvalues/1600"]
+    distance = np.mean([kstest(values, law.cdf).statistic for values in spectra])
+    assert means(report, "ks_distance").measured.item() == pytest.approx(distance, abs=1e-3)
+    assert 1 / 800 < distance < 0.015
     for quantity, share in [("lambda_min", 0.015), ("lambda_max", 0.04), ("effective_rank", 0.01)]:
         assert agree(means(report, quantity), share)
     for kernel in ("ck", "ntk"):
@@ -22,9 +29,22 @@ def test_an_mlp_has_a_law_at_each_layer():
         "kernels", activation="tanh", model="mlp", depth=3, n=400, dim=400, width=800, trials=2
     )
     for layer in ("ck_1", "ck_2", "ck"):
-        assert means(report, "ks_distance", layer).measured.item() < 0.02
+        assert 1 / 800 < means(report, "ks_distance", layer).measured.item() < 0.02
+        assert agree(means(report, "lambda_min", layer), 0.05)
+        assert agree(means(report, "lambda_max", layer), 0.04)
         assert agree(means(report, "effective_rank", layer), 0.02)
-    assert means(report, "lambda_max", "ntk").limit.notna().all()
+
+
+def test_an_mlps_limits_are_those_of_a_very_wide_one():
+    keys = {"model": "mlp", "depth": 2, "weight_std": 1.3, "bias_std": 0.5, "n": 6, "dim": 5}
+    report, x = run("kernels", width=8, trials=0, **keys), setup_of("kernels", **keys).task.x
+    nets = [nnrmt.MLP(5, [1000] * 2, seed=s, weight_std=1.3, bias_std=0.5) for s in range(12)]
+    for kernel in ("ck", "ntk"):
+        spectra = np.array([torch.linalg.eigvalsh(getattr(net, kernel)(x)) for net in nets])
+        for quantity, values in [("lambda_min", spectra[:, 0]), ("lambda_max", spectra[:, -1])]:
+            limit = means(report, quantity, kernel).limit.item()
+            assert limit == pytest.approx(values.mean(), abs=4 * sem(values))
+            assert 4 * sem(values) < 0.15 * limit
 
 
 @pytest.mark.parametrize("data", [DIGITS, {"dim": 60, "bias_std": 0.3}])

@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 import torch
+from scipy.stats import kstest
 
+import nnrmt
 from tests.studies.helpers import means, run, says
 
 
@@ -28,7 +30,11 @@ def test_variances_rescale_the_activation_which_is_then_centred():
     )
     assert report.arrays["outliers/thetas"][0] == pytest.approx(4)  # ReLU is homogeneous
     assert np.mean(report.arrays["outliers/ck/eigenvalues/500"]) == pytest.approx(4, rel=0.02)
-    assert means(report, "ks_distance").measured.item() < 0.02
+    law = nnrmt.PenningtonWorah(*report.arrays["outliers/thetas"][:2], 500 / 1500, 500 / 500)
+    spectra = report.arrays["outliers/ck/eigenvalues/500"]
+    distance = np.mean([kstest(values, law.cdf).statistic for values in spectra])
+    assert means(report, "ks_distance").measured.item() == pytest.approx(distance, abs=1e-6)
+    assert 1 / 1000 < distance < 0.02
     assert says(report, "subtracted")
     assert says(report, "only proposed")
 
@@ -36,7 +42,7 @@ def test_variances_rescale_the_activation_which_is_then_centred():
 def test_more_neurons_than_samples_give_an_atom():
     report = run("outliers", activation="tanh", n=200, dim=300, width=500, trials=1)
     assert np.mean(np.abs(report.arrays["outliers/ck/eigenvalues/500"]) < 1e-4) == 0.6
-    assert means(report, "ks_distance").measured.item() < 0.015
+    assert 1 / 1000 < means(report, "ks_distance").measured.item() < 0.015
 
 
 @pytest.mark.parametrize(

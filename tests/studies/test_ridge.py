@@ -77,9 +77,8 @@ def test_other_models_stand_beside_their_own_expected_kernels():
         run("ridge", activation="tanh", model="mlp", depth=2, widths=[2000], **sizes), "test_error"
     )
     assert deep.measured.item() == pytest.approx(deep.limit.item(), rel=0.1)
-    report = run(
-        "ridge", activation="tanh", model="cnn", depth=1, initialisations=8, widths=[64], **sizes
+    report = run("ridge", activation="tanh", model="cnn", depth=1, widths=[64], **sizes)
+    one, infinite = (means(report, name) for name in ("test_error", "kernel_test_error"))
+    assert (
+        one.limit.item() == infinite.measured.item() == pytest.approx(one.measured.item(), rel=0.2)
     )
-    names = "test_error", "kernel_test_error", "kernel_test_error_standard_error"
-    one, mean, error = (means(report, name).measured[64] for name in names)
-    assert one == pytest.approx(mean, rel=0.2) and 0 < error < 0.1 * mean
