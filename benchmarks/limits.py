@@ -4,13 +4,22 @@ Our time includes reading the model, and the CK besides the peer's two kernels. 
 largest gap to the peer's NTK off the diagonal, relative to its largest entry.
 """
 
+import math
 from collections.abc import Iterator
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from benchmarks.harness import NO_PEER, Row, gaussian_data, medians, peak_gigabytes
+from benchmarks.harness import (
+    NO_PEER,
+    Row,
+    gaussian_data,
+    medians,
+    peak_gigabytes,
+    seconds,
+    warm_medians,
+)
 from benchmarks.twins import Layers, in_neural_tangents, in_torch
 from nnrmt import expected_ntk, limit_kernels
 from nnrmt.numerics.seeds import gaussian
@@ -40,11 +49,9 @@ def samples(*shape: int) -> Tensor:
 
 def race(python: str | None, what: str, layers: Layers, x: Tensor) -> Row:
     job = partial(limit_kernels, in_torch(layers, x), x)
-    ours, what, target = (
-        medians(3, job=job)["job"],
-        f"`limit_kernels`, {what}",
-        "3× neural-tangents",
-    )
+    repeats = min(math.ceil(5 / seconds(job)), 15)  # as many calls as the peer's median takes
+    ours = warm_medians(repeats, job=job)["job"]
+    what, target = f"`limit_kernels`, {what}", "3× neural-tangents"
     if python is None:
         return Row(what, f"{ours:.3g} s; {NO_PEER}", target, None)
     (peer,) = in_neural_tangents(python, [(layers, x, None)])

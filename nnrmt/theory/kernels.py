@@ -62,18 +62,16 @@ def expected_ntk(
         torch.Size([3, 2])
     """
     sigma, x, x2 = _checked(activation, x, x2)
-    phi, psi, _ = expected_kernels(sigma, x, x2, depth, ntk=True)
-    assert psi is not None
-    return in_dtype(phi.add_(psi), x.dtype, x.device)
+    data, features = _graph(_plain(sigma, x, depth), x, x2, ntk=True)
+    output = rules.Weights(features, gain=1, rate=1)
+    kernels = Sweep({"ntk": Term(output, is_tangent=True)}, data).kernels(len(x))
+    return in_dtype(kernels["ntk"], x.dtype, x.device)
 
 
 def expected_kernels(
     activation: Activation, x: Tensor, x2: Tensor | None = None, depth: int = 1, ntk: bool = False
 ) -> ExpectedKernels:
-    """Those of the `MLP` with weights of variance 1 and no biases."""
-    gains = [x.shape[1], *[1] * (whole("depth", depth) - 1)]
-    hidden = [Dense(1, gain, 0, gain, 0, activation) for gain in gains]
-    data, features = _graph(hidden, x, x2, ntk)
+    data, features = _graph(_plain(activation, x, depth), x, x2, ntk)
     terms = {"phi": Term(features)} | ({"psi": Term(features, is_tangent=True)} if ntk else {})
     sweep = Sweep(terms, data)
     kernels = sweep.kernels(len(x))
@@ -91,6 +89,12 @@ def chain_kernels(
         output = _affine(chain.read_out, features, ntk)
         terms["ntk"] = Term(output, chain.read_out.width, is_tangent=True)
     return Sweep(terms, data).kernels(len(x))
+
+
+def _plain(activation: Activation, x: Tensor, depth: int) -> list[Dense]:
+    """The hidden layers of the `MLP` with weights of variance 1 and no biases, at any width."""
+    gains = [x.shape[1], *[1] * (whole("depth", depth) - 1)]
+    return [Dense(1, gain, 0, gain, 0, activation) for gain in gains]
 
 
 def _graph(

@@ -68,10 +68,7 @@ class Sweep:
                 for name, term in self._terms.items():
                     kernels[name][place] = term.of(found[term.node])
                 bar.update()
-        return {
-            name: in_dtype(kernel if start else mirror_(kernel), torch.float64, self._device)
-            for name, kernel in kernels.items()
-        }
+        return {name: _finite(k if start else mirror_(k)) for name, k in kernels.items()}
 
     def seconds(self, n: int) -> float:
         """Roughly how long `kernels` takes on a CPU."""
@@ -116,15 +113,18 @@ class Sweep:
 
 
 def in_dtype(kernel: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A kernel as the caller gets it, unless it overflows."""
-    result = kernel.to(dtype).to(device)
-    if not is_finite(result):
-        wider = "" if dtype == torch.float64 else "pass x in float64, or "
+    """A kernel of a sweep as the caller gets it, unless it overflows."""
+    return (kernel if dtype == kernel.dtype else _finite(kernel.to(dtype))).to(device)
+
+
+def _finite(kernel: Tensor) -> Tensor:
+    if not is_finite(kernel):
+        wider = "" if kernel.dtype == torch.float64 else "pass x in float64, or "
         raise InputError(
-            f"The infinite-width kernel overflows {dtype}, or is NaN: {wider}use fewer layers, "
-            "smaller weights or smaller data."
+            f"The infinite-width kernel overflows {kernel.dtype}, or is NaN: {wider}use fewer "
+            "layers, smaller weights or smaller data."
         )
-    return result
+    return kernel
 
 
 def _mark_kinks(nodes: Sequence[Node]) -> None:
