@@ -19,7 +19,7 @@ from nnrmt.numerics.samples import Samples, even_slices
 
 WORKSPACE = 0.25
 _FAIR_BATCH = 8  # passes over fewer samples than this waste most of their time
-_CACHED_BATCH = 1024  # and on a CPU, passes over more outgrow its cache
+_CACHED_BATCH = 2048  # and on a CPU, passes over more outgrow its cache
 
 
 @dataclass(frozen=True)

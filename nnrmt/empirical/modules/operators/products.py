@@ -5,6 +5,7 @@ For a factored feature each is one GEMM, and F is never formed.
 
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from nnrmt.empirical.modules.features import Feature, Outer
@@ -16,7 +17,8 @@ def pull(feature: Feature, vectors: Tensor, backend: str) -> Tensor:
     if isinstance(feature, Tensor):
         return inner(vectors.contiguous(), feature[:, 0].T, backend)
     signals = _channels_first(feature)
-    weighted = (signals * vectors[:, None, :, None]).flatten(2).flatten(0, 1)
+    weighted = signals.new_empty(len(vectors), *signals.shape)  # by rows, as the back end needs
+    weighted = torch.mul(signals, vectors[:, None, :, None], out=weighted).flatten(2).flatten(0, 1)
     inputs = feature.activations().flatten(0, 1)
     if feature.expand:
         return inner(weighted, inputs.T, backend).view(len(vectors), -1)
