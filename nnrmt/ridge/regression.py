@@ -45,6 +45,8 @@ class KernelRegression:
     Attributes:
         ridge: λ, as given or as chosen.
         coefficients: α, in the shape of the fitted numbers, so that f(x) = k(x, X) α + intercept.
+            For the operator of a narrow CK, its part in K's null space, which no prediction
+            feels, is left out.
         intercept: one for each column, and 0 unless asked for.
         classes: the sorted classes, or None.
         train_error: the mean squared residual.
