@@ -1,7 +1,8 @@
 """The left edge of the spectrum: the largest E at which the equations have a solution for λ = −E.
 
 The solutions fold back at the edge, where they are slow to find. So Tr R is held fixed instead,
-and E follows from it as a smooth function with one maximum.
+and E follows from it as a smooth function with one maximum. That is climbed from below and finished
+by a parabola, since just beyond it the NTK's equations jump to a solution that means nothing.
 """
 
 import math
@@ -17,9 +18,9 @@ from nnrmt.theory.finite_width.equations import Equations
 from nnrmt.theory.finite_width.fixed_point import fixed_point
 from nnrmt.theory.tracy_widom import Extreme, at_edge
 
-_STRIDE = 0.45  # in log Tr R
-_MOST_STRIDES = 24
-_FLAT = 2e-3  # a rise of E by less than this share ends the search
+_STRIDE = 0.4  # in log Tr R
+_MOST_POINTS, _MOST_STEPS = 24, 14
+_NEAR = 0.025  # the share of E that is left to the parabola, and that again for each setback
 
 
 class Point(NamedTuple):
@@ -31,28 +32,40 @@ class Point(NamedTuple):
     resolvent: Tensor
 
 
-def left_edge(equations: Equations, level: float, start: Tensor) -> tuple[Extreme, Point]:
-    """The smallest eigenvalue and the point nearest to the edge, from a guess at that point."""
-    first = _point(equations, level, start)
-    second = _point(equations, level + _STRIDE, first.state)
-    behind, best = sorted([first, second], key=lambda point: point.energy)
-    for _ in range(_MOST_STRIDES):
-        ahead = _point(equations, 2 * best.level - behind.level, best.state)
-        if ahead.energy < best.energy + _FLAT * abs(best.energy):
-            break
-        behind, best = best, ahead
-    else:
-        raise AccuracyError("they show no edge")
-    # A parabola through the three, in strides from the best.
-    bend = best.energy - (behind.energy + ahead.energy) / 2 + 1e-300
-    slope = (ahead.energy - behind.energy) / 2
-    strides = min(slope / (2 * bend), 1.0)
-    edge = best.energy + strides * (slope - strides * bend)
-    transform = math.exp(best.level + strides * (ahead.level - best.level))
-    return at_edge(edge, transform * _STRIDE / math.sqrt(bend), equations.n, side=-1), best
+def left_edge(equations: Equations, level: float, start: Tensor) -> tuple[Extreme, list[Point]]:
+    """The smallest eigenvalue, and the three points that gave it, from a level below the edge's."""
+    points: list[Point] = []
+    stride, setbacks = _STRIDE, 0
+    for _ in range(_MOST_POINTS):
+        point = _point(equations, level, points[-1].state if points else start)
+        if point and (not points or point.energy > points[-1].energy):
+            points = [*points[-2:], point]
+        elif len(points) < 2:  # the start was beyond the edge
+            points, level = [], level - 3 * _STRIDE
+            continue
+        else:
+            stride, setbacks = stride / 2, setbacks + 1
+        if len(points) == 3:
+            distance, rise, bend = _parabola(points)
+            if rise < _NEAR * (1 + setbacks) * abs(points[-1].energy):
+                steepness = math.exp(points[-1].level + distance) / math.sqrt(bend)
+                return at_edge(points[-1].energy + rise, steepness, equations.n, side=-1), points
+            stride = min(stride, 0.7 * distance)
+        level = points[-1].level + stride
+    raise AccuracyError("they show no edge")
 
 
-def _point(equations: Equations, level: float, start: Tensor) -> Point:
+def _parabola(points: list[Point]) -> tuple[float, float, float]:
+    """How far the top of E lies beyond the last point and above it, and −E″/2."""
+    levels = [point.level - points[-1].level for point in points]
+    curvature, slope, _ = np.polyfit(levels, [point.energy for point in points], 2)
+    if curvature >= 0:
+        return math.inf, math.inf, 0.0
+    return -slope / (2 * curvature), -(slope**2) / (4 * curvature), -curvature
+
+
+def _point(equations: Equations, level: float, start: Tensor) -> Point | None:
+    """None if the sweeps do not settle, as happens beyond the edge."""
     last: list[Point] = []
 
     def sweep(state: Tensor) -> Tensor:
@@ -61,7 +74,10 @@ def _point(equations: Equations, level: float, start: Tensor) -> Point:
         last[:] = [Point(level, energy, state, (vectors / (values - energy)) @ vectors.T)]
         return equations.following(state, last[0].resolvent)
 
-    state = fixed_point(sweep, start, 4e-3)
+    try:
+        state = fixed_point(sweep, start, 4e-3, most_steps=_MOST_STEPS)
+    except AccuracyError:
+        return None
     return last[0]._replace(state=state)
 
 

@@ -16,7 +16,8 @@ from nnrmt.theory.finite_width.kernel import Kernel, require_calm
 from nnrmt.theory.finite_width.pencil import Pencil
 from nnrmt.theory.tracy_widom import Extreme
 
-_SWEEPS = 18
+_SWEEPS = 22
+_MOST_UNREST = 9
 _AS_ACCURATE, _ACCURATE_ENOUGH = 0.06, 0.12  # bounds on the loss that the closed form leaves out
 
 
@@ -35,12 +36,16 @@ class EdgeCurve(Curve[Extreme]):
             return Extreme(0.0, 0.0)
         require(kernel.features > 1.05 * kernel.n, "it is too near to 0", "the rank is barely full")
         found, resolvent = self._closed_form(kernel) or self._solved(kernel, width)
-        self._heights[width] = np.log([max(found.mean, 0) / least + 0.05])
+        self._heights[width] = np.log([max(found.mean, 0) / least + 0.05]) / 3
         require(found.std < 0.3 * found.mean, "it is too near to 0", "the law has no clear edge")
         scatter = kernel.scatter(resolvent)
         require_calm(scatter, 0.09 if kernel.unevenness else 0.06)
-        # About half of the scatter is shared by the weak directions, and moves the edge as a whole.
-        return found._replace(std=math.sqrt(found.std**2 + found.mean**2 * scatter / 2))
+        if not kernel.unevenness:
+            unrest, cause = kernel.unrest(resolvent), "a few neurons carry its weakest directions"
+            require(unrest < _MOST_UNREST, cause, f"their loads vary by {math.sqrt(unrest):.0%}")
+        # In simulations this much of the scatter moves the edge as a whole.
+        shared = scatter / (3 if kernel.unevenness else 8)
+        return found._replace(std=math.sqrt(found.std**2 + shared * found.mean**2))
 
     def _closed_form(self, kernel: Kernel) -> tuple[Extreme, Tensor] | None:
         """The edge if the first layer's part of a two-layer NTK is as good as fixed."""
@@ -56,7 +61,7 @@ class EdgeCurve(Curve[Extreme]):
     def _solved(self, kernel: Kernel, width: int) -> tuple[Extreme, Tensor]:
         self._budget.spend(kernel, _SWEEPS)
         equations, values = kernel.equations(), kernel.eigenpairs[0]
-        guess = math.log(2 * float((1 / (values - values[0] / 2)).mean())), equations.undamped()
-        found, point = left_edge(equations, *(nearest(self._starts, width) or guess))
-        self._starts[width] = point.level, point.state
-        return found, point.resolvent
+        guess = math.log(1.3 * float((1 / (values - values[0] / 2)).mean())), equations.undamped()
+        found, (first, _, last) = left_edge(equations, *(nearest(self._starts, width) or guess))
+        self._starts[width] = first.level, first.state
+        return found, last.resolvent

@@ -8,12 +8,15 @@ from torch import Tensor
 from nnrmt.errors import AccuracyError
 
 _MEMORY = 8
-_MOST_STEPS = 120
 _RETREATS = 12
 
 
 def fixed_point(
-    step: Callable[[Tensor], Tensor], start: Tensor, tolerance: float, reach: float = 1.5
+    step: Callable[[Tensor], Tensor],
+    start: Tensor,
+    tolerance: float,
+    reach: float = 1.5,
+    most_steps: int = 120,
 ) -> Tensor:
     """The vector x = step(x), once neither the step nor its extrapolation moves it by `tolerance`.
 
@@ -22,14 +25,14 @@ def fixed_point(
     """
     x, residual = start, step(start) - start
     moves, changes = (start.new_zeros(_MEMORY, len(start)) for _ in range(2))
-    for count in range(_MOST_STEPS):
+    for count in range(most_steps):
         move = _extrapolated(residual, moves[:count], changes[:count], reach)
         if max(move.norm(), residual.norm()) < tolerance:
             return x + move
         move, following = _tried(step, x, move)
         moves[count % _MEMORY], changes[count % _MEMORY] = move, following - residual
         x, residual = x + move, following
-    raise AccuracyError(f"they did not settle in {_MOST_STEPS} steps")
+    raise AccuracyError(f"they did not settle in {most_steps} steps")
 
 
 def _extrapolated(residual: Tensor, moves: Tensor, changes: Tensor, reach: float) -> Tensor:

@@ -134,6 +134,12 @@ class Kernel:
             total += max(float(second.mean()) - 1, 0) / dense.width
         return total
 
+    def unrest(self, resolvent: Tensor) -> float:
+        """The relative variance of the last layer's loads yᵀRy, times their damping 1 − s."""
+        outputs = self.moments.neurons[self.depth - 1].values
+        loads = self.scale * (outputs @ resolvent * outputs).sum(1) / self.hidden[-1].width
+        return float(loads.var() / loads.mean() / (1 + loads.mean()))
+
     def loss_of_rest(self, resolvent: Tensor, weights: Tensor) -> float:
         """The share of Tr(K·weights) that the first layer's own noise takes, to first order."""
         n, dense = self.n, self.hidden[0]
