@@ -103,3 +103,8 @@ def test_a_spectral_error_that_its_law_would_miss_is_left_empty(kernel, keys, ca
     assert error.predicted.isna().all() and says(report, cause)
     assert error.measured.item() > 1.3 * error.limit.item()
     assert kernel == "ck" or agree(means(report, "frobenius_error", kernel), 0.02)
+
+
+def test_the_ntks_smallest_eigenvalue_holds_at_a_quarter_of_n_on_digits():
+    report = run("concentration", n=320, widths=[80], trials=20, kernels=["ntk"], **DIGITS)
+    assert agree(means(report, "lambda_min", "ntk"), 0.1, errors=1)

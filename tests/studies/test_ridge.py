@@ -82,3 +82,25 @@ def test_other_models_stand_beside_their_own_expected_kernels():
     assert (
         one.limit.item() == infinite.measured.item() == pytest.approx(one.measured.item(), rel=0.2)
     )
+
+
+def test_the_ntks_peak_at_width_times_dim_is_predicted():
+    keys = {"kernels": ["ntk"], "activation": "tanh", "widths": [19, 100], "ridges": [1e-6]}
+    test = means(run("ridge", n=400, dim=20, trials=12, **keys), "test_error", "ntk")
+    assert agree(test, 0.07) and test.predicted[19] > 30 * test.predicted[100]
+
+
+def test_linear_features_that_span_the_inputs_give_least_squares():
+    keys = {"kernels": ["ck"], "activation": "linear", "widths": [20], "ridges": [0]}
+    report = run("ridge", n=80, dim=20, **keys)
+    assert agree(means(report, "test_error"), 1e-6, errors=0)
+    assert agree(means(report, "train_error"), 1e-6, errors=0)
+
+
+def test_an_mlp_follows_its_scales_through_the_peak():
+    keys = {"model": "mlp", "depth": 2, "weight_std": 1.5, "bias_std": 0.5, "kernels": ["ck"]}
+    sizes = {"n": 100, "n_test": 200, "widths": [50, 100, 200], "ridges": [0.05], "trials": 20}
+    report = run("ridge", activation="tanh", **keys, **sizes, **DIGITS)
+    assert agree(means(report, "test_error"), 0.03) and agree(means(report, "test_accuracy"), 0.02)
+    assert agree(means(report, "effective_dimension"), 0.01)
+    assert not agree(means(report, "test_error").eval("predicted = limit"), 0.2)
