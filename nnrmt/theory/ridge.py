@@ -95,7 +95,7 @@ class Solved(NamedTuple):
     dimension: Tr K(K + λ)⁻¹.
     amplification: the factor by which feedback multiplies the noise. It peaks with the test error.
     resolvent: the mean of (K + λ)⁻¹, or a multiple of it.
-    sensitivity: how the residuals follow 1/K's scale, from 0 if K cannot fit them to 1 if it can.
+    sensitivity: the slope of log residuals in log λ: 1 if K fits the labels, 0 if it cannot.
     """
 
     forecast: Forecast
@@ -105,7 +105,7 @@ class Solved(NamedTuple):
     sensitivity: float
 
 
-def sensitivity_of(residuals: Tensor, shrinkage: Tensor, unfitted: Tensor) -> float:
-    """That of `Solved`, from λ(K + λ)⁻¹y, λ(K + λ)⁻¹ and the labels in K's null space."""
-    moving = (residuals * (residuals - shrinkage @ residuals)).sum()
-    return float(moving / (residuals.square().sum() + unfitted.square().sum() + 1e-300))
+def sensitivity_of(residuals: Tensor, slopes: Tensor, unfitted: Tensor) -> float:
+    """That of `Solved`, from the mean residuals, their slopes in log λ, and K's null space's."""
+    size = residuals.square().sum() + unfitted.square().sum() + 1e-300
+    return abs(float((residuals * slopes).sum() / size))

@@ -59,12 +59,16 @@ class ClosedForm:
         is_exact = bool((spread <= 1e-9 * self._diagonal).all())
         spread = spread.clamp_min(0) * (not is_exact)
         resolvent = (self._basis * q) @ self._basis.T
+        # λ(K + λ)⁻¹y moves with κ, which follows λ only as far as the features can fit.
+        mean = gain * self._basis @ fit
+        pace = 1.0 if kernel.unevenness else self._least / kappa * width / freedom
+        slopes = pace * (mean - gain * resolvent @ mean)
         solved = Solved(
             Forecast(train, gains.T @ self._labels, spread, covariance),
             dimension=len(q) - gain * float(q @ self._lengths),
             amplification=1.0 if is_exact else width / freedom,
             resolvent=resolvent,
-            sensitivity=sensitivity_of(gain * self._basis @ fit, gain * resolvent, self._unfitted),
+            sensitivity=sensitivity_of(mean, slopes, self._unfitted),
         )
         return solved, self._defect(kernel, q, kappa * resolvent)
 

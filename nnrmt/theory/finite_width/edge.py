@@ -2,7 +2,7 @@
 
 The solutions fold back at the edge, where they are slow to find. So Tr R is held fixed instead,
 and E follows from it as a smooth function with one maximum. That is climbed from below and finished
-by a parabola, since just beyond it the NTK's equations jump to a solution that means nothing.
+by extrapolation, as just beyond it the NTK's equations jump to a solution that means nothing.
 """
 
 import math
@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.polynomial import Polynomial
 from torch import Tensor
 
 from nnrmt.errors import AccuracyError
@@ -20,7 +21,7 @@ from nnrmt.theory.tracy_widom import Extreme, at_edge
 
 _STRIDE = 0.4  # in log Tr R
 _MOST_POINTS, _MOST_STEPS = 24, 14
-_NEAR = 0.025  # the share of E that is left to the parabola, and that again for each setback
+_NEAR = 0.025  # the share of E that is left to extrapolation, and that again for each setback
 
 
 class Point(NamedTuple):
@@ -46,7 +47,7 @@ def left_edge(equations: Equations, level: float, start: Tensor) -> tuple[Extrem
         else:
             stride, setbacks = stride / 2, setbacks + 1
         if len(points) == 3:
-            distance, rise, bend = _parabola(points)
+            distance, rise, bend = _summit(points)
             if rise < _NEAR * (1 + setbacks) * abs(points[-1].energy):
                 steepness = math.exp(points[-1].level + distance) / math.sqrt(bend)
                 return at_edge(points[-1].energy + rise, steepness, equations.n, side=-1), points
@@ -55,13 +56,22 @@ def left_edge(equations: Equations, level: float, start: Tensor) -> tuple[Extrem
     raise AccuracyError("they show no edge")
 
 
-def _parabola(points: list[Point]) -> tuple[float, float, float]:
-    """How far the top of E lies beyond the last point and above it, and −E″/2."""
-    levels = [point.level - points[-1].level for point in points]
-    curvature, slope, _ = np.polyfit(levels, [point.energy for point in points], 2)
-    if curvature >= 0:
+def _summit(points: list[Point]) -> tuple[float, float, float]:
+    """How far the top of E lies beyond the last point and above it, and −E″/2 there.
+
+    With T = Tr R/n, 1/(E + 1/T) is linear in T for Marchenko and Pastur's law: here, a parabola.
+    """
+    last, transforms = points[-1], np.exp([point.level for point in points])
+    energies = np.array([point.energy for point in points])
+    parabola = Polynomial.fit(transforms, 1 / (energies + 1 / transforms), 2)
+    distances, step = np.linspace(-_STRIDE, 2 * _STRIDE, 61, retstep=True)
+    transforms = np.exp(last.level + distances)
+    energies = 1 / parabola(transforms) - 1 / transforms
+    top = int(np.argmax(np.diff(energies) < 0))
+    if not top:
         return math.inf, math.inf, 0.0
-    return -slope / (2 * curvature), -(slope**2) / (4 * curvature), -curvature
+    bend = -np.diff(energies[top - 1 : top + 2], 2).item() / (2 * step**2)
+    return distances[top], energies[top] - last.energy, bend
 
 
 def _point(equations: Equations, level: float, start: Tensor) -> Point | None:

@@ -17,7 +17,7 @@ from nnrmt.theory.finite_width.pencil import Pencil
 from nnrmt.theory.tracy_widom import Extreme
 
 _SWEEPS = 22
-_MOST_UNREST = 9
+_MOST_UNREST = 0.25
 _AS_ACCURATE, _ACCURATE_ENOUGH = 0.06, 0.12  # bounds on the loss that the closed form leaves out
 
 

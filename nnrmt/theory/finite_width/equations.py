@@ -34,6 +34,10 @@ class Equations:
         s = self.layers[0].below.new_ones(len(self.layers), KINDS)
         return self._packed(s, s.new_full((self.n, self.n), 1e-30))
 
+    def dampings(self, state: Tensor) -> Tensor:
+        """s, of shape (layers, kinds)."""
+        return state[: len(self.layers) * KINDS].exp().view(-1, KINDS)
+
     def kernel(self, state: Tensor) -> Tensor:
         """K̃."""
         s, resolvent = self._unpacked(state)
@@ -56,7 +60,7 @@ class Equations:
         """
         pulls = [t.dense.weight_rate * t.coherent * weights for t in self.tangents[1:]]
         with torch.enable_grad():
-            s = self._unpacked(state)[0].requires_grad_()
+            s = self.dampings(state).requires_grad_()
             _, *inner, last = self._hidden(s)
             pulled = zip([last, *inner], [self.scale * weights, *pulls], strict=False)
             total = torch.stack([kernel.flatten() @ pull.flatten() for kernel, pull in pulled])
@@ -85,6 +89,5 @@ class Equations:
         return torch.cat([s.log().flatten(), size.log()[None], resolvent.flatten() / size])
 
     def _unpacked(self, state: Tensor) -> tuple[Tensor, Tensor]:
-        count = len(self.layers) * KINDS
-        s, rest = state[:count].exp().view(-1, KINDS), state[count:]
+        s, rest = self.dampings(state), state[len(self.layers) * KINDS :]
         return s, (rest[0].exp() * rest[1:].view(self.n, self.n) if self.tangents else rest)

@@ -66,7 +66,9 @@ class Solution:
         pulls = square(limit, n) @ gains - 2 * limit[:n, n:]
         spread = (diagonal_of(limit, n)[n:] + (pulls * gains).sum(0)).clamp_min(1e-300)
         forecast = Forecast(train / n, cross.T @ fit, spread / spread.sum(), covariance)
-        sensitivity = sensitivity_of(self._ridge * fit, self._ridge * self.resolvent, unfitted)
+        residuals = self._ridge * fit
+        slopes = residuals - self._ridge * self.resolvent @ (growth @ residuals)
+        sensitivity = sensitivity_of(residuals, slopes, unfitted)
         return Solved(forecast, self.dimension, amplification, self.resolvent, sensitivity)
 
     def _sweep(self, state: Tensor) -> Tensor:
@@ -90,7 +92,9 @@ class Solution:
             resolvent = self._resolve(kernel + h * shift)
             return (equations.following(moved, resolvent, h * loads) - base) / h
 
-        push = float((self.resolvent @ shift).norm() + torch.as_tensor(loads).norm()) + 1e-100
+        # About how far h = 1 moves the state, which sets the scale of the differences.
+        push = float((self.resolvent @ shift).norm() + (equations.dampings(state) * loads).norm())
+        push += 1e-100
         source = change(state, self._equivalent, _STEP / push)
         size = float(source.norm()) + 1e-3 * push
 

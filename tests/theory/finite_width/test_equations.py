@@ -46,8 +46,12 @@ def test_a_very_wide_network_is_the_regression_on_its_limit(name):
 def test_on_nearly_gaussian_features_the_equations_are_the_closed_form(width, ridge):
     x, x_test, y, target = rows("gaussian", 40, 15, dim=300)
     kernel = kernel_of("ck", chain_of(300, width, activation="tanh"), x, x_test)
-    full, (closed, _) = Solution(kernel, ridge).solved(y), ClosedForm(kernel, y, ridge).solved(kernel)
-    assert full.forecast.errors(target) == pytest.approx(closed.forecast.errors(target), rel=0.03)
+    full, (closed, _) = (
+        Solution(kernel, ridge).solved(y),
+        ClosedForm(kernel, y, ridge).solved(kernel),
+    )
+    assert [*full.forecast.errors(target)] == pytest.approx([*closed.forecast.errors(target)], 0.03)
+    assert full.sensitivity == pytest.approx(closed.sensitivity, abs=0.03)
     assert full.dimension == pytest.approx(closed.dimension, rel=0.005)
 
 
@@ -60,7 +64,7 @@ def test_the_training_error_is_the_derivative_of_the_form_in_the_ridge(name):
 
 
 def test_a_curve_gains_widths_where_it_bends_and_they_bring_no_notes():
-    theory, between = theory_of(), range(21, 640)
+    theory, between = theory_of(), range(24, 640, 4)
     found = theory.forecasts("ck", Y, 0.003, [20, 80, 320, 640], between)
     assert sum(30 <= width <= 53 for width in found) > 3 * sum(320 < w < 640 for w in found) + 2
     assert 36 <= max(found, key=lambda width: np.nan_to_num(found[width].variance)) <= 44
