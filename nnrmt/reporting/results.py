@@ -29,10 +29,16 @@ _UNKNOWN = "!"  # the stamp of a launch.json that is damaged, which sorts before
 
 
 def load_results(folder: str | os.PathLike[str]) -> pd.DataFrame:
-    """The table of results.csv, for the folder of a run or of a sweep, finished or not.
+    """Read the table of a saved run or sweep, finished or not, with the columns of results.csv.
 
     A sweep's table is built afresh from its finished jobs, with a column for each swept key.
     A run that failed or is unfinished gives no rows, and a warning.
+
+    Example:
+        >>> import nnrmt
+        >>> report = nnrmt.run("kernels", n=20, dim=20, width=40, figures=False)
+        >>> nnrmt.load_results(report.save("my_run")).equals(report.table)
+        True
     """
     path = Path(folder).expanduser()
     if (path / RECORD).exists() or (path / ".hydra").exists():

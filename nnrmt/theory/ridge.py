@@ -31,12 +31,25 @@ def ridge_limit(
     kernel: str = "ck",
     spectrum: ArrayLike | None = None,
 ) -> Errors:
-    """The errors of [WZ] Theorem 2.17, for y = Xβ + ε on isotropic rows of norm 1.
+    """The training and test errors of a very wide network's kernel regression on a linear target.
+
+    They are the limits of Wang and Zhu's Theorem 2.17, for y = Xβ + ε on isotropic rows of norm 1,
+    as n and dim grow in proportion.
 
     Args:
-        signal, noise: the standard deviations of the entries of β and of ε.
+        activation: σ. A name or a function is centred and rescaled, as `Activation` does.
+        n_over_dim: the ratio of the samples to their dimension.
+        ridge: λ, which is not multiplied by n.
+        signal: the standard deviation of the entries of β.
+        noise: that of the entries of ε.
         kernel: "ck", "ntk", or "psi" for the first layer's part of the NTK.
         spectrum: the eigenvalues of XXᵀ; by default their limit, the Marchenko–Pastur law.
+
+    Example:
+        >>> import nnrmt
+        >>> train, test = nnrmt.ridge_limit("linear", n_over_dim=0.5, ridge=0)
+        >>> round(train, 6), round(test, 6)  # half of β lies outside the span of the rows
+        (0.0, 0.5)
     """
     c, ridge = positive("n_over_dim", n_over_dim), non_negative("ridge", ridge)
     signal, noise = non_negative("signal", signal), non_negative("noise", noise)
