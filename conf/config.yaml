@@ -28,6 +28,8 @@ backend: auto
 matrix_free: auto
 theory: full
 figures: auto
+style: null
+figure_size: null
 progress: true
 
 panels: null

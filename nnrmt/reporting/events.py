@@ -1,11 +1,11 @@
-"""TensorBoard events, built in memory so that they can be written as one whole file."""
+"""TensorBoard events, built in memory so that they can be written as whole files."""
 
 import io
 import re
 import struct
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 import pandas as pd
@@ -27,17 +27,21 @@ _BRIEF = (
 
 
 class Events:
-    """Tags read study/kernel/quantity[/key=value…]/role, and hold the mean over the trials."""
+    """Tags read study/kernel/quantity[/key=value…]/role, and hold the mean over the trials.
 
-    def __init__(self) -> None:
-        self._buffer = io.BytesIO()
-        self._writer = RecordWriter(self._buffer)
-        self._write(Event(file_version="brain.Event:2"))
-        for _ in range(2):  # at any start but the first, TensorBoard forgets what came before
-            self._write(Event(session_log=SessionLog(status=SessionLog.START)))
+    TensorBoard gives a colour to a run and not to a tag. So the custom charts take the theory from
+    two further runs, predicted/ and limit/, where it has the tag …/theory.
+    """
 
-    def content(self) -> bytes:
-        return self._buffer.getvalue()
+    def __init__(self, runs: Iterable[str]) -> None:
+        """`runs` get a file even if nothing is added to them, which clears what they showed."""
+        self._buffers: dict[str, io.BytesIO] = {}
+        for run in runs:
+            self._start(run)
+
+    def by_run(self) -> dict[str, bytes]:
+        """Each file's content, by the folder that it goes in: "" is the run's own."""
+        return {run: buffer.getvalue() for run, buffer in self._buffers.items()}
 
     def add_table(self, table: pd.DataFrame) -> None:
         """Each quantity's three roles, and a custom chart that shows them together."""
@@ -48,9 +52,11 @@ class Events:
             roles = [role for role in ROLES if np.isfinite(means[role]).any()]
             for role in roles:
                 self._add_curve(f"{name}/{role}", means[role])
+                if role != "measured":
+                    self._add_curve(f"{name}/theory", means[role], run=role)
             if rest[0] in _BRIEF:
                 self._add_curve(f"brief/{name}", means.measured)
-            patterns = [f"^{re.escape(name)}/{role}$" for role in roles]
+            patterns = [f"^{re.escape(name)}/{end}$" for end in ("measured", "theory")]
             layout[f"{study}/{kernel}"][", ".join(rest)] = ["Multiline", patterns]
         self._add(summaries.custom_scalars(layout))
 
@@ -76,16 +82,24 @@ class Events:
         self._add(start)
         self._add(end)
 
-    def _add_curve(self, tag: str, values: pd.Series) -> None:
+    def _add_curve(self, tag: str, values: pd.Series, run: str = "") -> None:
         for step, value in values[np.isfinite(values)].items():
-            self._add(Summary(value=[Summary.Value(tag=tag, simple_value=value)]), int(step))
+            self._add(Summary(value=[Summary.Value(tag=tag, simple_value=value)]), int(step), run)
 
-    def _add(self, summary: Summary, step: int = 0) -> None:
-        self._write(Event(step=step, summary=summary))
+    def _add(self, summary: Summary, step: int = 0, run: str = "") -> None:
+        if run not in self._buffers:
+            self._start(run)
+        self._write(Event(step=step, summary=summary), run)
 
-    def _write(self, event: Event) -> None:
+    def _start(self, run: str) -> None:
+        self._buffers[run] = io.BytesIO()
+        self._write(Event(file_version="brain.Event:2"), run)
+        for _ in range(2):  # at any start but the first, TensorBoard forgets what came before
+            self._write(Event(session_log=SessionLog(status=SessionLog.START)), run)
+
+    def _write(self, event: Event, run: str) -> None:
         event.wall_time = time.time()
-        self._writer.write(event.SerializeToString())
+        RecordWriter(self._buffers[run]).write(event.SerializeToString())
 
 
 def _series(table: pd.DataFrame) -> Iterator[tuple[list[str], pd.DataFrame]]:

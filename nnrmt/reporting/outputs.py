@@ -16,9 +16,10 @@ import yaml
 from nnrmt.reporting.atomic import locked, write_together
 from nnrmt.reporting.record import Record, look_up, read_record, record_files
 from nnrmt.reporting.results import Launch
+from nnrmt.reporting.style import Style
 from nnrmt.reporting.table import RESULTS, applicable, to_csv
 from nnrmt.reporting.terminal import aligned, headline_rows, paragraphs
-from nnrmt.studies.charts import Figure
+from nnrmt.studies.charts import ROLES, Figure
 from nnrmt.studies.findings import Findings
 
 ARRAYS, _EVENTS = "arrays.npz", "events.out.tfevents.{}.nnrmt"
@@ -37,6 +38,7 @@ class Outputs:
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
     spectra: dict[tuple[str, int | None], np.ndarray] = field(default_factory=dict)
     figures: dict[str, Figure] = field(default_factory=dict)
+    style: Style = field(default_factory=Style)
 
     def add(self, findings: Findings, panel: str) -> None:
         """All but the table, which is joined at the end."""
@@ -61,8 +63,9 @@ class Outputs:
         `companions` are the texts of any further files, by their paths in the folder.
         """
         start, figures = time.perf_counter(), self.figures if draw else {}
-        pictures = figure_files(figures)
-        events = self._events({name: pictures[f"figures/{name}.png"] for name in figures})
+        pictures = figure_files(figures, self.style)
+        runs = ["", *(role for role in ROLES[1:] if any(folder.glob(f"{role}/events.*")))]
+        events = self._events({name: pictures[f"figures/{name}.png"] for name in figures}, runs)
         np.savez(archive := io.BytesIO(), **cast(dict[str, Any], self.arrays))
         data = {ARRAYS: archive.getvalue(), RESULTS: to_csv(self.table).encode()}
         record = self.record | {
@@ -76,18 +79,20 @@ class Outputs:
         with locked(folder):
             # A running TensorBoard reads a file once, and then only those with later names. It
             # never gets to them if the first is gone, so that one stays, empty.
-            files = {path.name: b"" for path in folder.glob(_EVENTS.format("*"))}
-            files |= {_EVENTS.format(time.time_ns()): events, **pictures, **data}
+            earlier, newest = _EVENTS.format("*"), _EVENTS.format(time.time_ns())
+            files = {path: b"" for run in events for path in (folder / run).glob(earlier)}
+            files |= {folder / run / newest: content for run, content in events.items()}
             write_together(
                 dict.fromkeys(_of_the_earlier_run(folder))
-                | {folder / name: content for name, content in files.items()}
+                | files
+                | {folder / name: content for name, content in (pictures | data).items()}
                 | record_files(folder, record, companions or {})
             )
 
-    def _events(self, pngs: Mapping[str, bytes]) -> bytes:
+    def _events(self, pngs: Mapping[str, bytes], runs: list[str]) -> dict[str, bytes]:
         from nnrmt.reporting.events import Events  # only a run that is saved needs TensorBoard
 
-        record, events = self.record, Events()
+        record, events = self.record, Events(runs)
         events.add_hparams({key: look_up(record, key) for key in record["swept"] or _HPARAMS})
         config = yaml.safe_dump(record["config"], sort_keys=False, allow_unicode=True)
         notes, results = paragraphs(record["notes"]), aligned(self.headline())
@@ -97,16 +102,17 @@ class Outputs:
             events.add_histogram(f"{tag}/eigenvalues", values, width or 0)
         for name, png in pngs.items():
             events.add_png(f"figures/{name}", png)
-        return events.content()
+        return events.by_run()
 
 
-def figure_files(figures: Mapping[str, Figure]) -> dict[str, bytes]:
+def figure_files(figures: Mapping[str, Figure], style: Style) -> dict[str, bytes]:
     """Each as PNG and PDF, by its path in the folder."""
     files = {}
     for name, description in figures.items():
         from nnrmt.reporting.figures import render  # matplotlib takes half a second to load
 
-        files |= {f"figures/{name}.{kind}": each for kind, each in render(description).items()}
+        for kind, content in render(description, style).items():
+            files[f"figures/{name}.{kind}"] = content
     return files
 
 

@@ -14,7 +14,7 @@ from nnrmt.reporting.table import RESULTS
 
 FORMAT_VERSION = 2
 RECORD = "run.json"
-WITHOUT_EFFECT = ("progress", "figures")  # the config keys that change no number
+WITHOUT_EFFECT = ("progress", "figures", "style", "figure_size")  # keys that change no number
 _OF_ANY_RECORD = {"status", "config", "choices", "overridden", "cwd", "fingerprint", "files"}
 _OF_A_RESULT = _OF_ANY_RECORD | {"swept", "versions", "notes", "headlines", "sizes"}
 

@@ -13,6 +13,7 @@ import torch
 from nnrmt.architectures import Compute, NotApplicable
 from nnrmt.errors import AccuracyWarning, InputError
 from nnrmt.reporting.outputs import Outputs
+from nnrmt.reporting.style import Style
 from nnrmt.reporting.table import as_stored, with_keys
 from nnrmt.running.cases import Case, cases_of
 from nnrmt.running.fingerprint import digests, imported
@@ -30,7 +31,7 @@ from nnrmt.studies.setup import Setup
 def execute(request: Request, job: int = 0) -> Outputs:
     """`job` is the number of the sweep's worker, which picks its GPU."""
     config, overridden = request.config, request.overridden
-    outputs = Outputs(record := request.record())
+    outputs = Outputs(record := request.record(), style=Style.of(config, request.cwd))
     with (
         importing_from(request.cwd, record),
         _accuracy_warnings() as cautions,

@@ -8,13 +8,14 @@ import pandas as pd
 
 from nnrmt.errors import InputError
 from nnrmt.numerics.checks import whole
+from nnrmt.reporting.record import WITHOUT_EFFECT
 from nnrmt.running.arguments import refuse_unknown
 from nnrmt.running.options import Config
 from nnrmt.studies.charts import Figure, Panel, describe, trend_panel
 
 _SAME_EXPERIMENT = (
     *("experiment", "scale", "trials", "seed"),
-    *("device", "precision", "backend", "figures", "progress"),
+    *("device", "precision", "backend", *WITHOUT_EFFECT),
 )
 
 

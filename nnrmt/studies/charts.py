@@ -27,6 +27,7 @@ _LABELS = {
     "drift": "drift of the kernel",
 }
 _SELF_EVIDENT = ("activation", "activation.name", "matrix")
+_WIDE_SPECTRUM = 50  # the ratio of the bulk's ends from which a linear axis shows one spike
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,7 @@ def spectrum_panel(
 ) -> Panel:
     """The histogram of all the trials' eigenvalues, under the densities of the laws.
 
+    A positive spectrum that spans decades, as that of real data does, gets a logarithmic axis.
     The first law's atoms, and eigenvalues so far out that they would hide the bulk, are left to
     the remark.
     """
@@ -91,17 +93,28 @@ def spectrum_panel(
         remarks.append(f"atom of mass {mass:.2g} at {location:.3g}")
     values = values if len(values) else spectra.ravel()
     low, high = np.quantile(values, [0.02, 0.98])
-    shown = values[np.abs(values - (low + high) / 2) <= 2 * (high - low)]
+    is_positive = values.min() > -resolution
+    is_log = bool(is_positive and 0 < _WIDE_SPECTRUM * low < high)
+    if is_log:
+        shown = np.log10(values[values > max(resolution, low / _WIDE_SPECTRUM)])
+    else:
+        shown = values[np.abs(values - (low + high) / 2) <= 2 * (high - low)]
     if len(shown) < len(values):
         remarks.append(f"{1 - len(shown) / len(values):.1%} lie further out")
     counts, edges = np.histogram(shown, bins=int(np.clip(1.5 * len(shown) ** 0.5, 5, 80)))
-    margin = 0.05 * np.ptp(edges)
-    grid = np.linspace(edges[0] - margin, edges[-1] + margin, 600)
+    density, margin = counts / np.diff(edges) / spectra.size, 0.05 * np.ptp(edges)
+    grid, stretch = np.linspace(edges[0] - margin, edges[-1] + margin, 600), np.ones(1)
+    if is_log:
+        edges, grid = 10**edges, 10**grid
+        stretch = np.log(10) * grid
+    elif is_positive:
+        grid = grid[grid > 0]
     items: list[Curve | Histogram | Marks] = [
-        Histogram(edges, counts / np.diff(edges) / spectra.size),
-        *(Curve(grid, law.pdf(grid), role) for role, law in laws.items()),
+        Histogram(edges, density),
+        *(Curve(grid, stretch * law.pdf(grid), role) for role, law in laws.items()),
     ]
-    return Panel(title, x_label, "density", items, remark="; ".join(remarks))
+    y_label = "density per decade" if is_log else "density"
+    return Panel(title, x_label, y_label, items, log_x=is_log, remark="; ".join(remarks))
 
 
 def trend_panel(

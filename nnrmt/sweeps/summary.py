@@ -1,19 +1,23 @@
 """A sweep's table, figures and list of jobs, built from what its jobs left on the disk."""
 
+import contextlib
 import re
 from collections import Counter, defaultdict
 from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
+import yaml
 
 from nnrmt.reporting.atomic import locked, write_together
 from nnrmt.reporting.outputs import figure_files
 from nnrmt.reporting.results import Sweep
+from nnrmt.reporting.style import Style
 from nnrmt.reporting.table import RESULTS, column_of, to_csv
 from nnrmt.reporting.terminal import paragraphs
 from nnrmt.studies.charts import Figure, Panel, describe, trend_panel
 from nnrmt.studies.schema import VALUES, own_keys
+from nnrmt.sweeps.launch import SWEEP_CONFIG
 
 
 def summarise(folder: Path, draw: bool = True) -> tuple[str, Sweep]:
@@ -25,9 +29,18 @@ def summarise(folder: Path, draw: bool = True) -> tuple[str, Sweep]:
             {folder / "summary.txt": text + "\n", folder / RESULTS: to_csv(sweep.table())}
         )
         write_together(dict.fromkeys(folder.glob("figures/summary_*.p[nd][gf]")))
-        pictures = figure_files(_figures(sweep) if draw else {})
+        pictures = figure_files(_figures(sweep), _style(folder)) if draw else {}
         write_together({folder / name: content for name, content in pictures.items()})
     return text, sweep
+
+
+def _style(folder: Path) -> Style:
+    """That of the last command, whichever drew the jobs' own figures."""
+    with contextlib.suppress(OSError, yaml.YAMLError, UnicodeError, LookupError, TypeError):
+        config = yaml.safe_load((folder / SWEEP_CONFIG).read_text("utf-8"))
+        cwd = Path(config["hydra"]["runtime"]["cwd"])
+        return Style.of(config, cwd)
+    return Style()
 
 
 def _account(sweep: Sweep) -> str:

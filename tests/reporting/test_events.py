@@ -27,11 +27,12 @@ def test_the_events_hold_the_table_the_figures_and_the_card(command):
         events.Tensors("custom_scalars__config__")[0].tensor_proto.string_val[0]
     )
     charts = [chart.multiline.tag for category in layout.category for chart in category.chart]
-    matched = [
-        [t for t in events.Tags()["scalars"] if any(re.match(p, t) for p in chart)]
-        for chart in charts
-    ]
-    assert tags in matched and all(1 <= len(found) <= 3 for found in matched)
+    runs = {"measured": events} | {r: events_of(outcome.folder / r) for r in ("predicted", "limit")}
+    (chart,) = (chart for chart in charts if re.match(chart[0], tags[0]))
+    for role, run in runs.items():  # a run has one colour, so it must give the chart one curve
+        (tag,) = (t for t in run.Tags()["scalars"] if any(re.match(p, t) for p in chart))
+        expected = rows.groupby("width")[role].mean().to_dict()
+        assert {event.step: event.value for event in run.Scalars(tag)} == pytest.approx(expected)
 
     histograms = events.Histograms("concentration/ck/eigenvalues")
     assert [(each.step, each.histogram_value.num) for each in histograms] == [(10, 40), (40, 40)]
@@ -44,7 +45,7 @@ def test_the_events_hold_the_table_the_figures_and_the_card(command):
 def test_a_sweep_has_one_run_and_one_hparams_row_for_each_job(command):
     for _ in range(2):  # resuming adds nothing
         sweep = command(f"-m study=spectrum {SMALL} activation=relu,tanh").folder
-    files = sorted(sweep.rglob("*tfevents*"))
+    files = sorted(sweep.glob("*/*tfevents*"))
     assert [file.parent.name.split("-")[0] for file in files] == [
         "activation=relu",
         "activation=tanh",

@@ -51,7 +51,7 @@ def test_stored_arrays_belong_to_their_table():
 
 
 def test_a_stored_sweep_is_summarised(command, sweep, monkeypatch):
-    monkeypatch.setattr("nnrmt.sweeps.summary.figure_files", lambda figures: {})
+    monkeypatch.setattr("nnrmt.sweeps.summary.figure_files", lambda *_: {})
     stored = pd.read_csv(sweep / "results.csv")
     (sweep / "results.csv").unlink()
     assert command(f"summarize {sweep}", folder=None).status == 0

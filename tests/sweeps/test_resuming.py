@@ -19,7 +19,7 @@ SWEEP = "-m study=kernels kernels=ck theory=cheap n=5 dim=4 width=6 trials=1"
 
 @pytest.fixture
 def summarize(command, monkeypatch):
-    monkeypatch.setattr("nnrmt.sweeps.summary.figure_files", lambda figures: {})
+    monkeypatch.setattr("nnrmt.sweeps.summary.figure_files", lambda *_: {})
     return lambda: command("summarize out", folder=None)
 
 
