@@ -2,6 +2,7 @@
 
 interface    `limit_kernels`
 limit        a model that has been read; `chains` recognises a row of dense layers in it
+pooling      its parameters' moments over several draws
 reading      from the torch functions that the model calls to a graph
 graph        its nodes; `rules` has a class for each kind, with its formulas
 plan         the pairs of positions that each node must hold

@@ -34,9 +34,9 @@ def as_chain(network: Network, samples: Batch) -> Chain | None:
         h, factor = _unscaled(weights.inputs[0])
         if not layers and h is not last:
             return None
-        layers.append(
-            replace(dense, gain=dense.gain * factor, weight_rate=dense.weight_rate * factor)
-        )
+        gain, rate = factor * dense.gain, factor * dense.weight_rate
+        kurtosis = _kurtosis(book, weights)
+        layers.append(replace(dense, gain=gain, weight_rate=rate, kurtosis=kurtosis))
         width = book.widths[weights]
     is_chain = len(layers) > 1 and _is_whole_sample(book, h, samples)
     return Chain(tuple(layers[:0:-1]), layers[0], ck_factor) if is_chain else None
@@ -63,6 +63,12 @@ def _affine(node: Node, width: int) -> tuple[Dense, Weights] | None:
             return None
         bias, bias_rate = bias + square * node.variance, bias_rate + square * node.rate
         (node,) = node.inputs
+
+
+def _kurtosis(book: Book, weights: Weights) -> float:
+    """One draw counts as Gaussian unless it shows otherwise."""
+    (use,) = book.uses[weights]
+    return book.pooling.kurtosis(use.fixed.name) or 3 + book.laws[weights].excess
 
 
 def _is_whole_sample(book: Book, leaf: Node, samples: Batch) -> bool:

@@ -1,6 +1,5 @@
 """`Limit`: a model that has been read, with the samples at the leaves of its graph."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import partial
 
@@ -14,6 +13,7 @@ from nnrmt.numerics.samples import Batch, Samples, Source
 from nnrmt.theory.chain import Chain
 from nnrmt.theory.limits.chains import as_chain
 from nnrmt.theory.limits.graph import Node, ancestry
+from nnrmt.theory.limits.pooling import Pooling
 from nnrmt.theory.limits.reading import checks
 from nnrmt.theory.limits.reading.network import Network
 from nnrmt.theory.limits.sweep import Sweep, Term
@@ -90,7 +90,7 @@ class Limit:
         count = len(self._samples if cross else self.inputs.x)
         return Sweep(self._terms, {leaf: x[:, :count] for leaf, x in self._data.items()}, memory)
 
-    def _read(self, function: Function, pooling: dict[str, float]) -> None:
+    def _read(self, function: Function, pooling: Pooling) -> None:
         capture = Capture(function, self._layer or "")
         self._network = network = Network(function, self._probe, self._layer, pooling)
         book, terms = network.book, {}
@@ -117,23 +117,15 @@ class Limit:
 
     def _pooled(
         self, model: nn.Module, draws: Iterable[nn.Module]
-    ) -> tuple[dict[str, float], "Limit | None"]:
-        """Each parameter's mean square over the draws relative to its own, and one draw's limit."""
-        squares, other = defaultdict(list), None
+    ) -> tuple[Pooling, "Limit | None"]:
+        """The moments over the draws, and the first draw's limit on the probe."""
+        pooling, other, probe = Pooling(model), None, Samples([self._probe])
         for draw in draws:
+            pooling.add(draw)
             other = other or Limit(
-                draw,
-                Samples([self._probe]),
-                None,
-                self._layer,
-                kernels=self._wanted,
-                select=self._select,
+                draw, probe, layer=self._layer, kernels=self._wanted, select=self._select
             )
-            for name, parameter in draw.named_parameters():
-                squares[name].append(_mean_square(parameter))
-        own = {name: _mean_square(model.get_parameter(name)) for name in squares}
-        ratios = {name: sum(squares[name], own[name]) / own[name] for name in own if own[name]}
-        return {name: ratios[name] / (len(squares[name]) + 1) for name in ratios}, other
+        return pooling, other
 
 
 def chain_of(
@@ -164,10 +156,6 @@ def _form(batch: Batch) -> tuple[object, ...]:
     """The shapes of one sample's tensors, and the arguments that are the same for all samples."""
     rest = batch.map(lambda _: torch.zeros((), device="cpu"))
     return [tensor.shape[1:] for tensor in batch.tensors], rest.args, [*rest.kwargs.items()]
-
-
-def _mean_square(parameter: Tensor) -> float:
-    return float(as_float64(parameter.detach()).square().mean())
 
 
 def _agree(data: dict[Node, Tensor], other: dict[Node, Tensor]) -> bool:

@@ -56,10 +56,11 @@ class Sweep:
         }
         side = math.isqrt(self._pairs_at_once(self._plan))
         tiles = [
-            (rows, columns)
+            part
             for rows in _blocks(0, n, side)
             for columns in _blocks(start, self._count, side)
             if start or columns.start <= rows.start
+            for part in _needed(rows, columns)
         ]
         with progress_bar(len(tiles), "infinite-width kernels", "tiles", progress) as bar:
             for rows, columns in tiles:
@@ -133,6 +134,15 @@ def _mark_kinks(nodes: Sequence[Node]) -> None:
         if isinstance(node, Entrywise):
             node.precedes_a_kink = is_later
             is_later = is_later or not node.is_smooth
+
+
+def _needed(rows: slice, columns: slice) -> list[tuple[slice, slice]]:
+    """A tile, but without its upper quarter if it is large and lies on the diagonal."""
+    if rows != columns or rows.stop - rows.start <= 256:
+        return [(rows, columns)]
+    middle = (rows.start + rows.stop) // 2
+    top, bottom = slice(rows.start, middle), slice(middle, rows.stop)
+    return [(top, top), (bottom, top), (bottom, bottom)]
 
 
 def _blocks(start: int, stop: int, most: int) -> list[slice]:

@@ -50,6 +50,19 @@ def test_the_chain_of_an_mlp_tends_to_its_expected_kernels():
     )
 
 
+def test_a_chain_knows_the_kurtosis_of_its_weights():
+    def uniform(width):
+        return nn.Sequential(dense(6, width), nn.ReLU(), nn.Linear(width, 1))
+
+    wide, narrow = (
+        chain_of(uniform(500), X),
+        chain_of(uniform(20), X, draws=map(uniform, [20] * 24)),
+    )
+    assert wide.hidden[0].kurtosis == 3
+    # Of 500 uniform numbers, the kurtosis has the standard deviation 0.05.
+    assert [wide.read_out.kurtosis, narrow.read_out.kurtosis] == pytest.approx([1.8, 1.8], abs=0.2)
+
+
 def row(*layers):
     return nn.Sequential(*layers, dense(32, 1))
 

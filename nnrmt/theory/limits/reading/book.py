@@ -1,7 +1,7 @@
 """What is noted about the nodes while a model is read, and one call as an operation sees it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from nnrmt.errors import InputError
 from nnrmt.theory.limits.graph import Node
+from nnrmt.theory.limits.pooling import Pooling
 from nnrmt.theory.limits.reading.feeds import Feed
 from nnrmt.theory.limits.reading.formula import Step
 from nnrmt.theory.limits.reading.laws import Law
@@ -48,7 +49,7 @@ class Book:
     """The notes on a pass over `samples` samples. Many nodes turn out not to matter.
 
     Attributes:
-        pooling: For a parameter's name, the mean square over several draws, relative to its own.
+        pooling: The parameters' moments over other draws, if there are any.
         steps: The entrywise call that made a node.
         laws: Those of the weights and the biases.
         widths: How many features a node has, where a mean over them stands for their limit.
@@ -58,7 +59,7 @@ class Book:
     """
 
     samples: int
-    pooling: Mapping[str, float]
+    pooling: Pooling
     steps: dict[Node, Step] = field(default_factory=dict)
     feeds: dict[Node, Feed] = field(default_factory=dict)
     laws: dict[Node, Law] = field(default_factory=dict)

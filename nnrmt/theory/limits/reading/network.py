@@ -1,6 +1,6 @@
 """One pass of a model on a few samples, and the graph that it leaves."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from nnrmt.errors import InputError
 from nnrmt.numerics.samples import Batch
 from nnrmt.theory.limits.graph import Node
+from nnrmt.theory.limits.pooling import Pooling
 from nnrmt.theory.limits.reading.book import Book, Place
 from nnrmt.theory.limits.reading.layout import FEATURE, PART, flattened
 from nnrmt.theory.limits.reading.operations.entrywise import require_no_padding
@@ -46,7 +47,7 @@ class Network:
     """A model as it was read on the `probe`. The book's `pooling` corrects its variances."""
 
     def __init__(
-        self, function: Function, probe: Batch, layer: str | None, pooling: Mapping[str, float]
+        self, function: Function, probe: Batch, layer: str | None, pooling: Pooling
     ) -> None:
         self.book = Book(len(probe), pooling)
         self._function, self._layer = function, layer

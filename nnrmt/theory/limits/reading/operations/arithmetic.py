@@ -90,7 +90,7 @@ def _shift(call: Call, h: Hidden, bias: Any, fixed: Fixed | None) -> Iterator[No
     use = Use(call.place, fixed, bias) if fixed and (rate or offset is None) else None
     sharing = _classes(h, use.fixed if use else None)
     law = Law(offset, 0.0) if offset is not None else _law(bias, sharing)
-    variance = law.variance * call.book.pooling.get(fixed.name if fixed else "", 1.0)
+    variance = law.variance * call.book.pooling.ratio(fixed.name if fixed else "")
     for part, classes in zip(h.parts, sharing, strict=True):
         node = Shift(part, law.mean, variance, rate, classes)
         call.book.laws[node] = law

@@ -109,7 +109,7 @@ def _layer(
         raise Refusal(
             f"uses a slice or a repetition of {fixed.name!r}. Give each layer its own parameter."
         )
-    variance = law.variance * call.book.pooling.get(fixed.name, 1.0)
+    variance = law.variance * call.book.pooling.ratio(fixed.name)
     layer = Weights(node, fan_in * variance, fan_in * fixed.rate)
     call.book.laws[layer], call.book.widths[layer] = law, width
     call.book.uses[layer].append(Use(call.place, fixed, weight))
