@@ -49,10 +49,9 @@ def run() -> Iterator[Row]:
 
 
 def cases() -> Iterator[tuple[str, str, int]]:
-    """Every pair of data and activation at depth 1, and a third of them at each of 2 and 3."""
+    """Every pair of data and activation, at a depth that rotates: three in five are at depth 1."""
     for (i, data), (j, activation) in itertools.product(enumerate(DATA), enumerate(ACTIVATIONS)):
-        for depth in sorted({1, 1 + (i + j) % 3}):
-            yield data, activation, depth
+        yield data, activation, (1, 2, 1, 3, 1)[(i + j) % 5]
 
 
 def cells_of(data: str, activation: str, depth: int) -> pd.DataFrame:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -54,7 +55,7 @@ def outliers(setup: Setup) -> Findings:
 
     resolution = max(error, rounding_floor(spectra.max(), width))
     for trial, values in enumerate(spectra):
-        where = {"width": width, "trial": trial}
+        where: dict[str, Any] = {"width": width, "trial": trial}
         findings.add("ck", "ks_distance", ks_distance(values, law, resolution), **where)
         for k, predicted in enumerate(equivalents.mean(0)):
             prediction = Prediction(predicted, spreads[k], limits[k])
