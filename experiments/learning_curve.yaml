@@ -3,12 +3,10 @@ defaults:
   - override /study: learning_curve
   - override /data: digits
 
-study:
-  splits: 20
 data:
   preprocess: [centre, unit_norm]
-n: 1000
-width: 200
+n: 600
+width: 150
 ridges: [0.0003, 0.03]
 trials: 3
 figure:

@@ -189,8 +189,9 @@ class TwoLayerTheory(DenseTheory):
             return super().predict(kernel, "lambda_min", widths, between)
         own = Answers(self._layer.smallest, [*widths, *between])
         found = super().predict(kernel, "lambda_min", [w for w in widths if w in own.objections])
-        empty = [width for width, each in found.items() if math.isnan(each.value)]
-        self.note(*own.notes("the CK's lambda_min", empty))
+        ceiling = self._layer.ceiling_of_smallest
+        found = {width: each for width, each in found.items() if each.value <= ceiling(width)}
+        self.note(*own.notes("the CK's lambda_min", set(widths) - found.keys()))
         return found | {width: Prediction(*least) for width, least in own.found.items()}
 
     def _checked(

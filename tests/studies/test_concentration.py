@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from sklearn.datasets import load_wine
 
 import nnrmt
 from nnrmt import InputError
@@ -108,3 +109,10 @@ def test_a_spectral_error_that_its_law_would_miss_is_left_empty(kernel, keys, ca
 def test_the_ntks_smallest_eigenvalue_holds_at_a_quarter_of_n_on_digits():
     report = run("concentration", n=320, widths=[80], trials=20, kernels=["ntk"], **DIGITS)
     assert agree(means(report, "lambda_min", "ntk"), 0.1, errors=1)
+
+
+def test_lambda_min_is_withheld_where_rows_are_so_alike_that_few_neurons_tell_them_apart():
+    keys = {"data": load_wine().data, "preprocess": ["standardise", "unit_norm"], "n": 100}
+    report = run("concentration", activation="tanh", widths=[400], kernels=["ck"], **keys)
+    assert means(report, "lambda_min").predicted.isna().all()
+    assert says(report, "in the CK's weakest directions")

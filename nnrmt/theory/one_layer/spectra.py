@@ -57,18 +57,15 @@ class OneLayer:
 
     def smallest(self, width: int) -> Extreme:
         """λ_min of the CK."""
-        population = self.neuron.population
-        if (spare := width + 1 - len(population)) < 1 or not population[0]:
-            return Extreme(0.0, 0.0)
-        # One more neuron in the edge, and a wider spread, match Wishart matrices down to width n.
-        (mean, std), point, bare, _ = raw_edge(population, width + 1, side=-1)
-        resolvent = point / bare / (population - point)
-        shift, unrest = self._sample.shift_of_left_edge(width, resolvent)
-        # Where the neurons' weights 1/(1 + q) hardly vary, the shift shows as spread alone.
-        change = shift / mean * min(3.5 * unrest, 1)
+        least, change, unrest = self._smallest(width)
         evidence = f"in the CK's weakest directions, by {max(abs(change), unrest):.0%}"
-        require(abs(change) < 0.18 and unrest < 0.5, NOT_GAUSSIAN, evidence)
-        return Extreme(mean * math.exp(change), std * (1 + 1.2 / spare))
+        require(abs(change) < 0.15 and unrest < 0.5, NOT_GAUSSIAN, evidence)
+        return least
+
+    def ceiling_of_smallest(self, width: int) -> float:
+        """Where `smallest` objects, its correction falls short. So a right value is below this."""
+        mean, std = self._smallest(width)[0]
+        return mean + std / 2
 
     def largest(self, kernel: str, width: int) -> Extreme:
         """λ_max of the CK: where Φ's top eigenvalue s lands, z(s), or the edge if z falls there.
@@ -124,6 +121,19 @@ class OneLayer:
         require(kernel != "psi", "only the CK and the whole NTK have a centred law", "use those")
         left, right = (self._end(kernel, width, side) for side in (-1, 1))
         return larger(left.size, right.size, left.apart * right.apart - left.along * right.along)
+
+    def _smallest(self, width: int) -> tuple[Extreme, float, float]:
+        """λ_min, its relative correction for y's true law, and how unequal the neurons are."""
+        population = self.neuron.population
+        if (spare := width + 1 - len(population)) < 1 or not population[0]:
+            return Extreme(0.0, 0.0), 0.0, 0.0
+        # One more neuron in the edge, and a wider spread, match Wishart matrices down to width n.
+        (mean, std), point, bare, _ = raw_edge(population, width + 1, side=-1)
+        resolvent = point / bare / (population - point)
+        shift, unrest = self._sample.shift_of_left_edge(width, resolvent)
+        # Where the neurons' weights 1/(1 + q) hardly vary, the shift shows as spread alone.
+        change = shift / mean * min(3.5 * unrest, 1)
+        return Extreme(mean * math.exp(min(change, 1)), std * (1 + 1.2 / spare)), change, unrest
 
     def _end(self, kernel: str, width: int, side: int) -> _End:
         neuron, stretch = self.neuron, self._stretch(kernel)
