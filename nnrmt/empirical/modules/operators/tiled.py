@@ -48,11 +48,11 @@ class TiledOperator(Operator):
         self._terms, self.progress = terms, progress
         self._pairing = Pairing(False, False, shape[0], int(WORKSPACE * memory), backend)
         self._width = self._bytes_a_vector = 0
-        self._squares = inputs.finite(self._prepare((1 - WORKSPACE) * memory))
+        self._squares = inputs.finite(self._prepare(memory))
 
-    def _prepare(self, room: float) -> Tensor:
-        """Takes the sizes, fills `room` bytes with tiles, and returns the rows' squared norms."""
-        squares = self._zeros(max(self.shape), 1, 1, 1)
+    def _prepare(self, memory: float) -> Tensor:
+        """Takes the sizes, keeps the tiles that fit, and returns the rows' squared norms."""
+        squares, room, used = self._zeros(max(self.shape), 1, 1, 1), (1 - WORKSPACE) * memory, 0
         tiles = list(dict.fromkeys(tile for term in self._terms for side in term for tile in side))
         for tile, features in self._read(tiles):
             count = len(squares[tile.rows])
@@ -63,8 +63,10 @@ class TiledOperator(Operator):
             held = count * squares.itemsize * sum(sum(footprint(f)) for f in features.values())
             self._width = max(self._width, sum(map(width_of, features.values())))
             self._bytes_a_vector = max(self._bytes_a_vector, held // 2)
-            if held <= room:
-                tile.kept, room = {key: laid_out(f) for key, f in features.items()}, room - held
+            if held * len(tiles) > room:
+                room = memory / 2  # a product will need workspace to make tiles, besides its own
+            if used + held <= room:
+                tile.kept, used = {key: laid_out(f) for key, f in features.items()}, used + held
         self._bytes_a_vector += 2 * self._width * squares.itemsize
         return squares.flatten()
 
