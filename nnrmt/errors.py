@@ -6,7 +6,7 @@ class InputError(ValueError):
 
     It is a `ValueError`. The command line prints the message alone, without a traceback.
 
-    Example:
+    Examples:
         >>> import nnrmt
         >>> nnrmt.Activation("rellu")
         Traceback (most recent call last):
@@ -19,7 +19,7 @@ class AccuracyError(ArithmeticError):
 
     It is an `ArithmeticError`: the request was valid, and the fault is not the caller's.
 
-    Example:
+    Examples:
         >>> import nnrmt
         >>> try:
         ...     law = nnrmt.DeformedMarchenkoPastur([1.0, 2.0], ratio=0.5)
@@ -34,7 +34,7 @@ class AccuracyWarning(UserWarning):
 
     A study keeps these among its notes. Elsewhere, a filter turns them into errors.
 
-    Example:
+    Examples:
         >>> import warnings, torch, nnrmt
         >>> with warnings.catch_warnings(action="error", category=nnrmt.AccuracyWarning):
         ...     nnrmt.ridge_path(torch.ones(3, 3), [1.0, 2.0, 3.0], [1e-12])

@@ -68,7 +68,7 @@ class TwoLayerNet(nn.Module):
         weights: The law of the entries of W and a.
         device: Where the parameters are drawn.
 
-    Example:
+    Examples:
         >>> import torch, nnrmt
         >>> net, x = nnrmt.TwoLayerNet(3, 64, "tanh"), torch.eye(3)
         >>> torch.allclose(net.ntk(x), nnrmt.empirical_ntk(net, x), atol=1e-5)
@@ -138,7 +138,7 @@ class MLP(nn.Module):
         bias_std: β. At 0 the network has no biases.
         device: Where the parameters are drawn.
 
-    Example:
+    Examples:
         >>> import torch, nnrmt
         >>> net = nnrmt.MLP(3, [64, 64], "tanh", bias_std=0.1)
         >>> net.ntk(torch.eye(3)).shape
@@ -180,7 +180,7 @@ class MLP(nn.Module):
     def ck(self, x: Rows, x2: Rows | None = None, layer: int | None = None) -> Tensor:
         """The conjugate kernel: the Gram matrix of h_layer, by default of the last, (n, n2).
 
-        Example:
+        Examples:
             >>> import torch, nnrmt
             >>> nnrmt.MLP(3, [8, 8]).ck(torch.eye(3), torch.ones(2, 3), layer=1).shape
             torch.Size([3, 2])
@@ -199,7 +199,7 @@ class MLP(nn.Module):
 
         Each layer adds (α² · Gram of its inputs + β²) ⊙ (Gram of ∂f/∂ its outputs).
 
-        Example:
+        Examples:
             >>> import torch, nnrmt
             >>> nnrmt.MLP(3, [8, 8]).ntk(torch.eye(3), torch.ones(2, 3)).shape
             torch.Size([3, 2])

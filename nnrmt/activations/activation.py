@@ -37,7 +37,7 @@ class Activation(nn.Module):
         raw_std: The standard deviation of f(ξ).
         second_moment: E σ(ξ)².
 
-    Example:
+    Examples:
         >>> import torch, nnrmt
         >>> z = torch.tensor([-1.0, 1.0])
         >>> nnrmt.Activation(torch.relu)(z)

@@ -59,7 +59,7 @@ class KernelMonitor:
         eigenvalues: by step and by the name of the kernel or weight, in ascending order.
         spectra: in their place, the estimated distribution of a kernel known by products alone.
 
-    Example:
+    Examples:
         >>> import torch, nnrmt
         >>> model = torch.nn.Linear(3, 1)
         >>> monitor = nnrmt.KernelMonitor(model, torch.eye(3), [0, 1, 1])
@@ -109,7 +109,7 @@ class KernelMonitor:
         Returns:
             The numbers by "<kernel>/<quantity>" and "<weight>/<quantity>", or none.
 
-        Example:
+        Examples:
             >>> import torch, nnrmt
             >>> monitor = nnrmt.KernelMonitor(torch.nn.Linear(3, 1), torch.eye(3), every=10)
             >>> round(monitor.log(0)["ntk/lambda_max"], 3), monitor.log(1)

@@ -45,7 +45,7 @@ def stream_kernels(
             the work is large enough to repay that.
         block: how many neurons are multiplied at once. It changes the result only by rounding.
 
-    Example:
+    Examples:
         >>> import torch, nnrmt
         >>> narrow, wide = nnrmt.stream_kernels("relu", torch.eye(3), widths=[100, 100_000])
         >>> wide.width, float((wide.ck - torch.eye(3)).abs().max()) < 0.03

@@ -27,7 +27,7 @@ class Entries:
         gaussian_share: Under "gaussian_rademacher" an entry is Gaussian with this probability,
             and Rademacher otherwise.
 
-    Example:
+    Examples:
         >>> import nnrmt
         >>> signs = nnrmt.Entries("rademacher", variance=4)
         >>> nnrmt.TwoLayerNet(3, 100, weights=signs).W.unique().tolist(), signs.kurtosis

@@ -26,7 +26,7 @@ class Report:
 
     `print(report)` shows the main quantities and the notes, and so does a notebook.
 
-    Example:
+    Examples:
         >>> import nnrmt
         >>> report = nnrmt.run("kernels", n=40, dim=40, width=160, trials=2)
         >>> report.arrays["kernels/ck/eigenvalues/160"].shape

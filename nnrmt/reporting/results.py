@@ -34,7 +34,7 @@ def load_results(folder: str | os.PathLike[str]) -> pd.DataFrame:
     A sweep's table is built afresh from its finished jobs, with a column for each swept key.
     A run that failed or is unfinished gives no rows, and a warning.
 
-    Example:
+    Examples:
         >>> import nnrmt
         >>> report = nnrmt.run("kernels", n=20, dim=20, width=40, figures=False)
         >>> nnrmt.load_results(report.save("my_run")).equals(report.table)

@@ -43,7 +43,7 @@ def ridge_path(
         resolution: the size of K's error, if that is more than its dtype's rounding. With it,
             directions are dropped without a warning.
 
-    Example:
+    Examples:
         >>> import torch, nnrmt
         >>> fits = nnrmt.ridge_path(torch.eye(2), [2.0, 2.0], [0, 1])
         >>> [fit.train_error for fit in fits]

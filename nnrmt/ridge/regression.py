@@ -51,7 +51,7 @@ class KernelRegression:
         classes: the sorted classes, or None.
         train_error: the mean squared residual.
 
-    Example:
+    Examples:
         >>> import torch, nnrmt
         >>> x = torch.tensor([[-2.0], [-1.0], [1.0], [2.0]])
         >>> fit = nnrmt.KernelRegression(x @ x.T, ["left", "left", "right", "right"], ridge=1.0)
@@ -104,7 +104,7 @@ class KernelRegression:
                 errors, it gives α = (K + λI)⁻¹(I − exp(−t(K + λI)))y (Jacot, Gabriel and
                 Hongler, 2018). An intercept is kept at its best value all along.
 
-        Example:
+        Examples:
             >>> import torch, nnrmt
             >>> fit = nnrmt.KernelRegression(torch.eye(2), [1.0, 2.0], ridge=0)
             >>> fit.predict(torch.eye(2), time=1).round(decimals=3).tolist()  # (1 − 1/e) y
@@ -115,7 +115,7 @@ class KernelRegression:
     def scores(self, cross: Kernel, time: float = math.inf) -> Tensor:
         """The fitted function at each test row, before `predict` picks a class from it.
 
-        Example:
+        Examples:
             >>> import torch, nnrmt
             >>> fit = nnrmt.KernelRegression(torch.eye(2), ["no", "yes"], ridge=3)
             >>> fit.scores(torch.eye(2)).tolist()
@@ -136,7 +136,7 @@ class KernelRegression:
         Returns:
             A tensor of shape (n_test,), or (n_test, k) for a kernel with k outputs.
 
-        Example:
+        Examples:
             >>> import torch, nnrmt
             >>> fit = nnrmt.KernelRegression(torch.eye(2), [1.0, 2.0], ridge=3)
             >>> fit.variance([[1.0, 0.0], [0.0, 0.0]], [1.0, 1.0]).tolist()
@@ -158,7 +158,7 @@ class KernelRegression:
     def loo_residuals(self) -> Tensor:
         """Each label less its prediction by the fit to all the other samples, exactly.
 
-        Example:
+        Examples:
             >>> import torch, nnrmt
             >>> fit = nnrmt.KernelRegression(torch.ones(2, 2), [1.0, 3.0], ridge=1)
             >>> fit.loo_residuals.round(decimals=3).tolist()
@@ -170,7 +170,7 @@ class KernelRegression:
     def loo_error(self) -> float:
         """The exact leave-one-out error: the mean square of `loo_residuals`.
 
-        Example:
+        Examples:
             >>> import torch, nnrmt
             >>> round(nnrmt.KernelRegression(torch.ones(2, 2), [1.0, 3.0], ridge=1).loo_error, 3)
             3.25
@@ -181,7 +181,7 @@ class KernelRegression:
     def loo_accuracy(self) -> float:
         """The share of the samples whose class the fit to all the others predicts.
 
-        Example:
+        Examples:
             >>> import torch, nnrmt
             >>> nnrmt.KernelRegression(torch.ones(4, 4), [0, 1, 1, 1], ridge=1).loo_accuracy
             0.75

@@ -29,7 +29,7 @@ def run(study: str | Sequence[str] | Mapping[str, Any] | None = None, **keys: An
     Raises:
         InputError: A key is unknown, or its value cannot be used. The message gives the remedy.
 
-    Example:
+    Examples:
         >>> import nnrmt
         >>> report = nnrmt.run("ridge", n=50, dim=20, widths=[25, 50, 200], kernels=["ck"])
         >>> errors = report.table.query("quantity == 'test_error' and ridge == 0.001")

@@ -58,7 +58,7 @@ def phi0(activation: ActivationLike, x: Rows) -> Tensor:
 
     Φ0 = μμᵀ + Σ_{k=1..3} ζ_k² G^k + (1 − Σ_{k=1..3} ζ_k²) I, with μ_i = √2 ζ_2 (‖x_i‖ − 1).
 
-    Example:
+    Examples:
         >>> import torch, nnrmt
         >>> nnrmt.phi0("linear", torch.tensor([[1.0, 0.0], [0.5, 0.5]])).tolist()
         [[1.0, 0.5], [0.5, 0.5]]
@@ -74,7 +74,7 @@ def psi0(activation: ActivationLike, x: Rows) -> Tensor:
 
     Ψ0 = Σ_{k=0..2} η_k² G^{k+1} + (a − Σ_{k=0..2} η_k²) I, for nearly orthonormal rows.
 
-    Example:
+    Examples:
         >>> import torch, nnrmt
         >>> nnrmt.psi0("quadratic", torch.tensor([[1.0, 0.0], [0.5, 0.5]])).tolist()
         [[2.0, 0.5], [0.5, 0.5]]

@@ -34,7 +34,7 @@ def deep_ck_laws(activation: ActivationLike, x: Rows, widths: Sequence[int]) -> 
     those of σ at that norm. The rows must be nearly orthogonal: each layer is checked against the
     exact expected kernel, and an `AccuracyWarning` says if its law is off by more than 0.04.
 
-    Example:
+    Examples:
         >>> import torch, nnrmt
         >>> x = torch.randn(200, 200, generator=torch.Generator().manual_seed(0)) / 200**0.5
         >>> law = nnrmt.deep_ck_laws("tanh", x, [400, 400])[-1]

@@ -36,7 +36,7 @@ def expected_ck(
     σ is the activation **centred and rescaled**, even if you pass `torch.relu` itself, unless it
     is an `Activation` with `normalize=False`. For a model of your own, use `limit_kernels`.
 
-    Example:
+    Examples:
         >>> import torch, nnrmt
         >>> nnrmt.expected_ck("tanh", torch.eye(3)).trace()
         tensor(3.)
@@ -56,7 +56,7 @@ def expected_ntk(
     σ is the activation **centred and rescaled**, even if you pass `torch.relu` itself, unless it
     is an `Activation` with `normalize=False`. For a model of your own, use `limit_kernels`.
 
-    Example:
+    Examples:
         >>> import torch, nnrmt
         >>> nnrmt.expected_ntk("relu", torch.eye(3), torch.ones(2, 3), depth=2).shape
         torch.Size([3, 2])

@@ -53,7 +53,7 @@ def learning_curve(
     Returns:
         A float64 tensor with one error for each size, in their order.
 
-    Example:
+    Examples:
         >>> import torch, nnrmt
         >>> x = torch.randn(300, 40, generator=torch.Generator().manual_seed(0))
         >>> errors = nnrmt.learning_curve(x @ x.T, x.sum(1), sizes=[8, 20, 100])

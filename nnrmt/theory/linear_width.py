@@ -42,7 +42,7 @@ def thetas(activation: ActivationLike, scale: float = 1.0) -> Thetas:
 
     They come from Hermite coefficients, so σ needs no derivative.
 
-    Example:
+    Examples:
         >>> import nnrmt
         >>> [round(theta, 6) for theta in nnrmt.thetas("quadratic")]
         [1.0, 0.0, 0.5]
@@ -63,7 +63,7 @@ class PenningtonWorah(DeformedMarchenkoPastur):
     It is the law of Pennington and Worah (2017), in the form of Benigni and Péché's Theorem 2.2.
     `threshold` is the least spike that leaves it, and `outlier(spike)` is where that one lands.
 
-    Example:
+    Examples:
         >>> import nnrmt
         >>> round(nnrmt.PenningtonWorah(1, 0, phi=0.1, psi=1).outlier(1), 6)
         2.2
@@ -126,7 +126,7 @@ def linear_equivalent(
     diagonal blocks, of entries √(4θ3(Kurt − 1)/dim) for the `kurtoses` of W and of X. The samples
     are streamed, so memory does not grow with n.
 
-    Example:
+    Examples:
         >>> import nnrmt
         >>> nnrmt.linear_equivalent(nnrmt.thetas("cos"), n=500, dim=50, width=40).shape
         torch.Size([40, 40])

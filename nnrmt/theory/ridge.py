@@ -45,7 +45,7 @@ def ridge_limit(
         kernel: "ck", "ntk", or "psi" for the first layer's part of the NTK.
         spectrum: the eigenvalues of XXᵀ; by default their limit, the Marchenko–Pastur law.
 
-    Example:
+    Examples:
         >>> import nnrmt
         >>> train, test = nnrmt.ridge_limit("linear", n_over_dim=0.5, ridge=0)
         >>> round(train, 6), round(test, 6)  # half of β lies outside the span of the rows

@@ -51,7 +51,7 @@ def empirical_ck(
     Raises:
         InputError: If the model is random or couples its samples, or an argument is invalid.
 
-    Example:
+    Examples:
         >>> import torch, nnrmt
         >>> nnrmt.empirical_ck(torch.nn.Linear(2, 1), torch.tensor([[1.0, 1.0], [2.0, 0.0]]))
         tensor([[1., 1.],

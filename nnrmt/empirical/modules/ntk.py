@@ -67,7 +67,7 @@ def empirical_ntk(
     Raises:
         InputError: If the model is random or couples its samples, or an argument is invalid.
 
-    Example:
+    Examples:
         >>> import torch, nnrmt
         >>> nnrmt.empirical_ntk(torch.nn.Linear(2, 1), torch.eye(2))  # XXᵀ, and 1 from the bias
         tensor([[2., 1.],
@@ -100,7 +100,7 @@ def empirical_ntk_by_layer(
     `ParameterDict`, is a layer under its own name. A tied parameter counts once, in the first
     layer that holds it.
 
-    Example:
+    Examples:
         >>> import torch, nnrmt
         >>> nnrmt.empirical_ntk_by_layer(torch.nn.Linear(2, 1), torch.eye(2), diagonal=True)
         {'weight': tensor([1., 1.]), 'bias': tensor([1., 1.])}

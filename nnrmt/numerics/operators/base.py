@@ -35,7 +35,7 @@ class Operator(LinearOperator, ABC):
         device: where its products are computed.
         progress: whether iterations that last over two seconds show a bar.
 
-    Example:
+    Examples:
         >>> import torch, nnrmt
         >>> op = nnrmt.ntk_operator(torch.nn.Linear(3, 1), torch.eye(3))  # I + 11ᵀ
         >>> op @ torch.ones(3)
@@ -62,7 +62,7 @@ class Operator(LinearOperator, ABC):
     def columns(self, indices: Tensor) -> Tensor:
         """K[:, indices], for a tensor of indices on this device.
 
-        Example:
+        Examples:
             >>> import torch, nnrmt
             >>> op = nnrmt.ntk_operator(torch.nn.Linear(3, 1), torch.eye(3))
             >>> op.columns(torch.tensor([1])).T
@@ -84,7 +84,7 @@ class Operator(LinearOperator, ABC):
     def diagonal(self) -> Tensor:
         """The kernel of each sample with itself, exactly, of shape (n,).
 
-        Example:
+        Examples:
             >>> import torch, nnrmt
             >>> nnrmt.ntk_operator(torch.nn.Linear(3, 1), torch.eye(3)).diagonal()
             tensor([2., 2., 2.])
@@ -95,7 +95,7 @@ class Operator(LinearOperator, ABC):
     def trace(self) -> float:
         """Tr K, exactly.
 
-        Example:
+        Examples:
             >>> import torch, nnrmt
             >>> nnrmt.ntk_operator(torch.nn.Linear(3, 1), torch.eye(3)).trace()
             6.0
@@ -105,7 +105,7 @@ class Operator(LinearOperator, ABC):
     def top(self, k: int) -> tuple[Tensor, Tensor]:
         """The k largest eigenvalues, descending, and their eigenvectors as columns (n, k).
 
-        Example:
+        Examples:
             >>> import torch, nnrmt
             >>> values, vectors = nnrmt.ntk_operator(torch.nn.Linear(3, 1), torch.eye(3)).top(2)
             >>> values, vectors.shape
@@ -128,7 +128,7 @@ class Operator(LinearOperator, ABC):
                 of steps, and an `AccuracyWarning` says if it was not reached.
             seed: of the random probes.
 
-        Example:
+        Examples:
             >>> import torch, nnrmt
             >>> op = nnrmt.ntk_operator(torch.nn.Linear(3, 1), torch.eye(3))
             >>> op.spectrum().eigenvalues.round(3)
@@ -145,7 +145,7 @@ class Operator(LinearOperator, ABC):
     def frobenius_norm(self) -> float:
         """‖K‖_F, with a standard error of 0.25% where it is not exact.
 
-        Example:
+        Examples:
             >>> import torch, nnrmt
             >>> nnrmt.ntk_operator(torch.nn.Linear(1, 1), torch.zeros(3, 1)).frobenius_norm()
             3.0
@@ -156,7 +156,7 @@ class Operator(LinearOperator, ABC):
     def effective_rank(self) -> float:
         """(Tr K)²/Tr K², which is r for a kernel with r equal eigenvalues and no others.
 
-        Example:
+        Examples:
             >>> import torch, nnrmt
             >>> round(nnrmt.ntk_operator(torch.nn.Linear(3, 1), torch.eye(3)).effective_rank(), 3)
             2.0
@@ -171,7 +171,7 @@ class Operator(LinearOperator, ABC):
             centred: whether to remove the means of the features and of y first (Cortes, Mohri
                 and Rostamizadeh, 2012).
 
-        Example:
+        Examples:
             >>> import torch, nnrmt
             >>> x = torch.tensor([[1.0], [2.0], [3.0]])
             >>> round(nnrmt.ntk_operator(torch.nn.Linear(1, 1), x).alignment(x, centred=True), 3)
@@ -186,7 +186,7 @@ class Operator(LinearOperator, ABC):
     def centred(self) -> "Operator":
         """H K H with H = I − 11ᵀ/n, the kernel of the features less their mean.
 
-        Example:
+        Examples:
             >>> import torch, nnrmt
             >>> nnrmt.ntk_operator(torch.nn.Linear(2, 1), torch.eye(2)).centred().trace()
             1.0

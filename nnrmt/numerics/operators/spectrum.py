@@ -32,7 +32,7 @@ class Spectrum:
         resolution: the size below which rounding hides an eigenvalue, which then counts as 0.
         eigenvalues: all n of them, ascending, if they are known exactly, or else None.
 
-    Example:
+    Examples:
         >>> import torch, nnrmt
         >>> spectrum = nnrmt.ntk_operator(torch.nn.Linear(2, 1), torch.randn(30, 2)).spectrum()
         >>> spectrum.atoms[0]  # three parameters leave 27 of the 30 eigenvalues at zero
@@ -49,7 +49,7 @@ class Spectrum:
     def cdf(self, t: ArrayLike) -> np.ndarray:
         """The share of the eigenvalues that are at most t.
 
-        Example:
+        Examples:
             >>> import torch, nnrmt
             >>> x = torch.diag(torch.tensor([1.0, 2.0, 3.0, 4.0]))
             >>> op = nnrmt.ntk_operator(torch.nn.Linear(4, 1, bias=False), x)
@@ -63,7 +63,7 @@ class Spectrum:
     def pdf(self, t: ArrayLike) -> np.ndarray:
         """The density at t, as a histogram with bins of equal mass. With the atoms, its mass is 1.
 
-        Example:
+        Examples:
             >>> import torch, nnrmt
             >>> op = nnrmt.ntk_operator(torch.nn.Linear(99, 1), torch.randn(40, 99))
             >>> (op.spectrum().pdf([100, 1000]) > 0).tolist()
@@ -80,7 +80,7 @@ class Spectrum:
     def quantile(self, share: ArrayLike) -> np.ndarray:
         """The least value that has this share of the eigenvalues at or below it.
 
-        Example:
+        Examples:
             >>> import torch, nnrmt
             >>> x = torch.diag(torch.tensor([1.0, 2.0, 3.0, 4.0]))
             >>> op = nnrmt.ntk_operator(torch.nn.Linear(4, 1, bias=False), x)

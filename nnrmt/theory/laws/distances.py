@@ -17,7 +17,7 @@ def ks_distance(eigenvalues: ArrayLike, law: Law, resolution: float = 0.0) -> fl
     An eigenvalue counts as on an atom if it is within rounding of it, or within `resolution`.
     So does whatever mass the law has that near to the atom.
 
-    Example:
+    Examples:
         >>> import torch, nnrmt
         >>> x = torch.randn(200, 400, generator=torch.Generator().manual_seed(0)) / 400**0.5
         >>> nnrmt.ks_distance(torch.linalg.eigvalsh(x @ x.T), nnrmt.MarchenkoPastur(0.5)) < 0.03

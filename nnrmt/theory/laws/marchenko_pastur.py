@@ -22,7 +22,7 @@ class DeformedMarchenkoPastur(DeformedLaw):
     Louart, Liao and Couillet (2018) prove it for a CK. `population` is a list of eigenvalues, or
     another law.
 
-    Example:
+    Examples:
         With fewer neurons than rows, the least eigenvalue is 0 and not the density's edge.
 
         >>> import nnrmt
@@ -94,7 +94,7 @@ class DeformedMarchenkoPastur(DeformedLaw):
 class MarchenkoPastur(DeformedMarchenkoPastur):
     """The spectrum of XXᵀ for X of shape (n, dim) with entries of variance 1/dim, at n/dim.
 
-    Example:
+    Examples:
         >>> import nnrmt
         >>> nnrmt.MarchenkoPastur(0.25).support()
         (0.25, 2.25)

@@ -22,7 +22,7 @@ class DeformedSemicircle(DeformedLaw):
 
     At s = z/e and with g = ∫ x dν/(s − x), these reduce to 1/e² + √γ/e = 1/g.
 
-    Example:
+    Examples:
         >>> import nnrmt
         >>> [round(edge, 6) for edge in nnrmt.DeformedSemicircle([1.0]).support()]
         [-2.0, 2.0]

@@ -78,7 +78,7 @@ def limit_kernels(
     Warns:
         AccuracyWarning: If they hold only roughly, as for uniform weights on one or two inputs.
 
-    Example:
+    Examples:
         >>> import torch, nnrmt
         >>> from torch import nn
         >>> model = nn.Sequential(nn.Linear(20, 4000), nn.Tanh(), nn.Linear(4000, 1))

@@ -45,7 +45,7 @@ def ntk_operator(
     Raises:
         InputError: If the model is random or couples its samples, or an argument is invalid.
 
-    Example:
+    Examples:
         >>> import torch, nnrmt
         >>> op = nnrmt.ntk_operator(torch.nn.Linear(1, 1), torch.ones(100_000, 1))  # all twos
         >>> op.shape, float((op @ torch.ones(100_000))[0])
@@ -98,7 +98,7 @@ def ck_operator(
     Raises:
         InputError: If the model is random or couples its samples, or an argument is invalid.
 
-    Example:
+    Examples:
         >>> import torch, nnrmt
         >>> op = nnrmt.ck_operator(torch.nn.Linear(2, 1), torch.ones(100_000, 2))  # all ones
         >>> round(float(op.top(1)[0]))
