@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint benchmark
+.PHONY: run test lint docs benchmark
 
 run: .venv/ready
 	$(BIN)/nnrmt $(ARGS)
@@ -14,6 +14,9 @@ lint: .venv/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/ready
+	$(BIN)/mkdocs build --strict
 
 benchmark: .venv/ready
 	$(BIN)/python -m benchmarks $(ARGS)
