@@ -21,7 +21,7 @@ WITH_EXAMPLES = [
 def test_every_public_name_has_an_example():
     """Only under this heading does the site show it as code."""
     docs = {name: getattr(nnrmt, name).__doc__ for name in nnrmt.__all__}
-    assert [name for name, doc in docs.items() if not re.search(r"Examples:\s+>>> ", doc)] == []
+    assert [name for name, doc in docs.items() if ">>> " not in doc.partition("Examples:")[2]] == []
 
 
 def test_the_reference_has_every_public_name_once():

@@ -28,6 +28,7 @@ _LABELS = {
 }
 _SELF_EVIDENT = ("activation", "activation.name", "matrix")
 _WIDE_SPECTRUM = 50  # the ratio of the bulk's ends from which a linear axis shows one spike
+_REACH = 12  # of a linear axis, in interquartile ranges
 
 
 @dataclass(frozen=True)
@@ -92,27 +93,29 @@ def spectrum_panel(
         values = values[np.abs(values - location) > resolution]
         remarks.append(f"atom of mass {mass:.2g} at {location:.3g}")
     values = values if len(values) else spectra.ravel()
-    low, high = np.quantile(values, [0.02, 0.98])
+    low, first, third, high = np.quantile(values, [0.02, 0.25, 0.75, 0.98])
     is_positive = values.min() > -resolution
     is_log = bool(is_positive and 0 < _WIDE_SPECTRUM * low < high)
     if is_log:
         shown = np.log10(values[values > max(resolution, low / _WIDE_SPECTRUM)])
     else:
         shown = values[np.abs(values - (low + high) / 2) <= 2 * (high - low)]
+        if third - first > resolution:  # heavy tails would squeeze the bulk into one bar
+            shown = shown[np.abs(shown - (first + third) / 2) <= _REACH * (third - first)]
     if len(shown) < len(values):
         remarks.append(f"{1 - len(shown) / len(values):.1%} lie further out")
     counts, edges = np.histogram(shown, bins=int(np.clip(1.5 * len(shown) ** 0.5, 5, 80)))
     density, margin = counts / np.diff(edges) / spectra.size, 0.05 * np.ptp(edges)
-    grid, stretch = np.linspace(edges[0] - margin, edges[-1] + margin, 600), np.ones(1)
-    if is_log:
-        edges, grid = 10**edges, 10**grid
-        stretch = np.log(10) * grid
-    elif is_positive:
-        grid = grid[grid > 0]
-    items: list[Curve | Histogram | Marks] = [
-        Histogram(edges, density),
-        *(Curve(grid, stretch * law.pdf(grid), role) for role, law in laws.items()),
-    ]
+    grid = np.linspace(edges[0] - margin, edges[-1] + margin, 600)
+    items: list[Curve | Histogram | Marks] = [Histogram(10**edges if is_log else edges, density)]
+    for role, law in laws.items():
+        if is_log:  # averaged as the bars are, or each lone eigenvalue would have its own spike
+            step = edges[1] - edges[0]
+            mass = law.cdf(10 ** (grid + step / 2)) - law.cdf(10 ** (grid - step / 2))
+            items.append(Curve(10**grid, mass / step, role))
+        else:
+            x = grid[grid > 0] if is_positive else grid
+            items.append(Curve(x, law.pdf(x), role))
     y_label = "density per decade" if is_log else "density"
     return Panel(title, x_label, y_label, items, log_x=is_log, remark="; ".join(remarks))
 

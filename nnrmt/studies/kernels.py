@@ -72,7 +72,8 @@ def kernels(setup: Setup) -> Findings:
             histograms.append(
                 spectrum_panel(title, "eigenvalue", values, {"predicted": law}, resolutions[name])
             )
-    findings.figures["kernels"] = Figure(histograms + decays)
+    panels = histograms + decays
+    findings.figures["kernels"] = Figure(panels, columns=2 if len(panels) == 4 else 3)
     findings.precision = draws.precision
     findings.note(*rounding_notes(draws, findings.spectra))
     return findings

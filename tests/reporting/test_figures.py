@@ -74,6 +74,12 @@ def test_a_narrow_positive_spectrum_keeps_a_linear_axis_and_its_law_starts_above
     assert not panel.log_x and panel.items[1].x.min() > 0
 
 
+def test_heavy_tails_leave_the_bulk_several_bars():
+    spectrum = np.random.default_rng(0).standard_cauchy((1, 2000))
+    panel = spectrum_panel("", "", spectrum, {"predicted": nnrmt.MarchenkoPastur(0.5)})
+    assert np.sum(np.abs(panel.items[0].edges) < 2) > 4 and "lie further out" in panel.remark
+
+
 @pytest.mark.parametrize(("dim", "applies"), [(4000, True), (3, False)])
 def test_a_limit_is_drawn_only_where_it_applies(dim, applies):
     report = nnrmt.run("concentration", n=10, dim=dim, widths=[20, 80], kernels=["ck"], trials=1)
