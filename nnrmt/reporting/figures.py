@@ -3,7 +3,7 @@
 import io
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
 from matplotlib import figure, rcParams
 from matplotlib.axes import Axes
@@ -38,7 +38,7 @@ def show(description: Figure, axes: Sequence[Axes] = ()) -> figure.Figure:
     for own, panel in zip(axes, description.panels, strict=False):
         legend = draw(own, panel)
         _add_legend(own, legend, ncols=_columns_inside(legend))
-    return cast(figure.Figure, axes[0].figure.figure)
+    return axes[0].figure.figure
 
 
 def _laid_out(

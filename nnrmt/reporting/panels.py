@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from matplotlib import colormaps, rcParams, ticker
@@ -69,7 +69,7 @@ def _curve(axes: Axes, curve: Curve, colour: str, marker: str) -> dict[str, Any]
     style = _style(curve, are_points=are_names or is_shown.sum() == 1)
     if curve.role == "measured" and curve.error is not None:
         face = colour if marker == "o" else "none"  # open markers let other series show through
-        own = style | {"marker": marker, "markerfacecolor": face, "color": colour, "zorder": 3}
+        own = dict(style, marker=marker, markerfacecolor=face, color=colour, zorder=3)
         some = slice(None, None, math.ceil(len(y) / _MOST_MARKERS))
         error = np.nan_to_num(curve.error[some], posinf=0)
         thin = 0.6 * rcParams["lines.linewidth"]
@@ -158,6 +158,6 @@ def _label_ticks(axis: Axis) -> None:
     axis.set_major_formatter(ticker.FuncFormatter(label))
     axis.set_minor_formatter(ticker.FuncFormatter(minor))
     # A minor tick is shorter, so its label needs more padding to stand in the same row.
-    large, small = axis.majorTicks[0], axis.minorTicks[0]
+    large, small = cast(Any, (axis.majorTicks[0], axis.minorTicks[0]))
     gap = large.get_tick_padding() - small.get_tick_padding()
     axis.set_tick_params("minor", pad=large.get_pad() + gap)

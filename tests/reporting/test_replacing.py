@@ -59,7 +59,9 @@ def test_a_rerun_that_fails_or_is_refused_changes_no_file(command, monkeypatch):
     monkeypatch.setattr(os, "fsync", failing(os.fsync, 2, OSError(errno.EFBIG, "File too large")))
     assert command(f"{TINY} seed=1").status == 1 and content(folder) == before
 
-    monkeypatch.setattr("nnrmt.reporting.figures.render", failing(id, 0, KeyboardInterrupt))
+    monkeypatch.setattr(
+        "nnrmt.reporting.figures.render", failing(lambda *_: None, 0, KeyboardInterrupt)
+    )
     assert command(f"{TINY} seed=1", figures=True).status == 130 and content(folder) == before
 
     assert command(f"{TINY} seed=1").status == 0
