@@ -69,11 +69,11 @@ def _curve(axes: Axes, curve: Curve, colour: str, marker: str) -> dict[str, Any]
     style = _style(curve, are_points=are_names or is_shown.sum() == 1)
     if curve.role == "measured" and curve.error is not None:
         face = colour if marker == "o" else "none"  # open markers let other series show through
-        own = dict(style, marker=marker, markerfacecolor=face, color=colour, zorder=3)
+        own: dict[str, Any] = style | {"marker": marker, "markerfacecolor": face, "color": colour}
         some = slice(None, None, math.ceil(len(y) / _MOST_MARKERS))
         error = np.nan_to_num(curve.error[some], posinf=0)
         thin = 0.6 * rcParams["lines.linewidth"]
-        axes.errorbar(x[some], y[some], error, elinewidth=thin, capsize=1.5, **own)
+        axes.errorbar(x[some], y[some], error, elinewidth=thin, capsize=1.5, zorder=3, **own)
     else:
         axes.plot(x, y, color=colour, **style)
         if curve.error is not None and not are_names:
