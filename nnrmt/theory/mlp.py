@@ -11,7 +11,7 @@ from torch import Tensor
 from nnrmt.activations import Activation
 from nnrmt.errors import AccuracyError
 from nnrmt.theory.assumptions import is_normalised
-from nnrmt.theory.base import Prediction
+from nnrmt.theory.base import UNKNOWN, Prediction
 from nnrmt.theory.chain import Chain, Dense
 from nnrmt.theory.dense import DenseTheory
 from nnrmt.theory.depth import MOST_ERROR, checked_laws
@@ -19,6 +19,9 @@ from nnrmt.theory.kernels import chain_kernels
 from nnrmt.theory.laws import Law
 from nnrmt.theory.linear_width import thetas
 from nnrmt.theory.reference import Reference
+from nnrmt.theory.tracy_widom import at_edge
+
+_DEEPEST = 12  # the last hidden layer with a law: each costs as much as all those below it
 
 
 @dataclass(eq=False)
@@ -42,28 +45,39 @@ class MlpTheory(DenseTheory):
         return Reference(self._square, self._cross if test else {})
 
     def law(self, kernel: str, width: int) -> Law | None:
+        if self._is_too_deep(kernel):
+            return None
         return self._nested_law(kernel, width) or super().law(kernel, width)
 
     def predict(
         self, kernel: str, quantity: str, widths: Sequence[int], between: Sequence[int] = ()
     ) -> dict[int, Prediction]:
+        if self._is_too_deep(kernel):
+            return {}
         if quantity not in ("lambda_max", "effective_rank"):
             return super().predict(kernel, quantity, widths, between)
         laws = {width: self._nested_law(kernel, width) for width in widths}
-        values = {w: self._of_bulk(law, kernel, quantity) for w, law in laws.items() if law}
-        return {width: Prediction(value) for width, value in values.items()}
+        return {w: self._of_bulk(law, kernel, quantity) for w, law in laws.items() if law}
 
-    def _of_bulk(self, law: Law, kernel: str, quantity: str) -> float:
+    def _is_too_deep(self, kernel: str) -> bool:
+        if too_deep := kernel.startswith("ck_") and int(kernel[3:]) > _DEEPEST:
+            self.note(f"The inner layers beyond ck_{_DEEPEST} have no prediction: it is too slow.")
+        return too_deep
+
+    def _of_bulk(self, law: Law, kernel: str, quantity: str) -> Prediction:
         """Outliers lie above the law if σ has an even part, or the rows a common direction."""
         if thetas(self.activation).theta3 or self.geometry.spectrum[-1] > 1.2 * self._bulk_of_rows:
             self.note(
-                f"The {kernel.upper()}'s lambda_max and effective_rank cannot be predicted: they "
-                "depend on outliers, which the law at depth leaves out."
+                "No prediction of the CKs' lambda_max and effective_rank: they depend on outliers, "
+                "which the law at depth leaves out."
             )
-            return math.nan
-        if quantity == "lambda_max":
-            return law.support()[1]
-        return len(self.x) * law.moment(1) ** 2 / law.moment(2)
+            return UNKNOWN
+        if quantity == "effective_rank":
+            return Prediction(len(self.x) * law.moment(1) ** 2 / law.moment(2))
+        left, edge = law.pieces()[-1]
+        depth = 1e-3 * (edge - left)
+        steepness = math.pi * float(law.pdf(edge - depth)) / math.sqrt(depth)
+        return Prediction(*at_edge(edge, steepness, len(self.x), side=1))
 
     def _nested_law(self, kernel: str, width: int) -> Law | None:
         """The closed form of `deep_ck_laws`, for the layers up to which its own check passes."""
@@ -72,8 +86,9 @@ class MlpTheory(DenseTheory):
             return None
         if width not in self._nested:
             laws = self._nested[width] = []
+            widths = [width] * min(self.depth, _DEEPEST)
             with contextlib.suppress(AccuracyError):  # the deeper layers take the full equations
-                for law, error in checked_laws(self.activation, self.x, [width] * self.depth):
+                for law, error in checked_laws(self.activation, self.x, widths):
                     if error > MOST_ERROR:
                         break
                     law.support()

@@ -107,7 +107,7 @@ class Solved(NamedTuple):
 
     dimension: Tr K(K + λ)⁻¹.
     amplification: the factor by which feedback multiplies the noise. It peaks with the test error.
-    resolvent: the mean of (K + λ)⁻¹, or a multiple of it.
+    resolvent: the mean of (K + λ)⁻¹, or for the CK a multiple of it.
     sensitivity: the slope of log residuals in log λ: 1 if K fits the labels, 0 if it cannot.
     """
 

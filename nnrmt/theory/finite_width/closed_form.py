@@ -67,10 +67,10 @@ class ClosedForm:
             Forecast(train, gains.T @ self._labels, spread, covariance),
             dimension=len(q) - gain * float(q @ self._lengths),
             amplification=1.0 if is_exact else width / freedom,
-            resolvent=resolvent,
+            resolvent=kappa * resolvent if kernel.unevenness else resolvent,
             sensitivity=sensitivity_of(mean, slopes, self._unfitted),
         )
-        return solved, self._defect(kernel, q, kappa * resolvent)
+        return solved, self._defect(kernel, q, solved.resolvent)
 
     def _defect(self, kernel: Kernel, q: Tensor, resolvent: Tensor) -> float:
         """Neurons whose loads vary more than a Gaussian vector's, and the noise in F."""

@@ -47,7 +47,7 @@ def left_edge(equations: Equations, level: float, start: Tensor) -> tuple[Extrem
         else:
             stride, setbacks = stride / 2, setbacks + 1
         if len(points) == 3:
-            distance, rise, bend = _summit(points)
+            distance, rise, bend = (_vertex if setbacks else _summit)(points)
             if rise < _NEAR * (1 + setbacks) * abs(points[-1].energy):
                 steepness = math.exp(points[-1].level + distance) / math.sqrt(bend)
                 return at_edge(points[-1].energy + rise, steepness, equations.n, side=-1), points
@@ -72,6 +72,15 @@ def _summit(points: list[Point]) -> tuple[float, float, float]:
         return math.inf, math.inf, 0.0
     bend = -np.diff(energies[top - 1 : top + 2], 2).item() / (2 * step**2)
     return distances[top], energies[top] - last.energy, bend
+
+
+def _vertex(points: list[Point]) -> tuple[float, float, float]:
+    """The same by a parabola in the level, which is surer once the top is known to be near."""
+    levels = [point.level - points[-1].level for point in points]
+    curvature, slope, _ = np.polyfit(levels, [point.energy for point in points], 2)
+    if curvature >= 0:
+        return math.inf, math.inf, 0.0
+    return -slope / (2 * curvature), -(slope**2) / (4 * curvature), -curvature
 
 
 def _point(equations: Equations, level: float, start: Tensor) -> Point | None:

@@ -12,7 +12,7 @@ from nnrmt.theory.finite_width.bordered import square
 from nnrmt.theory.finite_width.budget import Budget
 from nnrmt.theory.finite_width.curves import Curve, nearest
 from nnrmt.theory.finite_width.edge import left_edge
-from nnrmt.theory.finite_width.kernel import Kernel, require_calm
+from nnrmt.theory.finite_width.kernel import Kernel, require_calm, require_shared
 from nnrmt.theory.finite_width.pencil import Pencil
 from nnrmt.theory.tracy_widom import Extreme
 
@@ -39,8 +39,11 @@ class EdgeCurve(Curve[Extreme]):
         self._heights[width] = np.log([max(found.mean, 0) / least + 0.05]) / 3
         require(found.std < 0.3 * found.mean, "it is too near to 0", "the law has no clear edge")
         scatter = kernel.scatter(resolvent)
-        require_calm(scatter, 0.09 if kernel.unevenness else 0.06)
-        if not kernel.unevenness:
+        if kernel.unevenness:
+            require_calm(scatter, 0.2 if kernel.depth == 1 else 0.1)
+            require_shared(kernel.missed_loss(resolvent), 0.7)
+        else:
+            require_calm(scatter, 0.06)
             unrest, cause = kernel.unrest(resolvent), "a few neurons carry its weakest directions"
             require(unrest < _MOST_UNREST, cause, f"their loads vary by {math.sqrt(unrest):.0%}")
         # In simulations this much of the scatter moves the edge as a whole.

@@ -41,10 +41,13 @@ class Equations:
     def kernel(self, state: Tensor) -> Tensor:
         """K̃."""
         s, resolvent = self._unpacked(state)
-        *inputs, last = self._hidden(s)
-        pairs = zip(self.tangents, inputs, strict=False)
-        parts = (tangent.damped(below, resolvent) for tangent, below in pairs)
-        return sum(parts, start=self.scale * last + self.offset)
+        hidden = self._hidden(s)
+        kernel = self.scale * hidden[-1] + self.offset
+        for tangent, layer, below in zip(self.tangents, self.layers, hidden, strict=False):
+            kernel += tangent.damped(below, resolvent)
+            if below is not layer.below:
+                kernel += tangent.unfelt(layer.below - below)
+        return kernel
 
     def following(self, state: Tensor, resolvent: Tensor, extra: Tensor | float = 0.0) -> Tensor:
         """The next state, from the resolvent of this one's K̃. `extra` is added to the loads."""

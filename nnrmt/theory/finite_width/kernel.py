@@ -140,6 +140,20 @@ class Kernel:
         loads = self.scale * (outputs @ resolvent * outputs).sum(1) / self.hidden[-1].width
         return float(loads.var() / loads.mean() / (1 + loads.mean()))
 
+    def missed_loss(self, resolvent: Tensor) -> float:
+        """The share of Tr KR that the last layer's tangent loses beyond what the equations say.
+
+        They give every neuron the mean τ, whereas of close rows only a few tell the difference.
+        """
+        n, moments, width = self.n, self.moments, self.hidden[-1].width
+        one, other = moments.neurons[-1].gradients
+        slopes, backward = square(moments.slopes[-1], n), square(moments.backward[-1], n)
+        tau = square(self._inputs[-1], n) @ (slopes * resolvent)
+        excess = (one @ resolvent * other).sum(1).square().mean() - (tau * tau.T).sum()
+        gain = backward.trace() / (slopes.trace() + 1e-300)
+        loss = (1 + self.unevenness[-1]) * gain**2 * excess / width
+        return float(loss / ((square(self.limit, n) * resolvent).sum() + 1e-300))
+
     def loss_of_rest(self, resolvent: Tensor, weights: Tensor) -> float:
         """The share of Tr(K·weights) that the first layer's own noise takes, to first order."""
         n, dense = self.n, self.hidden[0]
@@ -161,3 +175,8 @@ def require_calm(scatter: float, most: float) -> None:
     """The equations average over the neurons, so no few of them may decide the kernel."""
     cause = "the kernel varies too much between draws, in the directions that decide it"
     require(scatter <= most, cause, f"by {math.sqrt(scatter):.0%}")
+
+
+def require_shared(missed_loss: float, most: float) -> None:
+    cause = "some rows are so close that only a few neurons' slopes tell them apart"
+    require(missed_loss <= most, cause, f"the equations miss a loss of {missed_loss:.0%}")

@@ -11,7 +11,7 @@ from nnrmt.theory.assumptions import require
 from nnrmt.theory.finite_width.budget import Budget
 from nnrmt.theory.finite_width.closed_form import ClosedForm
 from nnrmt.theory.finite_width.curves import Curve, nearest
-from nnrmt.theory.finite_width.kernel import Kernel, require_calm
+from nnrmt.theory.finite_width.kernel import Kernel, require_calm, require_shared
 from nnrmt.theory.finite_width.regression import Solution
 from nnrmt.theory.ridge import Forecast, Solved
 
@@ -41,9 +41,12 @@ class RidgeCurve(Curve[tuple[Forecast, float]]):
         scatter, nan = kernel.scatter(resolvent), torch.tensor(math.nan)
         # The CK's noise is what the equations are about, but the NTK's is only partly in them.
         require_calm(scatter, 0.4 if kernel.unevenness else 0.8)
+        missed = kernel.missed_loss(resolvent) if kernel.unevenness else 0.0
+        require_shared(missed, 1.0)
         forecast = Forecast(nan * found.train_errors, *found[1:3], nan * found.covariance)
         with self._refusing("train_error", width):
             require_calm(scatter * sensitivity, 0.05 if kernel.unevenness else 0.075)
+            require_shared(missed * sensitivity, 0.12)
             forecast = forecast._replace(train_errors=found.train_errors)
         with self._refusing("test_error", width):
             require(

@@ -36,6 +36,7 @@ class LawCurve(Curve[Law]):
 def _law_of(kernel: Kernel) -> Law:
     n, values = kernel.n, kernel.eigenpairs[0].numpy()
     atoms = values[values > rounding_floor(values[-1], n)]
+    require(len(atoms) > 0, "the expected kernel is 0", "no neuron responds to these rows")
     features = min(kernel.features, 100 * n)
     ridges = _ridges(atoms[-features:])
     dimensions, state = np.empty_like(ridges), None

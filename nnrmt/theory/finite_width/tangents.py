@@ -41,6 +41,16 @@ class Tangent:
         root = root * (factors @ shares).sqrt()
         return self.backward * outer(root.T, root.T, self.n)
 
+    def unfelt(self, loss: Tensor) -> Tensor:
+        """What B averages away of a loss in K: a diagonal B sees only K's diagonal, which is sure.
+
+        B's incoherent part counts as diagonal by (its effective rank/n)², which fits simulations.
+        """
+        rest = self.backward - self.coherent
+        block = rest[: self.n, : self.n]
+        share = block.trace() ** 2 / (self.n * block.square().sum() + 1e-300)
+        return self.dense.weight_rate * share**2 * rest * loss
+
     def derivative(self, below: Tensor, resolvent: Tensor, weights: Tensor) -> Tensor:
         """That of `damped` on the training rows, as R moves along `weights`."""
         n, (root, factors, shares) = self.n, self._modes(below, resolvent)

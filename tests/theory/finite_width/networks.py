@@ -45,8 +45,8 @@ class ChainTheory(DenseTheory):
         return self.chains(width)
 
 
-def draw(chain, x, n, generator):
-    """The first n rows of one network's CK and summed NTK, by backpropagation by hand."""
+def draw(chain, name, x, n, generator):
+    """The first n rows of one network's CK or summed NTK, by backpropagation by hand."""
 
     def normal(variance, *shape):
         return variance**0.5 * torch.randn(*shape, generator=generator).double()
@@ -58,22 +58,25 @@ def draw(chain, x, n, generator):
     for layer in chain.hidden:
         weight = normal(layer.gain / h.shape[1], h.shape[1], layer.width)
         u = h @ weight + normal(layer.bias, layer.width)
-        kept.append((layer, products(h) / h.shape[1], weight, layer.activation.derivative(u)))
+        kept.append((layer, h, weight, u))
         h = layer.activation(u)
     top, last = chain.read_out, products(h) / h.shape[1]
+    if name == "ck":
+        return chain.ck_scale * last
     ntk = top.width * (top.weight_rate * last + top.bias_rate)
     for gradient in normal(top.gain / h.shape[1], top.width, 1, h.shape[1]):
-        for layer, below, weight, slopes in reversed(kept):
+        for layer, h, weight, u in reversed(kept):
+            below, slopes = products(h) / h.shape[1], layer.sigma.slope(u)
             ntk += products(gradient * slopes) * (layer.weight_rate * below + layer.bias_rate)
             gradient = (gradient * slopes) @ weight.T
-    return {"ck": chain.ck_scale * last, "ntk": ntk}
+    return ntk
 
 
 def simulate(chain, name, x, x_test, y, target, ridge, trials):
     """Each trial's training error, test error, effective dimension and λ_min."""
     n, generator, found = len(x), torch.Generator().manual_seed(0), []
     for _ in range(trials):
-        kernel = draw(chain, torch.cat([x, x_test]), n, generator)[name]
+        kernel = draw(chain, name, torch.cat([x, x_test]), n, generator)
         values = torch.linalg.eigvalsh(kernel[:, :n])
         outputs = kernel.T @ torch.linalg.solve(kernel[:, :n] + ridge * torch.eye(n), y)
         errors = (outputs[:n] - y).square().mean(), (outputs[n:] - target).square().mean()

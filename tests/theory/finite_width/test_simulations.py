@@ -69,11 +69,12 @@ def test_the_training_error_holds(name, width):
     [
         ("gaussian", "ck", partial(chain_of, 64, depth=2, bias=0.1), 2 * N),
         ("gaussian", "ntk", partial(chain_of, 64), N // 2),
+        ("gaussian", "ntk", partial(chain_of, N, depth=3, activation="tanh"), 2 * N),
         ("digits", "ntk", partial(chain_of, 64, depth=2, activation="tanh", bias=0.1), N),
     ],
 )
 def test_the_smallest_eigenvalue_holds_with_its_spread(kind, name, chains, width):
-    x, x_test, y, target = rows(kind, N, 1)
+    x, x_test, y, target = rows(kind, N, 1, dim=chains(1).hidden[0].gain)
     found = ChainTheory(x, x_test, (name,), True, chains).predict(name, "lambda_min", [width])
     seen = simulate(chains(width), name, x, x_test, y, target, 1.0, 40)["least"]
     assert is_near(found[width].value, seen, 0.05) and found[width].value < 0.9 * seen.max()
@@ -85,7 +86,7 @@ def test_the_law_holds_on_digits(name, depth, width):
     x, x_test, *_ = rows("digits", N, 0)
     chain, generator = chain_of(64, width, depth, "tanh", 0.1), torch.Generator().manual_seed(0)
     law = ChainTheory(x, x_test, (name,), True, lambda width: chain).law(name, width)
-    kernels = [draw(chain, x, N, generator)[name] for _ in range(20)]
+    kernels = [draw(chain, name, x, N, generator) for _ in range(20)]
     pooled = np.concatenate([np.linalg.eigvalsh(kernel) for kernel in kernels])
     assert nnrmt.ks_distance(pooled, law) < 0.025
     assert nnrmt.ks_distance(np.linalg.eigvalsh(sum(kernels) / 20), law) > 0.04
