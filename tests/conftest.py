@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import sys
@@ -14,11 +15,21 @@ def pytest_addoption(parser):
     parser.addoption("--browser", action="store_true", help="open TensorBoard in Chromium too")
 
 
-def pytest_runtest_setup(item):
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """A test of a device that is not here gets a pretend one, and so do its fixtures."""
     import torch
 
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
+    with contextlib.ExitStack() as stack:
+        for kind in ("cuda", "mps"):
+            if item.get_closest_marker(kind) and not getattr(torch, kind).is_available():
+                from tests.devices.pretend import pretend_gpu
+
+                stack.enter_context(pretend_gpu(kind))
+        return (yield)
+
+
+def pytest_runtest_setup(item):
     if item.get_closest_marker("browser") and not item.config.getoption("--browser"):
         pytest.skip("runs only with --browser")
 

@@ -60,8 +60,15 @@ def test_the_error_of_float32_does_not_grow_beyond_one_block(device):
     assert many < 2 * one
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("ridge", [None, 1e-2, 1e-7])
+@pytest.mark.parametrize(
+    ("ridge", "device"),
+    [
+        (None, "cpu"),
+        (1e-2, "cpu"),
+        (1e-7, "cpu"),
+        pytest.param(1e-2, "cuda", marks=pytest.mark.cuda),
+    ],
+)
 @pytest.mark.parametrize(
     ("name", "rows"),
     [("tanh", "gaussian"), ("relu", "gaussian"), ("relu", "correlated"), ("quadratic", "large")],

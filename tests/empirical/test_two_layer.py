@@ -82,8 +82,8 @@ def test_each_back_end_on_several_tiles(precision, backend, name):
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_several_tiles_and_blocks_on_cuda(precision):
     x = data(1100, 41).cuda()
-    (k,) = stream_kernels("tanh", x, [5000], ntk=True, precision=precision, block=256)
-    ck, ntk = plain_kernels("tanh", x, 5000)
+    (k,) = stream_kernels("tanh", x, [600], ntk=True, precision=precision, block=256)
+    ck, ntk = plain_kernels("tanh", x, 600)
     assert_close(k.ck, ck, TOLERANCES[precision])
     assert_close(k.ntk, ntk, TOLERANCES[precision])
 

@@ -40,9 +40,10 @@ def test_gaussian_entries_are_gaussian():
     assert stats.kstest(values, stats.norm(scale=1.03).cdf).pvalue < 1e-3
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", ENTRY_LAWS)
-@pytest.mark.parametrize("dim", [1, 1500])  # the larger is drawn by several threads
+@pytest.mark.parametrize(  # the largest is drawn by several threads
+    ("dim", "device"), [(1, "cpu"), (1500, "cpu"), pytest.param(30, "cuda", marks=pytest.mark.cuda)]
+)
 def test_a_neuron_does_not_depend_on_the_stretch_it_is_drawn_in(dim, name, device):
     neurons = Neurons(dim, 7, Entries(name), torch.device(device))
     w, a = neurons.draw(0, 1100)

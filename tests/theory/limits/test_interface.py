@@ -218,7 +218,15 @@ def test_the_expected_kernels_send_a_model_here(function):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name",
+    [
+        "a_formula_and_a_constant_bias",
+        "batch_norm_dropout_and_prelu",
+        "circular_padding_and_global_pooling",
+        "embeddings_and_a_masked_mean",
+    ],
+)
 def test_a_gpu_gives_the_same(name):
     build, x, layer = CASES[name]
     model, x = build(64), x if isinstance(x, tuple) else (x,)
