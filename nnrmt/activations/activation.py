@@ -15,6 +15,7 @@ from nnrmt.activations.custom import CustomFunction
 from nnrmt.errors import InputError
 from nnrmt.numerics.checks import finite, flag, one_of, whole
 from nnrmt.numerics.quadrature import hermite_coefficients
+from nnrmt.numerics.tensors import CPU
 
 ActivationLike = str | Callable[..., Any]
 
@@ -78,7 +79,7 @@ class Activation(nn.Module):
     def hermite(self, degree: int) -> Tensor:
         """ζ_0, …, ζ_degree in float64, where ζ_k = E σ(ξ)He_k(ξ)/√k!."""
         count = whole("degree", degree, least=0) + 1
-        one = torch.ones(1, dtype=torch.float64)
+        one = torch.ones(1, dtype=torch.float64, device=CPU)
         return hermite_coefficients(self._calculus.piecewise(), one, count)[0][:, 0]
 
     @property
@@ -89,13 +90,13 @@ class Activation(nn.Module):
     @property
     def a(self) -> float:
         """E σ′(ξ)²."""
-        one = torch.ones(1, dtype=torch.float64)
+        one = torch.ones(1, dtype=torch.float64, device=CPU)
         return float(hermite_coefficients(self._calculus.piecewise(derivative=True), one, 1)[1])
 
     @property
     def lipschitz(self) -> float:
         """sup |σ′|, or infinity if σ jumps or its slope keeps growing."""
-        z = torch.linspace(-16, 16, 2**16, dtype=torch.float64)
+        z = torch.linspace(-16, 16, 2**16, dtype=torch.float64, device=CPU)
         try:
             near, far = self.derivative(z).abs().max(), self._calculus.slope(4 * z).abs().max()
         except InputError:
@@ -114,7 +115,7 @@ def calculus_of(activation: Activation) -> Calculus:
 
 def as_floating(z: Tensor) -> Tensor:
     """A tensor, still on the autograd tape, with whole numbers in the default dtype."""
-    z = torch.as_tensor(z)
+    z = z if isinstance(z, Tensor) else torch.as_tensor(z, device=CPU)
     return z if z.is_floating_point() else z.to(torch.get_default_dtype())
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from nnrmt.errors import AccuracyWarning, InputError
 from nnrmt.numerics.piecewise import Function, Piecewise, find_breaks, gaussian_radius
 from nnrmt.numerics.quadrature import gaussian_rule, legendre_rule
+from nnrmt.numerics.tensors import CPU
 
 
 class Calculus:
@@ -83,7 +84,7 @@ class Calculus:
         if not self.normalize:
             return raw
         # One pass over the values. The shift is a scalar on the CPU, which any device accepts.
-        shift = torch.tensor(self._shift, dtype=raw.dtype, device="cpu")
+        shift = torch.tensor(self._shift, dtype=raw.dtype, device=CPU)
         return torch.add(shift, raw, alpha=self._gain)
 
     def _defined_slope(self, z: Tensor) -> Tensor:
@@ -108,11 +109,11 @@ class Calculus:
 
     def _check_derivative(self, slope_breaks: Tensor, f: Piecewise, reach: float) -> None:
         """Autograd's σ′ must integrate back to σ. It does not at a jump, or past a detach()."""
-        regular = torch.linspace(-reach, reach, 65, dtype=torch.float64)
+        regular = torch.linspace(-reach, reach, 65, dtype=torch.float64, device=CPU)
         edges = torch.cat([slope_breaks, f.breaks, regular]).clamp(-reach, reach).unique()
         # Comparing from the middle of one piece to the next keeps clear of the jumps themselves.
         middles = (edges[:-1] + edges[1:]) / 2
-        rise = torch.zeros(len(middles) - 1, dtype=torch.float64)
+        rise = middles.new_zeros(len(middles) - 1)
         for low, high in [(middles[:-1], edges[1:-1]), (edges[1:-1], middles[1:])]:
             nodes, weights = legendre_rule(low, high)
             rise += (self.slope(nodes) * weights).nansum(1)
