@@ -58,7 +58,7 @@ class Anisotropic(Synthetic):
         return self.decay == 0
 
     def draw(self, count: int, dim: int, seed: int, part: str) -> tuple[Tensor, None]:
-        variances = torch.arange(1, dim + 1, dtype=torch.float64) ** -self.decay
+        variances = torch.arange(1, dim + 1, dtype=torch.float64, device="cpu") ** -self.decay
         return super().draw(count, dim, seed, part)[0] * (variances / variances.mean()).sqrt(), None
 
 

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from nnrmt.numerics.piecewise import Piecewise
+from nnrmt.numerics.tensors import CPU
 
 _ORDER = 16
 _NODES, _WEIGHTS = map(torch.from_numpy, np.polynomial.legendre.leggauss(_ORDER))
 _HERMITE_NODES, _HERMITE_WEIGHTS = map(torch.from_numpy, np.polynomial.hermite_e.hermegauss(8))
 # Takes the Legendre moments of a function to the nodal values of its projection.
-_MOMENTS_TO_VALUES = (torch.arange(_ORDER, device="cpu")[:, None] + 0.5) * torch.from_numpy(
+_MOMENTS_TO_VALUES = (torch.arange(_ORDER, device=CPU)[:, None] + 0.5) * torch.from_numpy(
     np.polynomial.legendre.legvander(_NODES.numpy(), _ORDER - 1).T
 )
 
@@ -32,7 +33,8 @@ def gaussian_rule(cuts: Tensor, radius: float, step: float = 3.0) -> tuple[Tenso
 
     Returns the row that owns each panel, and nodes and weights of shape (panels, 16).
     """
-    regular = torch.linspace(-radius, radius, math.ceil(2 * radius / step) + 1, dtype=cuts.dtype)
+    count = math.ceil(2 * radius / step) + 1
+    regular = torch.linspace(-radius, radius, count, dtype=cuts.dtype, device=CPU)
     inside = cuts.nan_to_num(radius).clamp(-radius, radius)
     edges = torch.cat([inside, regular.expand(len(cuts), -1)], dim=1).sort().values
     owner, panel = (edges.diff() > 0).nonzero(as_tuple=True)
@@ -50,7 +52,7 @@ def gaussian_means(f: Piecewise, mean: Tensor, std: Tensor) -> Tensor:
     (split,) = count.nonzero(as_tuple=True)
     most = int(count.max())
     for batch in split.split(max(2**14 // (most + 6), 1)) if most else ():
-        met = (first[batch, None] + torch.arange(most)).clamp_max(len(f.breaks) - 1)
+        met = (first[batch, None] + torch.arange(most, device=CPU)).clamp_max(len(f.breaks) - 1)
         centre, spread = mean[batch, None], std[batch, None]
         cuts = (f.breaks[met] - centre) / spread
         owner, nodes, weights = gaussian_rule(cuts, f.radius, step=4.5)  # still good to 1e-13
@@ -66,7 +68,7 @@ def hermite_coefficients(f: Piecewise, scales: Tensor, count: int) -> tuple[Tens
     are a single matrix product.
     """
     panels = 2 * math.ceil(f.radius * math.sqrt(count + 20) / 6)
-    edges = torch.linspace(-f.radius, f.radius, panels + 1, dtype=torch.float64)
+    edges = torch.linspace(-f.radius, f.radius, panels + 1, dtype=torch.float64, device=CPU)
     nodes, weights = legendre_rule(edges[:-1], edges[1:])
     batch = max(2**17 // (panels + 8 * len(f.breaks)), 1)
     parts = [_project(f, some, edges) for some in scales.split(batch)]
@@ -75,7 +77,7 @@ def hermite_coefficients(f: Piecewise, scales: Tensor, count: int) -> tuple[Tens
     xi = nodes.flatten()
     previous, current = torch.zeros_like(xi), (weights * density(nodes)).flatten()
     coefficients = []
-    for orders in torch.arange(count).split(256):
+    for orders in torch.arange(count, device=CPU).split(256):
         weighted = []
         for k in orders.tolist():  # √(k+1) h_{k+1} = ξ h_k − √k h_{k−1}
             weighted.append(current)

@@ -30,11 +30,21 @@ def gaussian(shape: tuple[int, ...], seed: int, *path: str | int) -> torch.Tenso
 
 @contextlib.contextmanager
 def seeded_globals(seed: int) -> Iterator[None]:
-    """For users' code, which draws from the global generators of torch, NumPy and Python."""
+    """For users' code, which draws from the global generators of torch, NumPy and Python.
+
+    Every GPU's is among them, since that code may draw on any, as a lazy layer does on its own.
+    """
+    kind, seed_gpus = "cuda", torch.cuda.manual_seed_all
+    if torch.mps.is_available():
+        kind, seed_gpus = "mps", torch.mps.manual_seed
+    gpus = getattr(torch, kind)
+    count = gpus.device_count() if gpus.is_available() else 0
     python, numpy = random.getstate(), np.random.get_state()
     try:
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(range(count), device_type=kind):
             torch.default_generator.manual_seed(seed)
+            if count:
+                seed_gpus(seed)
             np.random.seed(seed % 2**32)
             random.seed(seed)
             yield

@@ -2,6 +2,9 @@
 
 from collections.abc import Collection
 
+import torch
+
+from nnrmt.architectures import Compute
 from nnrmt.running.cases import Case
 from nnrmt.studies import NEED_TEST_ROWS, OVER_WIDTHS, USE_RIDGES
 from nnrmt.studies.setup import Setup
@@ -15,6 +18,11 @@ def setup_notes(setup: Setup) -> list[str]:
         notes.append(f"The rows go through data.preprocess=[{','.join(setup.data.preprocess)}].")
         if not architecture.is_random:
             notes.append("Check that the network was trained on rows preprocessed in that way.")
+    if _has_tf32_products(setup.compute):
+        notes.append(
+            "TF32 is turned on for matrix products, so precision=float32 keeps about three digits, "
+            'and small eigenvalues are noise: call torch.set_float32_matmul_precision("highest").'
+        )
     if setup.is_matrix_free:
         return notes
     geometry = setup.theory.geometry
@@ -23,6 +31,11 @@ def setup_notes(setup: Setup) -> list[str]:
     verdict = "not nearly" if geometry.objections() else "nearly"
     sizes = f"ε = {geometry.epsilon:.3g}, B = {geometry.b:.3g} and nε⁴ = {geometry.n_epsilon4:.3g}"
     return [*notes, f"{rows} have {sizes}: they are {verdict} orthonormal.", *setup.theory.notes]
+
+
+def _has_tf32_products(compute: Compute) -> bool:
+    is_on = compute.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return is_on and compute.precision == "float32"
 
 
 def idle_keys(case: Case, overridden: Collection[str]) -> list[str]:

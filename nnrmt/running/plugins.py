@@ -98,7 +98,7 @@ def _has_target(value: Any) -> bool:
 
 def _is_factory(function: Callable[..., Any], arguments: Config) -> bool:
     try:
-        inspect.signature(function).bind_partial(torch.zeros(()), **arguments)
+        inspect.signature(function).bind_partial(torch.zeros((), device="cpu"), **arguments)
     except TypeError:
         return set(arguments) <= set(inspect.signature(function).parameters)
     return False

@@ -82,7 +82,7 @@ def _matrix(name: str, phi: Tensor, shift: float, seed: int) -> Tensor:
     if name == "projection":
         basis = torch.linalg.qr(gaussian((size, (size + 1) // 2), seed, "projection", size)).Q
         return basis @ basis.T
-    identity = torch.eye(size, dtype=torch.float64)
+    identity = torch.eye(size, dtype=torch.float64, device=phi.device)
     return identity if name == "identity" else torch.linalg.inv(phi + shift * identity)
 
 

@@ -23,6 +23,7 @@ from nnrmt.studies.findings import Findings
 from nnrmt.studies.setup import Setup
 from nnrmt.theory.base import Prediction
 from nnrmt.theory.training import LinearisedDescent
+from nnrmt.tracing.function import plain_autograd
 
 _OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam}
 _SHARE_OF_CRITICAL, _ADAMS_RATE = 0.1, 1e-3
@@ -73,7 +74,10 @@ def training(
     bar = progress_bar(len(cases), "training", "networks", setup.compute.progress)
     with findings.measuring(), bar:
         for width, (trial, seed) in cases:
-            with architecture.build(setup.task, width, seed) as network, torch.enable_grad():
+            with (
+                architecture.build(setup.task, width, seed) as network,
+                plain_autograd(setup.compute.device),
+            ):
                 _follow(setup, findings, schedule, network, width, trial)
             bar.update()
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -57,9 +58,12 @@ class Guard(TorchFunctionMode):
         self._count = len(samples[0])
         self._model, self._stand_ins, self._leaves, self._widen = model, stand_ins, leaves, widen
         self.running = [""]
-        self._generators = [torch.default_generator]
+        self._generators: list[Any] = [torch.default_generator]
         if samples[0].is_cuda:
             self._generators.append(torch.cuda.default_generators[samples[0].device.index])
+        elif samples[0].is_mps:  # whose generator is private
+            get, put = torch.mps.get_rng_state, torch.mps.set_rng_state
+            self._generators.append(SimpleNamespace(get_state=get, set_state=put))
         self._states = [generator.get_state() for generator in self._generators]
 
     @contextmanager

@@ -83,7 +83,7 @@ def _outer(reading: Reading, scale: float, constant: float | None, full: bool) -
     width = layer.weight.numel() // layer.channels
     if layer.kind == "lookup":
         return Outer(signals, inputs, width, None)
-    expand = partial(_activations, replace(layer, rows=torch.empty(0)))
+    expand = partial(_activations, replace(layer, rows=layer.rows.new_empty(0)))
     if constant is None:
         return Outer(signals, inputs, width, expand)
     inputs = F.pad(expand(inputs) * scale if scale != 1 else expand(inputs), (0, 1), value=constant)

@@ -110,7 +110,7 @@ class Kernel:
 
     @cached_property
     def scatter_of_rows(self) -> float:
-        return self._scatter(directions_of(torch.eye(self.n).to(self.limit)))
+        return self._scatter(directions_of(torch.eye(self.n, device="cpu").to(self.limit)))
 
     def _scatter(self, e: Tensor) -> float:
         """A layer's outputs scale the parts above it, and its slopes those up to its own."""

@@ -44,7 +44,7 @@ class Moments:
     def backward(self) -> list[Tensor]:
         """B_1, …, B_L."""
         top = self._chain.read_out
-        product, found = torch.tensor(top.width * top.gain, dtype=torch.float64), []
+        product, found = torch.tensor(top.width * top.gain, dtype=torch.float64, device="cpu"), []
         for dense, slopes in zip(self._chain.hidden[::-1], self.slopes[::-1], strict=True):
             found.append(product * slopes)
             product = dense.gain * found[-1]

@@ -55,5 +55,5 @@ def directions_of(resolvent: Tensor) -> Tensor:
     Column i is what is left of row i once the other rows have explained what they can.
     """
     mass = resolvent.square().sum(0).cumsum(0)
-    marks = (torch.arange(_DIRECTIONS).to(mass) + 0.5) * (mass[-1] / _DIRECTIONS)
+    marks = (torch.arange(_DIRECTIONS, device="cpu").to(mass) + 0.5) * (mass[-1] / _DIRECTIONS)
     return resolvent[:, torch.searchsorted(mass, marks)]

@@ -38,7 +38,7 @@ class RidgeCurve(Curve[tuple[Forecast, float]]):
         train, variance = float(found.train_errors.mean()), found.variance
         self._heights[width] = np.log([train + 1e-12 * size, variance + size / 10]) * [0.25, 1]
 
-        scatter, nan = kernel.scatter(resolvent), torch.tensor(math.nan)
+        scatter, nan = kernel.scatter(resolvent), torch.tensor(math.nan, device="cpu")
         # The CK's noise is what the equations are about, but the NTK's is only partly in them.
         require_calm(scatter, 0.4 if kernel.unevenness else 0.8)
         missed = kernel.missed_loss(resolvent) if kernel.unevenness else 0.0
