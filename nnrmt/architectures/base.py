@@ -58,6 +58,14 @@ class Network(NamedTuple):
     layer: str | None = None
 
 
+class Footprint(NamedTuple):
+    """A network's parameters, one sample's features in all layers, and its known dense layers."""
+
+    parameters: int = 0
+    features: int = 0
+    layers: int = 0
+
+
 class Draw(NamedTuple):
     """One network's float64 kernels by name: of the rows, and between them and the test rows."""
 
@@ -100,6 +108,7 @@ class Architecture(ABC):
 
     name: ClassVar[str]
     is_lazy: ClassVar[bool] = True  # whether it is scaled so that a wide one keeps its NTK
+    is_streamed: ClassVar[bool] = False  # whether `draws` never holds a whole network
 
     activation: Activation
     weights: Entries
@@ -160,6 +169,10 @@ class Architecture(ABC):
     def idle_keys(self) -> list[str]:
         """The config keys that it takes no notice of."""
         return []
+
+    def footprint(self, dim: int, width: int) -> Footprint:
+        """The size of a network, where that is known without building one."""
+        return Footprint()
 
     def ladder(self, n: int, width: int) -> list[int]:
         """Doublings up to `width` that pass through n, where a dense layer's CK gets full rank."""

@@ -8,7 +8,7 @@ from typing import cast
 
 from torch import Tensor, nn
 
-from nnrmt.architectures.base import Network
+from nnrmt.architectures.base import Footprint, Network
 from nnrmt.architectures.modules import ModuleArchitecture, given_shape
 from nnrmt.architectures.traced import TracedArchitecture
 from nnrmt.data.task import Task
@@ -33,6 +33,9 @@ class Mlp(ModuleArchitecture):
         self.depth = whole("model.depth", self.depth)
         self.weight_std = positive("model.weight_std", self.weight_std)
         self.bias_std = non_negative("model.bias_std", self.bias_std)
+
+    def footprint(self, dim: int, width: int) -> Footprint:
+        return Footprint(width * (dim + (self.depth - 1) * width), self.depth * width, self.depth)
 
     def _initialise(self, task: Task, width: int, seed: int) -> nn.Module:
         return MLP(
@@ -73,6 +76,9 @@ class Cnn(TracedArchitecture):
         super().__post_init__()
         self.depth = whole("model.depth", self.depth)
         one_of("model.pooling", self.pooling, POOLINGS)
+
+    def footprint(self, dim: int, width: int) -> Footprint:
+        return Footprint(width * (dim + 9 * (self.depth - 1) * width), self.depth * width * dim)
 
     @contextlib.contextmanager
     def limit(self, task: Task, width: int, seeds: list[int], test: bool) -> Iterator[Limit]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from nnrmt.activations import calculus_of
-from nnrmt.architectures.base import Architecture, Draw, Draws, Network
+from nnrmt.architectures.base import Architecture, Draw, Draws, Footprint, Network
 from nnrmt.data.task import Task
 from nnrmt.empirical.precision import Margin, plan_precision
 from nnrmt.empirical.stream import Kernels, Stream
@@ -20,6 +20,7 @@ from nnrmt.theory.two_layer import TwoLayerTheory
 @dataclass(kw_only=True, eq=False)
 class TwoLayer(Architecture):
     name = "two_layer"
+    is_streamed = True
 
     def __post_init__(self) -> None:
         if self.compute.needs_ntk:
@@ -67,6 +68,9 @@ class TwoLayer(Architecture):
         return TwoLayerTheory(
             x, x_test, compute.kernels, compute.is_thorough, self.activation, self.weights
         )
+
+    def footprint(self, dim: int, width: int) -> Footprint:
+        return Footprint(width * (dim + 1), width, 1)
 
     def require_one_layer(self, study: str) -> None:
         pass
