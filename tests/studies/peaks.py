@@ -16,7 +16,7 @@ from tests.studies.helpers import run, setup_of
 
 # The study, its sizes as multiples of n, and its other keys.
 CASES = {
-    "spectrum": ("spectrum", {}, {}),
+    "spectrum": ("spectrum", {"n": 2}, {}),  # below 512 rows, a workspace of 50 MB still grows
     "concentration": ("concentration", {}, {}),
     "ridge": ("ridge", {"n_test": 1}, {}),
     "kernels": ("kernels", {}, {}),

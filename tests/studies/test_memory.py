@@ -17,7 +17,7 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 @linux
 def test_the_guard_counts_the_real_peak_and_not_much_more():
-    command = [sys.executable, "-m", "tests.studies.peaks", "spectrum", "ridge"]
+    command = [sys.executable, "-m", "tests.studies.peaks", "wide_mlp", "ridge"]
     printed = subprocess.check_output(
         command, cwd=Path(__file__).parents[2], env=os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}
     )
