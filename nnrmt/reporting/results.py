@@ -110,7 +110,8 @@ class Sweep:
         by_age = sorted(by_start, key=launches.__getitem__)
         current = {name: digest for p in by_age for name, digest in sources(records[p]).items()}
 
-        finished, superseded, damaged, unfinished = {}, [], [], {}
+        finished, superseded, damaged = {}, [], []
+        unfinished: dict[Path, Record] = {}
         for path in by_start:
             record = records[path]
             if not is_complete(path, record):

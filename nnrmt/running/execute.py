@@ -55,7 +55,8 @@ def _run_all(
     cases: list[Case], layout: Layout | None, overridden: Collection[str], outputs: Outputs
 ) -> list[dict[str, Any]]:
     """Returns each case's facts. Empties `cases`, so that a finished one's matrices are freed."""
-    tables, plotted, mains, facts = [], [], [], []
+    tables, plotted, mains = [], [], []
+    facts: list[dict[str, Any]] = []
     while cases:
         case, index = cases.pop(0), len(facts)
         found, left_out, seconds = _run(case)

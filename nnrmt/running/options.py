@@ -70,7 +70,8 @@ def option(group: str, name: str) -> Config:
 def defaults_of(group: str, config: Config) -> Config:
     """The keys of the options that a group's config names. A run may have several studies."""
     named = "custom" if "_target_" in config else config.get("name")
-    names = [n for n in (named if isinstance(named, list) else [named]) if str(n) in options(group)]
+    given = map(str, named if isinstance(named, list) else [named])
+    names = [name for name in given if name in options(group)]
     return {key: value for name in names for key, value in option(group, name)[group].items()}
 
 

@@ -1,6 +1,6 @@
 """The keys `data` and `test_data` as the recipe of a task."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -44,7 +44,8 @@ def recipe(config: Config, test_data: Any) -> Recipe:
 
     chosen = rest.pop("classes", None)
     classes = None if chosen is None else several("data.classes", chosen, lambda key, label: label)
-    make = partial(Recipe, test=_test_source(test_data, rest, classes), **common)
+    test = _test_source(test_data, rest, classes)
+    make: Callable[..., Recipe] = partial(Recipe, test=test, **common)
     if name == "digits":
         images, digits = call("data", sources.digits, rest, [*_OF_A_RECIPE, "classes"])
         return make(Recorded(images, digits, classes))

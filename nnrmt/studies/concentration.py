@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nnrmt.numerics.spectra import eigenvalues, spectral_norm
 from nnrmt.studies.charts import Figure, describe, trend_panel
-from nnrmt.studies.findings import Findings
+from nnrmt.studies.findings import Findings, Row
 from nnrmt.studies.rounding import rounding_notes
 from nnrmt.studies.setup import Setup
 from nnrmt.theory.base import Prediction
@@ -54,9 +54,9 @@ def _measure(setup: Setup, findings: Findings) -> None:
         for trial, width, kernels, _ in draws:
             reference = theory.reference(width)
             assert reference is not None, "a random architecture has at least a sampled one"
-            reference = reference.to(device)
+            reference, where = reference.to(device), Row(width=width, trial=trial)
             for kernel, matrix in kernels.items():
-                mean, where = reference.square[kernel], {"width": width, "trial": trial}
+                mean = reference.square[kernel]
                 if (kernel, reference.width) not in sizes:
                     sizes[kernel, reference.width] = spectral_norm(mean)
                 found = _errors("", matrix - mean)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nnrmt.empirical.measures import measures
 from nnrmt.numerics.spectra import eigenvalues, rounding_floor
-from nnrmt.studies.charts import Curve, Figure, Panel, describe, spectrum_panel
+from nnrmt.studies.charts import ROLES, Curve, Figure, Panel, describe, spectrum_panel
 from nnrmt.studies.findings import Findings
 from nnrmt.studies.matrix_free import measure_spectra
 from nnrmt.studies.rounding import rounding_notes
@@ -111,9 +111,9 @@ def _decay_panel(
     """Each eigenvalue against its rank, which shows the outliers and the bulk together."""
     panel = Panel(describe({"kernel": name}), "rank", "eigenvalue", [], log_x=True, log_y=True)
     measured = None if spectra is None else spectra.mean(0)
-    for role, values in (("measured", measured), ("limit", limit)):
+    for role, values in zip(ROLES, (measured, None, limit), strict=True):
         if values is not None:
             floor = max(resolution, rounding_floor(values[-1], len(values)))
             ranks = np.arange(len(values), 0, -1)
-            panel.items.append(Curve(ranks, np.where(values > floor, values, math.nan), role))  # type: ignore[arg-type]
+            panel.items.append(Curve(ranks, np.where(values > floor, values, math.nan), role))
     return replace(panel, names={"limit": "infinite width"})

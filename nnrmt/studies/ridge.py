@@ -9,7 +9,7 @@ import numpy as np
 from nnrmt.architectures import NotApplicable
 from nnrmt.numerics.spectra import eigenvalues, rounding_floor
 from nnrmt.studies.charts import Figure, describe, trend_panel
-from nnrmt.studies.findings import Findings
+from nnrmt.studies.findings import Findings, Row
 from nnrmt.studies.matrix_free import measure_errors
 from nnrmt.studies.scoring import Scorer, Scores
 from nnrmt.studies.setup import Setup
@@ -57,7 +57,7 @@ def _limits(setup: Setup, findings: Findings, scorer: Scorer) -> dict[int, Score
         for case in itertools.product(setup.compute.kernels, setup.ridges):
             train, test = formula(*case)
             asymptotic[case] = [{"train_error": train, "test_error": test}] * len(scorer.trials)
-    limits = {}
+    limits: dict[int, Scoreboard] = {}
     for widths, reference in _references(setup):
         board = _regress_on(reference, setup, scorer)
         if setup.trials:
@@ -82,7 +82,7 @@ def _references(setup: Setup) -> Iterator[tuple[list[int], Reference]]:
 
 
 def _regress_on(reference: Reference, setup: Setup, scorer: Scorer) -> Scoreboard:
-    reference, board = reference.to(setup.compute.device), {}
+    reference, board = reference.to(setup.compute.device), Scoreboard()
     for kernel in setup.compute.kernels:
         path = scorer.regress(reference.square[kernel], reference.cross[kernel], scorer.trials)
         board |= {(kernel, penalty): scores for penalty, scores in path.items()}
@@ -108,7 +108,7 @@ def _add_kernel_rows(
             known = limits[kernel, penalty][trial] if limits else {}
             for quantity, value in scores.items():
                 limit = Prediction(limit=known.get(quantity, math.nan))
-                where = {"width": reference.width, "ridge": penalty, "trial": trial}
+                where = Row(width=reference.width, ridge=penalty, trial=trial)
                 findings.add(kernel, f"kernel_{quantity}", value, limit, **where)
 
 
@@ -153,7 +153,7 @@ def _measure(setup: Setup, findings: Findings, scorer: Scorer) -> None:
                 spectrum = spectrum[spectrum > rounding_floor(spectrum[-1], len(square), draws.eps)]
                 for penalty, (scores,) in path.items():
                     scores["effective_dimension"] = (spectrum / (spectrum + penalty)).sum()
-                    where = {"width": width, "ridge": penalty, "trial": trial}
+                    where = Row(width=width, ridge=penalty, trial=trial)
                     for quantity, value in scores.items():
                         findings.add(kernel, quantity, value, resolution=negligible, **where)
                 if precision in ("float32", "half") and resolution > margin(kernel, width) / 100:

@@ -72,7 +72,7 @@ def test_the_rate_of_a_default_initialised_ntk_is_fitted_to_its_relative_error_f
     assert slope == pytest.approx(-0.5, abs=0.15) and says(report, "NTK grows with the width")
 
 
-@pytest.mark.parametrize("activation", [torch.tanh, nn.Tanh(), nnrmt.Activation("tanh")], ids=str)
+@pytest.mark.parametrize("activation", [torch.tanh, nn.Tanh(), nnrmt.Activation("tanh")])
 def test_an_activation_may_be_any_callable(activation):
     keys = {"data": X / 2, "width": 20, "trials": 1, "precision": "float64", "theory": "cheap"}
     expected = run("kernels", activation="tanh", **keys).table

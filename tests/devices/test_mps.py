@@ -9,14 +9,8 @@ from nnrmt.numerics.operators import FactorOperator
 from tests.numerics.operators.contract import draw
 from tests.numerics.operators.planted import MatrixFree, N
 
+pytestmark = pytest.mark.mps
 X, Y = draw(N, 7).float().split([6, 1], 1)
-
-
-@pytest.fixture
-def mps():
-    if not torch.backends.mps.is_available():
-        pytest.skip("needs Apple's mps")
-    return torch.device("mps")
 
 
 def assert_near(found, exact):
@@ -24,15 +18,15 @@ def assert_near(found, exact):
 
 
 @pytest.mark.parametrize("precision", ["auto", "float32", "float64"])
-def test_streamed_kernels(mps, precision):
-    x = X[:9].to(mps)
+def test_streamed_kernels(precision):
+    x = X[:9].to("mps")
     (found,) = nnrmt.stream_kernels("tanh", x, [50], ntk=True, precision=precision)
     assert found.ntk.device == x.device
-    assert_near(found.ntk, nnrmt.TwoLayerNet(6, 50, "tanh", device=mps).ntk(x))
+    assert_near(found.ntk, nnrmt.TwoLayerNet(6, 50, "tanh", device="mps").ntk(x))
 
 
-def test_regression_and_operators(mps):
-    x, y = X.to(mps), Y.to(mps)
+def test_regression_and_operators():
+    x, y = X.to("mps"), Y.to("mps")
     (exact,) = nnrmt.ridge_path(X @ X.T, Y, [1])
     assert_near(nnrmt.ridge_path(x @ x.T, y, [1, 2])[0].coefficients, exact.coefficients)
     for kernel in (FactorOperator(x), MatrixFree(x @ x.T)):
@@ -42,9 +36,9 @@ def test_regression_and_operators(mps):
 
 
 @pytest.mark.parametrize("matrix_free", [False, True])
-def test_the_monitor(mps, matrix_free):
+def test_the_monitor(matrix_free):
     model, options = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 1)), {"weights": True}
     exact = nnrmt.KernelMonitor(model, X[:6], Y[:6], **options).log(0)
-    on_mps = model.to(mps), X[:6].to(mps), Y[:6].to(mps)
+    on_mps = model.to("mps"), X[:6].to("mps"), Y[:6].to("mps")
     found = nnrmt.KernelMonitor(*on_mps, matrix_free=matrix_free, **options).log(0)
     assert found == pytest.approx(exact, rel=1e-4, abs=1e-5)
