@@ -52,6 +52,7 @@ nav:
       - operators.md
       - regression.md
       - monitor.md
+      - devices.md
   - Studies:
       - python.md
       - configuration.md
