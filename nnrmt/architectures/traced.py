@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -49,14 +49,18 @@ class TracedArchitecture(ModuleArchitecture):
     def limit(self, task: Task, width: int, seeds: list[int], test: bool) -> Iterator[Limit]:
         """That of the first seed's network, with each variance averaged over all the seeds."""
 
-        def others() -> Iterator[nn.Module]:
+        def others() -> Generator[nn.Module, None, None]:
             for seed in seeds[1:] if self.is_random else ():
                 with self.build(task, width, seed) as network:
                     yield network.module
 
-        with self.build(task, width, seeds[0]) as (module, x, x_test, layer):
+        # A factory may return one module every time, so the loans must end in reverse order.
+        with (
+            self.build(task, width, seeds[0]) as (module, x, x_test, layer),
+            contextlib.closing(others()) as draws,
+        ):
             x2 = x_test if test else None
-            yield Limit(module, x, x2, layer, kernels=self.compute.kernels, draws=others())
+            yield Limit(module, x, x2, layer, kernels=self.compute.kernels, draws=draws)
 
     def _theory(self, task: Task, seed: int) -> Theory:
         return TracedTheory(self, task, seed)
