@@ -109,6 +109,7 @@ class Solved(NamedTuple):
     amplification: the factor by which feedback multiplies the noise. It peaks with the test error.
     resolvent: the mean of (K + λ)⁻¹, or for the CK a multiple of it.
     sensitivity: the slope of log residuals in log λ: 1 if K fits the labels, 0 if it cannot.
+    guesswork: the share of a deep NTK that the equations only estimate.
     """
 
     forecast: Forecast
@@ -116,6 +117,7 @@ class Solved(NamedTuple):
     amplification: float
     resolvent: Tensor
     sensitivity: float
+    guesswork: float = 0.0
 
 
 def sensitivity_of(residuals: Tensor, slopes: Tensor, unfitted: Tensor) -> float:

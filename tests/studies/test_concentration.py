@@ -106,9 +106,12 @@ def test_a_spectral_error_that_its_law_would_miss_is_left_empty(kernel, keys, ca
     assert kernel == "ck" or agree(means(report, "frobenius_error", kernel), 0.02)
 
 
-def test_the_ntks_smallest_eigenvalue_holds_at_a_quarter_of_n_on_digits():
-    report = run("concentration", n=320, widths=[80], trials=20, kernels=["ntk"], **DIGITS)
-    assert agree(means(report, "lambda_min", "ntk"), 0.1, errors=1)
+def test_at_a_quarter_of_n_on_digits_the_ntks_smallest_eigenvalue_holds_or_is_withheld():
+    keys = {"n": 320, "widths": [80], "trials": 20, "kernels": ["ntk"], **DIGITS}
+    smooth, kinked = (run("concentration", activation=name, **keys) for name in ("tanh", "relu"))
+    assert agree(means(smooth, "lambda_min", "ntk"), 0.1, errors=0)
+    assert means(kinked, "lambda_min", "ntk").predicted.isna().all()  # it would be 19% high
+    assert says(kinked, "only a few neurons' slopes tell them apart")
 
 
 def test_lambda_min_is_withheld_where_rows_are_so_alike_that_few_neurons_tell_them_apart():

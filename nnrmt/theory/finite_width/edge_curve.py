@@ -12,7 +12,7 @@ from nnrmt.theory.finite_width.bordered import square
 from nnrmt.theory.finite_width.budget import Budget
 from nnrmt.theory.finite_width.curves import Curve, nearest
 from nnrmt.theory.finite_width.edge import left_edge
-from nnrmt.theory.finite_width.kernel import Kernel, require_calm, require_shared
+from nnrmt.theory.finite_width.kernel import Kernel, require_calm, require_shared, require_sure
 from nnrmt.theory.finite_width.pencil import Pencil
 from nnrmt.theory.tracy_widom import Extreme
 
@@ -40,8 +40,8 @@ class EdgeCurve(Curve[Extreme]):
         require(found.std < 0.3 * found.mean, "it is too near to 0", "the law has no clear edge")
         scatter = kernel.scatter(resolvent)
         if kernel.unevenness:
-            require_calm(scatter, 0.2 if kernel.depth == 1 else 0.1)
-            require_shared(kernel.missed_loss(resolvent), 0.7)
+            require_calm(scatter, 0.2 if kernel.depth == 1 else 0.08)
+            require_shared(kernel.missed_loss(resolvent), 0.5)
         else:
             require_calm(scatter, 0.06)
             unrest, cause = kernel.unrest(resolvent), "a few neurons carry its weakest directions"
@@ -67,4 +67,5 @@ class EdgeCurve(Curve[Extreme]):
         guess = math.log(1.3 * float((1 / (values - values[0] / 2)).mean())), equations.undamped()
         found, (first, _, last) = left_edge(equations, *(nearest(self._starts, width) or guess))
         self._starts[width] = first.level, first.state
+        require_sure(equations.guesswork(last.state, last.resolvent), 0.3)
         return found, last.resolvent

@@ -49,6 +49,15 @@ class Equations:
                 kernel += tangent.unfelt(layer.below - below)
         return kernel
 
+    def guesswork(self, state: Tensor, resolvent: Tensor) -> float:
+        """The share of Tr K̃R that rests on the estimate of what is `unfelt`."""
+        if len(self.tangents) < 2:
+            return 0.0
+        parts = zip(self.tangents, self.layers, self._hidden(self.dampings(state)), strict=False)
+        stakes = (tangent.at_stake(layer.below - below) for tangent, layer, below in parts)
+        total = sum(float((stake * resolvent).sum()) for stake in stakes)
+        return total / float((self.kernel(state) * resolvent).sum())
+
     def following(self, state: Tensor, resolvent: Tensor, extra: Tensor | float = 0.0) -> Tensor:
         """The next state, from the resolvent of this one's K̃. `extra` is added to the loads."""
         following = self._packed(1 / (1 + self.loads(state, resolvent) + extra), resolvent)

@@ -145,14 +145,23 @@ class Kernel:
 
         They give every neuron the mean τ, whereas of close rows only a few tell the difference.
         """
-        n, moments, width = self.n, self.moments, self.hidden[-1].width
-        one, other = moments.neurons[-1].gradients
+        one, other = self.moments.neurons[-1].gradients
+        tau, gain = self._last_tau(resolvent)
+        excess = (gain * (one @ resolvent * other).sum(1)).square().mean() - (tau * tau.T).sum()
+        loss = (1 + self.unevenness[-1]) * excess / self.hidden[-1].width
+        return float(loss / ((square(self.limit, self.n) * resolvent).sum() + 1e-300))
+
+    def saturation(self, resolvent: Tensor) -> float:
+        """A typical eigenvalue of the last layer's τ. It is above 1 around the NTK's peak."""
+        tau, _ = self._last_tau(resolvent)
+        return float((tau * tau.T).sum() / (tau.trace() + 1e-300)) / self.hidden[-1].width
+
+    def _last_tau(self, resolvent: Tensor) -> tuple[Tensor, Tensor]:
+        """A matrix similar to width·τ, and the factor between the layer's B and its slopes."""
+        n, moments = self.n, self.moments
         slopes, backward = square(moments.slopes[-1], n), square(moments.backward[-1], n)
-        tau = square(self._inputs[-1], n) @ (slopes * resolvent)
-        excess = (one @ resolvent * other).sum(1).square().mean() - (tau * tau.T).sum()
         gain = backward.trace() / (slopes.trace() + 1e-300)
-        loss = (1 + self.unevenness[-1]) * gain**2 * excess / width
-        return float(loss / ((square(self.limit, n) * resolvent).sum() + 1e-300))
+        return gain * square(self._inputs[-1], n) @ (slopes * resolvent), gain
 
     def loss_of_rest(self, resolvent: Tensor, weights: Tensor) -> float:
         """The share of Tr(K·weights) that the first layer's own noise takes, to first order."""
@@ -175,6 +184,11 @@ def require_calm(scatter: float, most: float) -> None:
     """The equations average over the neurons, so no few of them may decide the kernel."""
     cause = "the kernel varies too much between draws, in the directions that decide it"
     require(scatter <= most, cause, f"by {math.sqrt(scatter):.0%}")
+
+
+def require_sure(guesswork: float, most: float) -> None:
+    cause = "a narrow inner layer limits the NTK, in a way that the equations only estimate"
+    require(guesswork <= most, cause, f"{guesswork:.0%} of it is at stake")
 
 
 def require_shared(missed_loss: float, most: float) -> None:

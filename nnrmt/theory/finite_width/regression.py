@@ -50,7 +50,7 @@ class Solution:
         n, null, state = len(y), self._null, self.state
         unfitted = null.T @ y
         fit = self.resolvent @ (y - null @ unfitted)
-        growth, amplification = self._response(torch.eye(n).to(y), 0.0)
+        growth, amplification = self._response(torch.eye(n, dtype=y.dtype, device=y.device), 0.0)
         is_interpolating = self.dimension > n - null.shape[1] - 0.01
         ridge = self._asked if is_interpolating else self._ridge
         train = ridge**2 * (fit * (growth @ fit)).sum(0) + unfitted.square().sum(0)
@@ -66,10 +66,12 @@ class Solution:
         pulls = square(limit, n) @ gains - 2 * limit[:n, n:]
         spread = (diagonal_of(limit, n)[n:] + (pulls * gains).sum(0)).clamp_min(1e-300)
         forecast = Forecast(train / n, cross.T @ fit, spread / spread.sum(), covariance)
-        residuals = self._ridge * fit
+        residuals = ridge * fit
         slopes = residuals - self._ridge * self.resolvent @ (growth @ residuals)
         sensitivity = sensitivity_of(residuals, slopes, unfitted)
-        return Solved(forecast, self.dimension, amplification, self.resolvent, sensitivity)
+        checks = amplification, self.resolvent, sensitivity
+        guesswork = self._equations.guesswork(state, self.resolvent)
+        return Solved(forecast, self.dimension, *checks, guesswork)
 
     def _sweep(self, state: Tensor) -> Tensor:
         return self._equations.following(state, self._resolve(self._equations.kernel(state)))

@@ -11,7 +11,7 @@ from nnrmt.theory.assumptions import require
 from nnrmt.theory.finite_width.budget import Budget
 from nnrmt.theory.finite_width.closed_form import ClosedForm
 from nnrmt.theory.finite_width.curves import Curve, nearest
-from nnrmt.theory.finite_width.kernel import Kernel, require_calm, require_shared
+from nnrmt.theory.finite_width.kernel import Kernel, require_calm, require_shared, require_sure
 from nnrmt.theory.finite_width.regression import Solution
 from nnrmt.theory.ridge import Forecast, Solved
 
@@ -33,20 +33,27 @@ class RidgeCurve(Curve[tuple[Forecast, float]]):
         self._states: dict[int, Tensor] = {}
 
     def _answer(self, kernel: Kernel, width: int) -> tuple[Forecast, float]:
-        found, dimension, amplification, resolvent, sensitivity = self._solved(kernel, width)
+        solved = self._solved(kernel, width)
+        found, dimension, amplification, resolvent, sensitivity, guesswork = solved
         size = float(self._y.square().mean()) + 1e-300
         train, variance = float(found.train_errors.mean()), found.variance
         self._heights[width] = np.log([train + 1e-12 * size, variance + size / 10]) * [0.25, 1]
 
         scatter, nan = kernel.scatter(resolvent), torch.tensor(math.nan, device="cpu")
-        # The CK's noise is what the equations are about, but the NTK's is only partly in them.
-        require_calm(scatter, 0.4 if kernel.unevenness else 0.8)
         missed = kernel.missed_loss(resolvent) if kernel.unevenness else 0.0
-        require_shared(missed, 1.0)
+        # The CK's noise is what the equations are about, but the NTK's is only partly in them.
+        if kernel.unevenness:
+            saturation = max(kernel.saturation(resolvent), 1)
+            require_calm(scatter, 0.16 if saturation > 1 else 0.4)
+            require_shared(missed / saturation, 0.6)
+            require_sure(guesswork, 0.2)
+        else:
+            require_calm(scatter, 0.8)
         forecast = Forecast(nan * found.train_errors, *found[1:3], nan * found.covariance)
         with self._refusing("train_error", width):
             require_calm(scatter * sensitivity, 0.05 if kernel.unevenness else 0.075)
             require_shared(missed * sensitivity, 0.12)
+            require_sure(guesswork * sensitivity, 0.15)
             forecast = forecast._replace(train_errors=found.train_errors)
         with self._refusing("test_error", width):
             require(

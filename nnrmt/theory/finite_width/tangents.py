@@ -46,10 +46,13 @@ class Tangent:
 
         B's incoherent part counts as diagonal by (its effective rank/n)², which fits simulations.
         """
-        rest = self.backward - self.coherent
-        block = rest[: self.n, : self.n]
-        share = block.trace() ** 2 / (self.n * block.square().sum() + 1e-300)
-        return self.dense.weight_rate * share**2 * rest * loss
+        rest = (self.backward - self.coherent)[: self.n, : self.n]
+        share = rest.trace() ** 2 / (self.n * rest.square().sum() + 1e-300)
+        return share**2 * self.at_stake(loss)
+
+    def at_stake(self, loss: Tensor) -> Tensor:
+        """The most that can be `unfelt`: all that reaches the NTK by B's incoherent part."""
+        return self.dense.weight_rate * (self.backward - self.coherent) * loss
 
     def derivative(self, below: Tensor, resolvent: Tensor, weights: Tensor) -> Tensor:
         """That of `damped` on the training rows, as R moves along `weights`."""

@@ -68,7 +68,7 @@ def test_a_curve_gains_widths_where_it_bends_and_they_bring_no_notes():
     found = theory.forecasts("ck", Y, 0.003, [20, 80, 320, 640], between)
     assert sum(30 <= width <= 53 for width in found) > 3 * sum(320 < w < 640 for w in found) + 2
     assert 36 <= max(found, key=lambda width: np.nan_to_num(found[width].variance)) <= 44
-    assert all("at width 20" in note for note in theory.notes)
+    assert len(theory.notes) == 1 and "train_error with ridge 0.003 at width 80:" in theory.notes[0]
 
 
 def test_cheap_theory_keeps_the_closed_forms_and_names_what_it_skips():

@@ -1,5 +1,6 @@
 """The predictions against plain draws of the networks, to the theory's accuracy and 3 errors."""
 
+import math
 from dataclasses import replace
 from functools import partial
 
@@ -10,6 +11,7 @@ from torch import nn
 
 import nnrmt
 from nnrmt.theory.chain import Chain, Dense
+from nnrmt.theory.finite_width.equations import Equations
 from tests.theory.finite_width.networks import ChainTheory, chain_of, draw, rows, simulate
 
 N = 100
@@ -38,9 +40,9 @@ DEEP = partial(chain_of, 64, depth=3, bias=0.1)
         ("digits", "ck", DEEP, N, 0.01),
         ("gaussian", "ck", partial(chain_of, 64, depth=2, activation="tanh"), N, 0.01),
         ("digits", "ntk", DEEP, N // 2, 0.01),
-        ("digits", "ntk", partial(chain_of, 64), N // 8, 0.01),
+        ("digits", "ntk", partial(chain_of, 64), N // 4, 0.01),
         ("digits", "ck", partial(linear_layers, 64), N, 0.001),
-        ("digits", "ntk", partial(linear_layers, 64), N // 4, 0.0001),
+        ("digits", "ntk", partial(linear_layers, 64), 4 * N, 0.0001),
     ],
 )
 def test_the_ridge_errors_hold_where_the_infinite_width_does_not(kind, name, chains, width, ridge):
@@ -53,6 +55,20 @@ def test_the_ridge_errors_hold_where_the_infinite_width_does_not(kind, name, cha
     assert is_near(dimension, seen["dimension"], 0.02)
     without_noise = float((forecasts[width].mean - target).square().mean())
     assert not is_near(without_noise, seen["test"], 0.05)
+
+
+def test_the_ntk_is_withheld_where_an_inner_layer_is_its_bottleneck(monkeypatch):
+    x, x_test, y, target = rows("digits", N, 60)
+    theory = ChainTheory(x, x_test, ("ntk",), True, partial(linear_layers, 64))
+    assert not theory.forecasts("ntk", y, 1e-4, [N])
+    assert math.isnan(theory.predict("ntk", "lambda_min", [N])[N].value)
+    assert len(theory.notes) == 2 and all("a narrow inner layer" in n for n in theory.notes)
+
+    monkeypatch.setattr(Equations, "guesswork", lambda *_: 0.0)
+    seen = simulate(linear_layers(64, N), "ntk", x, x_test, y, target, 1e-4, 60)
+    assert not is_near(theory.predict("ntk", "lambda_min", [N])[N].value, seen["least"], 0.2)
+    test_error = theory.forecasts("ntk", y, 1e-4, [N])[N].errors(target).test
+    assert not is_near(test_error, seen["test"], 0.1)
 
 
 @pytest.mark.parametrize(("name", "width"), [("ck", N // 2), ("ck", 4 * N), ("ntk", 2 * N)])
