@@ -76,7 +76,7 @@ def test_lipschitz_constant():
 @pytest.mark.parametrize(
     ("name", "keywords", "message"),
     [
-        ("rellu", {}, "choose from relu"),
+        ("rellu", {}, "did you mean relu. Choose from relu"),
         ("relu", {"slope": 2}, "slope"),
         ("relu", {"normalize": "no"}, "normalize"),
         ("relu", {"kinks": [math.nan]}, "kinks"),

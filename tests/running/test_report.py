@@ -57,12 +57,14 @@ def test_a_run_on_python_objects_is_saved_without_them_and_cannot_be_repeated(co
     assert "activation, data from Python" in command("repeat saved", folder=None).err
 
 
-def test_the_figure_draws_the_theory_between_the_widths(report):
+def test_the_figure_draws_the_theory_between_the_widths():
+    report = nnrmt.run("ridge", **SMALL | {"n": 100, "dim": 50, "widths": [50, 100, 400]})
     lines = report.plot().axes[0].get_lines()
     smooth = max(lines, key=lambda line: len(line.get_xdata()))
     at = dict(zip(smooth.get_xdata(), smooth.get_ydata(), strict=True))
     errors = report.table.query("quantity == 'test_error' and ridge == 0.001")
-    assert len(at) > 20 and at[20] == pytest.approx(errors[errors.width == 20].predicted.mean())
+    assert at[100] == pytest.approx(errors[errors.width == 100].predicted.mean())
+    assert sum(80 <= width <= 125 for width in at) > 6  # the peak is no triangle
 
 
 def test_plot_takes_the_callers_axes_and_style(report):

@@ -24,6 +24,12 @@ def test_a_two_layer_network_has_a_prediction_for_each_number():
         assert agree(rank, 0.01) and not agree(rank.assign(predicted=rank.limit), 0.01)
 
 
+def test_a_narrow_networks_noise_dilutes_its_alignment_as_predicted():
+    report = run("kernels", n=300, dim=100, width=100, trials=60, kernels=["ck"], theory="cheap")
+    alignment = means(report, "alignment")
+    assert agree(alignment, 0.01) and alignment.predicted.item() < 0.8 * alignment.limit.item()
+
+
 def test_an_mlp_has_a_law_at_each_layer():
     report = run(
         "kernels", activation="tanh", model="mlp", depth=3, n=400, dim=400, width=800, trials=2

@@ -21,6 +21,7 @@ def test_the_spectra_are_the_dense_ones_and_what_cannot_be_had_is_empty(always_e
     assert list(table.measured["ck"]) == pytest.approx(list(table.measured_dense["ck"]), abs=1e-9)
     name = "kernels/ck/eigenvalues/40"
     assert free.arrays[name] == pytest.approx(dense.arrays[name], abs=1e-9)
+    assert free.arrays["kernels/ck/top"] == pytest.approx(dense.arrays[name][:, :-11:-1])
     for kernel in ("ntk", "psi"):
         found, exact = table.measured[kernel], dense.arrays[f"kernels/{kernel}/eigenvalues/40"][0]
         assert np.isnan(found.pop("lambda_min"))

@@ -17,6 +17,13 @@ def test_a_narrow_network_follows_the_prediction_and_not_yet_the_limit():
         edge = means(report, quantity)
         assert edge.measured.item() == pytest.approx(edge.predicted.item(), rel=0.04)
         assert edge.limit.item() == pytest.approx(limit, rel=0.01)
+    # The saved densities lie as far apart as the eigenvalues do from the limit.
+    grid, near, far = (
+        report.arrays[f"spectrum/{k}"] for k in ("grid", "predicted_pdf", "limit_pdf")
+    )
+    assert np.trapezoid(near, grid) == pytest.approx(1, abs=1e-3)
+    gaps = np.cumsum((near - far)[::-1]) * (grid[1] - grid[0])
+    assert np.abs(gaps).max() == pytest.approx(to_limit.measured.item(), abs=0.01)
 
 
 def test_the_eigenvalues_are_those_of_the_network_with_the_trials_seed():

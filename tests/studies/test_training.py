@@ -28,6 +28,10 @@ def test_loss_and_prediction_converge_as_the_width_grows(model):
     assert gap.measured.is_monotonic_decreasing and gap.measured[640] < gap.measured[20] / 8
     assert 0 < drift.measured[640] < drift.measured[20] / 4
     assert (gap.limit == 0).all() and (drift.limit == 0).all()
+    loss = report.table.query("quantity == 'loss' and width == 20 and trial == 0")
+    worst = (loss.measured - loss.predicted).abs().max() / loss.measured.iloc[0]
+    gaps = report.table.query("quantity == 'loss_gap' and width == 20 and trial == 0")
+    assert gaps.measured.item() == pytest.approx(worst)
     top = means(report, "lambda_max", "ntk", by=["step", "width"])
     assert list(top.limit[40]) == list(top.measured[0]) != list(top.measured[40])
 
@@ -61,8 +65,16 @@ def test_minibatches_follow_the_full_batch_only_roughly_and_get_no_prediction():
 
 
 def test_single_rows_converge_at_the_default_rate():
-    loss = means(run("training", steps=150, batch_size=1, **LINEAR), "loss", "ntk", by="step")
+    report, x = (
+        run("training", steps=150, batch_size=1, **LINEAR),
+        setup_of("training", **LINEAR).task.x,
+    )
+    loss = means(report, "loss", "ntk", by="step")
     assert loss.measured[150] < loss.measured[0] / 2
+    ntk = x @ x.T + 1  # of each of the three outputs
+    curvature = float(torch.linalg.eigvalsh(ntk)[-1] / 45 + ntk.diagonal().max())
+    rate = means(report, "learning_rate", "ntk").measured.item()
+    assert rate == pytest.approx(0.1 * 2 / curvature)
 
 
 def test_the_cks_layer_may_be_a_number():

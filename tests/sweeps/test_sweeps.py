@@ -28,7 +28,9 @@ def test_the_summary_is_rebuilt_from_the_disk_with_error_bars_over_seeds(command
     from nnrmt.reporting.results import Sweep
     from nnrmt.sweeps.summary import _figures
 
-    result = command(f"{SWEEP} n=6 width=50,100 seed=0,1 trials=2", figures=True)
+    result = command(
+        f"{SWEEP} activation=tanh n=20 dim=30 width=50,100 seed=0,1 trials=2", figures=True
+    )
     (result.folder / "results.csv").rename("before.csv")
     (picture := result.folder / "figures/summary_spectrum_right_edge.png").unlink()
     assert command("summarize out", folder=None).status == 0 and picture.exists()
