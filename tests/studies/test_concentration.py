@@ -33,6 +33,26 @@ def test_the_smallest_eigenvalues_are_as_predicted_and_far_above_the_floors(repo
     assert not agree(ck.loc[4000:].assign(predicted=ck.limit), 0.5)
 
 
+@pytest.mark.parametrize("quantity", ["spectral_error", "frobenius_error"])
+def test_a_wide_networks_distance_is_near_its_limit(quantity):
+    keys = {"activation": "tanh", "kernels": ["ck"], "n": 200, "dim": 2000, "trials": 2}
+    found = means(run("concentration", widths=[20000], **keys), quantity)
+    assert found.measured.item() == pytest.approx(found.limit.item(), rel=0.07)
+
+
+def test_the_distance_to_the_hermite_kernel_ends_at_its_bias():
+    keys = {"kernels": ["ck"], "n": 30, "dim": 5, "trials": 1}
+    report, x = (
+        run("concentration", widths=[10**5], **keys),
+        setup_of("concentration", **keys).task.x,
+    )
+    bias = nnrmt.expected_ck("relu", x) - nnrmt.phi0("relu", x)
+    for quantity, order in [("hermite_error", 2), ("hermite_frobenius_error", "fro")]:
+        found, size = means(report, quantity), float(torch.linalg.matrix_norm(bias, order))
+        assert found.limit.item() == pytest.approx(size)
+        assert found.measured.item() == pytest.approx(size, rel=0.1)
+
+
 def test_the_relative_error_is_over_the_norm_of_the_mean(report):
     phi = nnrmt.expected_ck("relu", setup_of("concentration", n=500, dim=500).task.x)
     ratio = means(report, "spectral_error") / means(report, "relative_error")
