@@ -24,6 +24,7 @@ from nnrmt.theory.reference import Reference
 _PARTS = 4  # of a sampled mean; their spread gives its standard error
 _KEPT_BYTES = 5e8  # of the limits at different widths
 _LONG_SECONDS = 60
+_ROUGH = 0.1  # what uniform weights pass on from about 30 Gaussian inputs
 
 
 @dataclass(kw_only=True, eq=False)
@@ -79,6 +80,7 @@ class TracedTheory(DenseTheory):
         self._chain = functools.cache(self._read_chain)
         self._sampled = functools.lru_cache(1)(self._sample)
         self._told: set[str] = set()
+        self._is_rough = False
 
     def infinite(self, width: int, test: bool = False) -> Reference | None:
         return self._limit(self._architecture.typical_width or width)
@@ -87,6 +89,16 @@ class TracedTheory(DenseTheory):
         if exact := self.infinite(width, test):
             return exact
         return self._sampled(width, test) if self._architecture.is_random else None
+
+    def least(self, kernel: str, width: int) -> float:
+        least = super().least(kernel, width)
+        if self._is_rough and least > 0:
+            self.note(
+                "The `limit` of a lambda_min takes the first layer's weights for Gaussian, which "
+                "they are not. On so few inputs it can be twice too high: draw that layer with "
+                "nn.init.normal_."
+            )
+        return least
 
     def chain(self, width: int) -> Chain | None:
         return None if self._architecture.typical_width else self._chain(width)
@@ -103,6 +115,7 @@ class TracedTheory(DenseTheory):
         except InputError as refusal:
             self._tell(f"The model has no infinite-width kernels here: {cause_of(refusal)}")
             return None
+        self._is_rough |= limit.roughness > _ROUGH
         for caveat in limit.caveats:
             self._tell(caveat)
         if limit.caveats:

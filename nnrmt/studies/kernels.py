@@ -97,7 +97,7 @@ def _expect(setup: Setup, findings: Findings, name: str, labels: list[Tensor]) -
     # Noise leaves ⟨K, yyᵀ⟩ as it is on average, and adds to ‖K‖_F.
     dilution = float(mean.norm()) / predicted("frobenius_norm").value
     for trial, y in enumerate(labels):
-        limits = measures(mean, spectrum, y)
+        limits = measures(mean, spectrum, y) | {"lambda_min": theory.least(name, width)}
         predictions["alignment"] = Prediction(limits["alignment"] * dilution)
         for quantity, limit in limits.items():
             prediction = predictions.get(quantity, UNKNOWN)._replace(limit=limit)

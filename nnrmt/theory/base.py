@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from nnrmt.numerics.spectra import eigenvalues
+from nnrmt.numerics.spectra import eigenvalues, rounding_floor
 from nnrmt.theory.assumptions import Geometry
 from nnrmt.theory.laws import Law
 from nnrmt.theory.reference import Reference
@@ -24,6 +24,7 @@ class Prediction(NamedTuple):
 
 
 UNKNOWN = Prediction()
+_RESOLVED = 1e-6  # of the diagonal: ten times the tolerance of the expected kernels' integrals
 RidgeLimits = Callable[[str, float], Errors]  # by kernel and ridge
 
 
@@ -125,10 +126,18 @@ class Theory:
         return 0.0
 
     def least(self, kernel: str, width: int) -> float:
-        """λ_min of the exact expected kernel."""
+        """λ_min of the exact expected kernel, unless it is lost in the error of the integrals."""
         exact = self.infinite(width)
         if exact is None or kernel not in exact.square:
             return math.nan
         if (kernel, exact.width) not in self._least:
-            self._least[kernel, exact.width] = float(eigenvalues(exact.square[kernel])[0])
+            values = eigenvalues(exact.square[kernel])
+            least, floor = float(values[0]), rounding_floor(float(values[-1]), len(values))
+            if floor < abs(least) < _RESOLVED * float(values.mean()):
+                self.note(
+                    f"The `limit` of a lambda_min is left empty: it is under {_RESOLVED:g} of the "
+                    "kernel's diagonal, where the integrals no longer resolve it."
+                )
+                least = math.nan
+            self._least[kernel, exact.width] = least
         return self._least[kernel, exact.width]

@@ -14,6 +14,7 @@ class Dense:
     to their tangent kernel. For `nn.Linear` of fan-in F those are F·v_w, v_b, F and 1.
     The activation is exactly the function applied, and None for the read-out.
     `kurtosis` is that of the weights: 3 if they are Gaussian, and 1.8 if uniform.
+    `bias_cumulant` is the fourth cumulant of the bias, and so 0 if that is Gaussian.
     """
 
     width: int
@@ -23,6 +24,11 @@ class Dense:
     bias_rate: float
     activation: Activation | None = None
     kurtosis: float = 3.0
+    bias_cumulant: float = 0.0
+
+    @property
+    def is_gaussian(self) -> bool:
+        return self.kurtosis == 3 and not self.bias_cumulant
 
     @property
     def sigma(self) -> Calculus:

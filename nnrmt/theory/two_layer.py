@@ -12,7 +12,7 @@ from torch import Tensor
 from nnrmt.activations import Activation
 from nnrmt.numerics.entries import Entries
 from nnrmt.numerics.gram import gram
-from nnrmt.numerics.spectra import spectral_norm
+from nnrmt.numerics.spectra import population_of, spectral_norm
 from nnrmt.theory.approximations import eigenvalue_floor, hermite_polynomial, phi0, psi0
 from nnrmt.theory.assumptions import Answers, activation_objections
 from nnrmt.theory.base import UNKNOWN, CentredLaws, Prediction, RidgeLimits
@@ -128,11 +128,8 @@ class TwoLayerTheory(DenseTheory):
 
     def margin(self, kernel: str, width: int) -> float:
         """The mean's λ_min, shrunk as a sample covariance's would be."""
-        least = (
-            self._layer.neuron.population[0]
-            if kernel == "ck"
-            else max(self.least(kernel, width), 0)
-        )
+        is_ck = kernel == "ck"
+        least = (self._layer.neuron.population if is_ck else population_of(self._means[kernel]))[0]
         return float(least) * (1 - math.sqrt(min(len(self.x) / width, 1))) ** 2
 
     def _formula(self, kernel: str, quantity: str) -> Callable[[int], tuple[float, float]] | None:

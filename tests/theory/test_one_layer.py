@@ -11,7 +11,6 @@ import nnrmt
 from nnrmt.activations.builtin import cos
 from nnrmt.theory.assumptions import Answers, Objection, require
 from nnrmt.theory.one_layer import Neuron, OneLayer
-from nnrmt.theory.one_layer.edgeworth import weight_bias
 from nnrmt.theory.one_layer.turning_points import centred_edge, raw_edge
 
 RELU = nnrmt.Activation("relu")
@@ -128,7 +127,7 @@ def test_edgeworths_term_is_the_bias_of_rademacher_weights():
     signs = 1.0 - 2 * (np.arange(2**14)[:, None] >> np.arange(14) & 1)
     y = layer.neuron.activation(torch.from_numpy(signs @ x.T))
     exact = y.T @ y / len(y) - layer.neuron.means["ck"]
-    assert (weight_bias(layer.neuron, "ck") - exact).norm() < 0.4 * exact.norm()
+    assert (layer.neuron.bias("ck") - exact).norm() < 0.4 * exact.norm()
     layer.frobenius_error("ck", 20)
     with pytest.raises(Objection, match="rademacher weights move"):
         layer.frobenius_error("ck", 10_000)

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from nnrmt.theory.assumptions import require
-from nnrmt.theory.finite_width.kernel import Kernel, require_calm
+from nnrmt.theory.finite_width.bounds import require_calm
+from nnrmt.theory.finite_width.kernel import Kernel
 
 _LONG = 1e11  # about half a minute on two cores
 _SOLVES_AHEAD = 8  # as many as a usual ladder has widths

@@ -9,15 +9,22 @@ from torch import Tensor
 from nnrmt.numerics.spectra import rounding_floor
 from nnrmt.theory.assumptions import require
 from nnrmt.theory.finite_width.bordered import square
+from nnrmt.theory.finite_width.bounds import (
+    require_calm,
+    require_gaussian,
+    require_shared,
+    require_sure,
+)
 from nnrmt.theory.finite_width.budget import Budget
 from nnrmt.theory.finite_width.curves import Curve, nearest
 from nnrmt.theory.finite_width.edge import left_edge
-from nnrmt.theory.finite_width.kernel import Kernel, require_calm, require_shared, require_sure
+from nnrmt.theory.finite_width.kernel import Kernel
 from nnrmt.theory.finite_width.pencil import Pencil
 from nnrmt.theory.tracy_widom import Extreme
 
 _SWEEPS = 22
 _MOST_UNREST = 0.25
+_RESOLVED = 1e-9  # of the diagonal: ten times the tolerance of the layers' integrals
 _AS_ACCURATE, _ACCURATE_ENOUGH = 0.06, 0.12  # bounds on the loss that the closed form leaves out
 
 
@@ -34,10 +41,13 @@ class EdgeCurve(Curve[Extreme]):
         least = float(values[0])
         if kernel.features < kernel.n or least <= rounding_floor(float(values[-1]), kernel.n):
             return Extreme(0.0, 0.0)
+        is_resolved = least > _RESOLVED * float(values.mean())
+        require(is_resolved, "it is too near to 0", "the integrals do not resolve the limit's")
         require(kernel.features > 1.05 * kernel.n, "it is too near to 0", "the rank is barely full")
         found, resolvent = self._closed_form(kernel) or self._solved(kernel, width)
         self._heights[width] = np.log([max(found.mean, 0) / least + 0.05]) / 3
         require(found.std < 0.3 * found.mean, "it is too near to 0", "the law has no clear edge")
+        require_gaussian(kernel.displacement(resolvent), 0.05)
         scatter = kernel.scatter(resolvent)
         if kernel.unevenness:
             require_calm(scatter, 0.2 if kernel.depth == 1 else 0.08)

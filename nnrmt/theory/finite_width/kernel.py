@@ -7,7 +7,6 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from nnrmt.theory.assumptions import require
 from nnrmt.theory.chain import Chain, Dense
 from nnrmt.theory.finite_width.bordered import square
 from nnrmt.theory.finite_width.equations import Equations
@@ -151,6 +150,22 @@ class Kernel:
         loss = (1 + self.unevenness[-1]) * excess / self.hidden[-1].width
         return float(loss / ((square(self.limit, self.n) * resolvent).sum() + 1e-300))
 
+    def displacement(self, resolvent: Tensor) -> float:
+        """The relative change that the first weights' true law makes to the limit, as R sees it.
+
+        On few inputs uniform weights leave the entries right, yet halve the smallest eigenvalues.
+        """
+        if self.hidden[0].is_gaussian:
+            return 0.0
+        n, moments = self.n, self.moments
+        shift = self.scale * moments.shifts[self.depth - 1]
+        if self.unevenness:
+            shift += square(self._inputs[0], n) * moments.backward_shift
+            above = zip(self.hidden[1:], moments.shifts, moments.backward[1:], strict=False)
+            shift += sum(dense.weight_rate * below * square(b, n) for dense, below, b in above)
+        moved, whole = shift @ resolvent, square(self.limit, n) @ resolvent
+        return math.sqrt(abs((moved * moved.T).sum()) / ((whole * whole.T).sum() + 1e-300))
+
     def saturation(self, resolvent: Tensor) -> float:
         """A typical eigenvalue of the last layer's τ. It is above 1 around the NTK's peak."""
         tau, _ = self._last_tau(resolvent)
@@ -178,19 +193,3 @@ class Kernel:
     @cached_property
     def _inputs(self) -> list[Tensor]:
         return [inputs(*pair) for pair in zip(self.hidden, self.moments.kernels, strict=False)]
-
-
-def require_calm(scatter: float, most: float) -> None:
-    """The equations average over the neurons, so no few of them may decide the kernel."""
-    cause = "the kernel varies too much between draws, in the directions that decide it"
-    require(scatter <= most, cause, f"by {math.sqrt(scatter):.0%}")
-
-
-def require_sure(guesswork: float, most: float) -> None:
-    cause = "a narrow inner layer limits the NTK, in a way that the equations only estimate"
-    require(guesswork <= most, cause, f"{guesswork:.0%} of it is at stake")
-
-
-def require_shared(missed_loss: float, most: float) -> None:
-    cause = "some rows are so close that only a few neurons' slopes tell them apart"
-    require(missed_loss <= most, cause, f"the equations miss a loss of {missed_loss:.0%}")

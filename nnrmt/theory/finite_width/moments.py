@@ -9,6 +9,7 @@ from torch import Tensor
 
 from nnrmt.numerics.tensors import require_memory
 from nnrmt.theory.chain import Chain, Dense
+from nnrmt.theory.edgeworth import weight_shift
 from nnrmt.theory.finite_width.bordered import bordered, square
 from nnrmt.theory.finite_width.layers import KINDS, Layer, conditioned, expectation
 from nnrmt.theory.finite_width.neurons import Neurons
@@ -75,6 +76,25 @@ class Moments:
             Neurons(dense, square(below, self.n), index)
             for index, (dense, below) in enumerate(self._stack)
         ]
+
+    @cached_property
+    def shifts(self) -> list[Tensor]:
+        """Roughly how Φ_1, …, Φ_L move on the training rows with the first weights' true law."""
+        first, *others = self._chain.hidden
+        shifts = [weight_shift(first, self._rows[: self.n])]
+        for index, dense in enumerate(others, start=1):
+            shifts.append(dense.gain * square(self.slopes[index], self.n) * shifts[-1])
+        return shifts
+
+    @cached_property
+    def backward_shift(self) -> Tensor:
+        """The same of B_1."""
+        first, *others = self._chain.hidden
+        top = self._chain.read_out
+        above = (
+            others[0].gain * square(self.backward[1], self.n) if others else top.width * top.gain
+        )
+        return above * weight_shift(first, self._rows[: self.n], derivative=True)
 
     @property
     def _stack(self) -> list[tuple[Dense, Tensor]]:

@@ -51,8 +51,8 @@ class Solution:
         unfitted = null.T @ y
         fit = self.resolvent @ (y - null @ unfitted)
         growth, amplification = self._response(torch.eye(n, dtype=y.dtype, device=y.device), 0.0)
-        is_interpolating = self.dimension > n - null.shape[1] - 0.01
-        ridge = self._asked if is_interpolating else self._ridge
+        slopes = fit - self._ridge * self.resolvent @ (growth @ fit)
+        ridge = self._carried(sensitivity_of(fit, slopes, unfitted[:0]))
         train = ridge**2 * (fit * (growth @ fit)).sum(0) + unfitted.square().sum(0)
 
         whole = self._kernel.equations(test=True)
@@ -66,12 +66,22 @@ class Solution:
         pulls = square(limit, n) @ gains - 2 * limit[:n, n:]
         spread = (diagonal_of(limit, n)[n:] + (pulls * gains).sum(0)).clamp_min(1e-300)
         forecast = Forecast(train / n, cross.T @ fit, spread / spread.sum(), covariance)
-        residuals = ridge * fit
-        slopes = residuals - self._ridge * self.resolvent @ (growth @ residuals)
-        sensitivity = sensitivity_of(residuals, slopes, unfitted)
+        sensitivity = sensitivity_of(ridge * fit, ridge * slopes, unfitted)
         checks = amplification, self.resolvent, sensitivity
         guesswork = self._equations.guesswork(state, self.resolvent)
         return Solved(forecast, self.dimension, *checks, guesswork)
+
+    def _carried(self, slope: float) -> float:
+        """The ridge that scales the residuals, given their slope in log λ at the stand-in.
+
+        Below it they fall with λ if the kernel interpolates, and stay as they are if it cannot.
+        """
+        require(
+            self._asked == self._ridge or not 0.05 < slope < 0.95,
+            "the ridge is too small to resolve so near to the peak",
+            f"it needs {self._ridge:.0e}",
+        )
+        return self._asked if slope > 0.5 else self._ridge
 
     def _sweep(self, state: Tensor) -> Tensor:
         return self._equations.following(state, self._resolve(self._equations.kernel(state)))

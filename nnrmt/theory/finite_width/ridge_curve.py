@@ -8,10 +8,16 @@ import torch
 from torch import Tensor
 
 from nnrmt.theory.assumptions import require
+from nnrmt.theory.finite_width.bounds import (
+    require_calm,
+    require_gaussian,
+    require_shared,
+    require_sure,
+)
 from nnrmt.theory.finite_width.budget import Budget
 from nnrmt.theory.finite_width.closed_form import ClosedForm
 from nnrmt.theory.finite_width.curves import Curve, nearest
-from nnrmt.theory.finite_width.kernel import Kernel, require_calm, require_shared, require_sure
+from nnrmt.theory.finite_width.kernel import Kernel
 from nnrmt.theory.finite_width.regression import Solution
 from nnrmt.theory.ridge import Forecast, Solved
 
@@ -41,6 +47,8 @@ class RidgeCurve(Curve[tuple[Forecast, float]]):
 
         scatter, nan = kernel.scatter(resolvent), torch.tensor(math.nan, device="cpu")
         missed = kernel.missed_loss(resolvent) if kernel.unevenness else 0.0
+        displacement = kernel.displacement(resolvent)
+        require_gaussian(displacement, 0.2)
         # The CK's noise is what the equations are about, but the NTK's is only partly in them.
         if kernel.unevenness:
             saturation = max(kernel.saturation(resolvent), 1)
@@ -54,13 +62,12 @@ class RidgeCurve(Curve[tuple[Forecast, float]]):
             require_calm(scatter * sensitivity, 0.05 if kernel.unevenness else 0.075)
             require_shared(missed * sensitivity, 0.12)
             require_sure(guesswork * sensitivity, 0.15)
+            require_gaussian(displacement * sensitivity, 0.02)
+            if self._ridge:  # without one, the training error at the peak is simply 0
+                _require_typical(amplification, dimension)
             forecast = forecast._replace(train_errors=found.train_errors)
         with self._refusing("test_error", width):
-            require(
-                amplification < 2 + dimension / 3,
-                "at the very peak and with so small a ridge, rare draws decide the mean",
-                "with no ridge it is infinite",
-            )
+            _require_typical(amplification, dimension)
             forecast = forecast._replace(covariance=found.covariance)
         return forecast, dimension
 
@@ -75,3 +82,9 @@ class RidgeCurve(Curve[tuple[Forecast, float]]):
         solution = Solution(kernel, self._ridge, nearest(self._states, width))
         self._states[width] = solution.state
         return solution.solved(self._y)
+
+
+def _require_typical(amplification: float, dimension: float) -> None:
+    cause = "at the very peak and with so small a ridge, rare draws decide the mean"
+    evidence = f"the noise is amplified {amplification:.2g} times"
+    require(amplification < 2 + dimension / 3, cause, evidence)

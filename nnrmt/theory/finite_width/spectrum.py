@@ -12,8 +12,9 @@ from scipy.optimize import least_squares
 
 from nnrmt.numerics.spectra import rounding_floor
 from nnrmt.theory.assumptions import require
+from nnrmt.theory.finite_width.bounds import require_calm, require_gaussian
 from nnrmt.theory.finite_width.curves import Curve
-from nnrmt.theory.finite_width.kernel import Kernel, require_calm
+from nnrmt.theory.finite_width.kernel import Kernel
 from nnrmt.theory.finite_width.regression import Solution
 from nnrmt.theory.laws import DeformedMarchenkoPastur, Law
 
@@ -44,6 +45,7 @@ def _law_of(kernel: Kernel) -> Law:
         solution = Solution(kernel, ridge, state, tolerance=1e-3)
         dimensions[index], state = solution.dimension, solution.state
     require_calm(kernel.scatter(solution.resolvent), 0.04 if kernel.unevenness else 1.0)
+    require_gaussian(kernel.displacement(solution.resolvent), 0.2)
     stretched, misfit = _stretched(atoms, ridges / (1 - dimensions / features), dimensions, n)
     require(misfit < 5e-3, "no smooth law fits the equations", f"they differ by {misfit:.2g}")
     return DeformedMarchenkoPastur(np.r_[np.zeros(n - len(atoms)), stretched], n / features)

@@ -24,7 +24,7 @@ def as_chain(network: Network, samples: Batch) -> Chain | None:
         if not (found := unwind([h], book.steps, lambda node: node.centre == 0)):
             return None
         formula = Formula.of(*found)
-        if any(formula.trained()) or not (affine := _affine(found[0], width)):
+        if any(formula.trained()) or not (affine := _affine(book, found[0], width)):
             return None
         dense, weights = affine
         if layers:
@@ -35,8 +35,7 @@ def as_chain(network: Network, samples: Batch) -> Chain | None:
         if not layers and h is not last:
             return None
         gain, rate = factor * dense.gain, factor * dense.weight_rate
-        kurtosis = _kurtosis(book, weights)
-        layers.append(replace(dense, gain=gain, weight_rate=rate, kurtosis=kurtosis))
+        layers.append(replace(dense, gain=gain, weight_rate=rate))
         width = book.widths[weights]
     is_chain = len(layers) > 1 and _is_whole_sample(book, h, samples)
     return Chain(tuple(layers[:0:-1]), layers[0], ck_factor) if is_chain else None
@@ -51,24 +50,27 @@ def _unscaled(node: Node) -> tuple[Node, float]:
     return node, square
 
 
-def _affine(node: Node, width: int) -> tuple[Dense, Weights] | None:
+def _affine(book: Book, node: Node, width: int) -> tuple[Dense, Weights] | None:
     """The node as weights, followed by nothing but fixed factors and centred biases."""
-    square, bias, bias_rate = 1.0, 0.0, 0.0
+    square, bias, bias_rate, cumulant = 1.0, 0.0, 0.0, 0.0
     while True:
         node, factor = _unscaled(node)
         square *= factor
         if isinstance(node, Weights):
-            return Dense(width, square * node.gain, bias, square * node.rate, bias_rate), node
+            dense = Dense(width, square * node.gain, bias, square * node.rate, bias_rate)
+            return replace(dense, kurtosis=_kurtosis(book, node), bias_cumulant=cumulant), node
         if not isinstance(node, Shift) or node.offset or node.classes is not None:
             return None
         bias, bias_rate = bias + square * node.variance, bias_rate + square * node.rate
+        if node.variance:
+            cumulant += (square * node.variance) ** 2 * (_kurtosis(book, node) - 3)
         (node,) = node.inputs
 
 
-def _kurtosis(book: Book, weights: Weights) -> float:
+def _kurtosis(book: Book, node: Weights | Shift) -> float:
     """One draw counts as Gaussian unless it shows otherwise."""
-    (use,) = book.uses[weights]
-    return book.pooling.kurtosis(use.fixed.name) or 3 + book.laws[weights].excess
+    (use,) = book.uses[node]
+    return book.pooling.kurtosis(use.fixed.name) or 3 + book.laws[node].excess
 
 
 def _is_whole_sample(book: Book, leaf: Node, samples: Batch) -> bool:

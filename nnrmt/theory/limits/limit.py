@@ -34,6 +34,7 @@ class Limit:
 
     Attributes:
         caveats: Sentences that say why the limit may describe the model only roughly.
+        roughness: The excess kurtosis of the first pre-activations, which the limit takes for 0.
         account: For each operation that matters, its layer, its name and the numbers read.
     """
 
@@ -113,6 +114,7 @@ class Limit:
             if leaf in book.feeds
         }
         self.caveats = checks.caveats(book, nodes, self._data, features)
+        self.roughness = checks.roughness(book, nodes, self._data)
         self.account = [book.lines[node] for node in nodes if node in book.lines]
 
     def _pooled(

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from nnrmt.numerics.spectra import rough_norm
 from nnrmt.theory.assumptions import require
-from nnrmt.theory.one_layer.edgeworth import weight_bias
 from nnrmt.theory.one_layer.neuron import Neuron
 from nnrmt.theory.one_layer.sample import NeuronSample
 
@@ -85,7 +84,7 @@ class Checks:
 
     def _bias(self, kernel: str) -> Tensor:
         if kernel not in self._biases:
-            self._biases[kernel] = weight_bias(self.neuron, kernel)
+            self._biases[kernel] = self.neuron.bias(kernel)
         return self._biases[kernel]
 
     @property

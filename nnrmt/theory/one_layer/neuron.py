@@ -18,6 +18,8 @@ from nnrmt.numerics.gram import gram
 from nnrmt.numerics.piecewise import Piecewise, gaussian_radius
 from nnrmt.numerics.quadrature import hermite_coefficients
 from nnrmt.numerics.spectra import population_of
+from nnrmt.theory.chain import Dense
+from nnrmt.theory.edgeworth import weight_shift
 from nnrmt.theory.pairs import pair_means
 
 _TOLERANCE = 1e-4
@@ -72,6 +74,14 @@ class Neuron:
         factors = {"ck": {0: 1.0}, "psi": {2: 1.0}, "ntk": {0: 1.0, 1: 2.0, 2: 1.0}}[kernel]
         total = sum(factor * self._fourth_moment(power) for power, factor in factors.items())
         return max(total - float(self.means[kernel].square().sum()), 0.0)
+
+    def bias(self, kernel: str) -> Tensor:
+        """Roughly how far the weights' true law moves the expected kernel from `means`."""
+        x, dim = self.x, self.x.shape[1]
+        dense = Dense(1, dim, 0.0, dim, 0.0, self.activation, self.weights.kurtosis)
+        parts = [weight_shift(dense, x)] if kernel != "psi" else []
+        parts += [weight_shift(dense, x, derivative=True) * self.overlaps] if kernel != "ck" else []
+        return sum(parts[1:], start=parts[0])
 
     @property
     def gaussian_noise(self) -> float:

@@ -64,7 +64,12 @@ def caveats(
     book: Book, nodes: Sequence[Node], data: dict[Node, Tensor], ck: End | None
 ) -> list[str]:
     """Why the limit may describe this model only roughly."""
-    return [*_bottlenecks(book, nodes, ck), *_non_gaussian(book, nodes, data)]
+    return [*_bottlenecks(book, nodes, ck), *_rough_layers(book, nodes, data)]
+
+
+def roughness(book: Book, nodes: Sequence[Node], data: dict[Node, Tensor]) -> float:
+    """The largest excess kurtosis that a first layer's weights pass on to an activation."""
+    return max((_passed_on(book, node, data) for node in _not_gaussian(book, nodes)), default=0.0)
 
 
 def _is_random(node: Node) -> bool:
@@ -94,16 +99,24 @@ def _bottlenecks(book: Book, nodes: Sequence[Node], ck: End | None) -> Iterator[
         )
 
 
-def _non_gaussian(book: Book, nodes: Sequence[Node], data: dict[Node, Tensor]) -> Iterator[str]:
+def _not_gaussian(book: Book, nodes: Sequence[Node]) -> list[Node]:
+    """The weights and biases that are not Gaussian, and that reach an activation."""
     bent = frozenset().union(*(node.sources for node in nodes if isinstance(node, Entrywise)))
-    for node in nodes:
-        if node.serial not in bent or not (excess := abs(book.laws[node].excess)):
-            continue
+    return [node for node in nodes if node.serial in bent and book.laws[node].excess]
+
+
+def _passed_on(book: Book, node: Node, data: dict[Node, Tensor]) -> float:
+    if isinstance(node, Shift) or _is_random(node.inputs[0]):
+        return 0.0
+    return abs(book.laws[node].excess) * _concentration(node.inputs[0], data)
+
+
+def _rough_layers(book: Book, nodes: Sequence[Node], data: dict[Node, Tensor]) -> Iterator[str]:
+    for node in _not_gaussian(book, nodes):
         if isinstance(node, Shift):
             cause = "a large bias that is" if node.variance >= _LARGE_BIAS else ""
         else:
-            (h,) = node.inputs
-            is_rough = not _is_random(h) and excess * _concentration(h, data) > _MOST_EXCESS
+            is_rough = _passed_on(book, node, data) > _MOST_EXCESS
             cause = "few effective inputs, and weights that are" if is_rough else ""
         if cause:
             yield (
