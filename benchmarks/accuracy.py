@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from sklearn import datasets
+from torch import nn
 
 import nnrmt
 from benchmarks.harness import Row
@@ -20,6 +21,8 @@ ACTIVATIONS: dict[str, dict[str, Any]] = {
     "cos": {"activation": "cos"},
     "plain sigmoid": {"activation": "sigmoid", "normalize": False},
 }
+# A user's own networks: `nn.Linear` layers with their default initialisation.
+MODULES = {"nn.ReLU": nn.ReLU, "nn.Tanh": nn.Tanh}
 # The tables that scikit-learn ships, with their preprocessing. Wine's rows share one direction.
 TABLES = {
     "digits": ["centre", "unit_norm"],
@@ -50,15 +53,16 @@ def run() -> Iterator[Row]:
 
 def cases() -> Iterator[tuple[str, str, int]]:
     """Every pair of data and activation, at a depth that rotates: three in five are at depth 1."""
-    for (i, data), (j, activation) in itertools.product(enumerate(DATA), enumerate(ACTIVATIONS)):
+    activations = enumerate([*ACTIVATIONS, *MODULES])
+    for (i, data), (j, activation) in itertools.product(enumerate(DATA), activations):
         yield data, activation, (1, 2, 1, 3, 1)[(i + j) % 5]
 
 
 def cells_of(data: str, activation: str, depth: int) -> pd.DataFrame:
     """A row for each kernel, quantity and width, with its verdict."""
     keys = {"n": N, "trials": TRIALS, "ridges": [RIDGE], "progress": False, "device": "cpu"}
-    keys |= _data(data) | ACTIVATIONS[activation] | {"widths": WIDTHS, "width": 4 * N}
-    if depth == 1:
+    keys |= _data(data) | _network(activation, depth) | {"widths": WIDTHS, "width": 4 * N}
+    if "model" not in keys:
         studies = ["concentration", "ridge", "spectrum", "kernels"]
         table = nnrmt.run(studies, precision="float64", **keys).table
         is_claimed = table.quantity.isin(AT_ANY_DEPTH + AT_DEPTH_1)
@@ -67,7 +71,7 @@ def cells_of(data: str, activation: str, depth: int) -> pd.DataFrame:
         curve = nnrmt.run("learning_curve", sizes=[N // 4, N // 2], **keys | {"trials": 3}).table
         table = pd.concat([table, curve.assign(quantity="learning curve")])
     else:
-        keys |= {"model": "mlp", "depth": depth, "widths": WIDTHS[:3]}
+        keys |= {"widths": WIDTHS[:3]}
         table = nnrmt.run(["concentration", "ridge"], **keys).table
         table = table[table.quantity.isin(AT_ANY_DEPTH)]
     return verdicts(table).assign(data=data, activation=activation, depth=depth)
@@ -84,6 +88,17 @@ def verdicts(table: pd.DataFrame) -> pd.DataFrame:
     is_near = (gap <= 0.25 * size) | (gap <= 4 * error)
     tests = [gap <= 0.05 * size, gap <= 0.15 * size, is_near, cells.predicted.notna()]
     return cells.assign(verdict=np.select(tests, VERDICTS[:-1], "empty")).reset_index()
+
+
+def _network(activation: str, depth: int) -> dict[str, Any]:
+    def build(dim: int, width: int) -> nn.Module:
+        fans = [dim, *[width] * (depth - 1)]
+        hidden = [m for fan in fans for m in (nn.Linear(fan, width), MODULES[activation]())]
+        return nn.Sequential(*hidden, nn.Linear(width, 1))
+
+    if activation in MODULES:
+        return {"model": build}
+    return ACTIVATIONS[activation] | ({"model": "mlp", "depth": depth} if depth > 1 else {})
 
 
 def _data(name: str) -> dict[str, Any]:
