@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import json
 import os
 import sys
@@ -13,6 +14,10 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # workers that share cores would spin i
 
 def pytest_addoption(parser):
     parser.addoption("--browser", action="store_true", help="open TensorBoard in Chromium too")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all of torch, pandas and the collected tests
 
 
 @pytest.hookimpl(wrapper=True)

@@ -13,6 +13,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import hydra
+from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException
@@ -140,6 +141,8 @@ def _hydra_environment(arguments: list[str]) -> Iterator[None]:
         patch.object(sys, "argv", ["nnrmt", *arguments]),
         patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
         patch.object(Plugins, "instantiate_sweeper", Sweeper),
+        # Each composition would copy the whole store, which hands out only copies anyway.
+        patch.object(ConfigStore, "__deepcopy__", lambda store, _: store, create=True),
         # Python 3.14 refuses the lazy help text of one of Hydra's own flags.
         patch.object(argparse.ArgumentParser, "_check_help", lambda *_: None, create=True),
     ):

@@ -15,8 +15,10 @@ _LISTED = (ValueType.ELEMENT, ValueType.SIMPLE_CHOICE_SWEEP, ValueType.CHOICE_SW
 
 
 def store_presets() -> None:
+    store = ConfigStore.instance()
     for name, path in options("experiment").items():
-        ConfigStore.instance().store(name, OmegaConf.load(path), "experiment", "_global_")
+        if f"{name}.yaml" not in store.repo.get("experiment", ()):
+            store.store(name, OmegaConf.load(path), "experiment", "_global_")
 
 
 def with_own_options(overrides: list[str]) -> list[str]:
