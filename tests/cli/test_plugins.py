@@ -6,7 +6,7 @@ import pytest
 
 from nnrmt.running.options import EXPERIMENTS
 
-SMALL = "n=20 n_test=20 width=40 trials=1"
+SMALL = "n=20 n_test=20 width=40 trials=1 theory=cheap"
 MINE = """
 import torch
 

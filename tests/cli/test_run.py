@@ -70,7 +70,7 @@ def test_the_other_studies_run_and_draw(command, study):
 
 @pytest.mark.parametrize("preset", options("experiment"))
 def test_each_preset_runs_small_and_draws_one_figure(command, preset):
-    outcome = command(f"experiment={preset} scale=0.02 trials=1", figures=True)
+    outcome = command(f"experiment={preset} scale=0.02 trials=1 theory=cheap", figures=True)
     assert np.isfinite(outcome.table.measured).all()
     assert {path.stem for path in outcome.folder.glob("figures/*")} == {preset}
     panels = leaves(outcome.record["config"]["panels"] or {})
@@ -88,7 +88,7 @@ CHOICES = [
 @pytest.mark.parametrize("choice", CHOICES)
 def test_each_option_of_each_group_runs(command, choice):
     dim = "null" if "digits" in choice else 9
-    table = command(f"{choice} study=kernels n=10 dim={dim} width=12 trials=1").table
+    table = command(f"{choice} study=kernels n=10 dim={dim} width=12 trials=1 theory=cheap").table
     assert (table.query("quantity == 'lambda_max'").measured > 0).all() and len(table) >= 8
 
 
