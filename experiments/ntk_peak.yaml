@@ -4,11 +4,11 @@ defaults:
   - override /activation: tanh
 
 kernels: [ntk]
-n: 400
+n: 900
 n_test: 1000
-dim: 10
+dim: 30
 trials: 20
-widths: [10, 20, 30, 36, 40, 45, 55, 80, 160, 320]
+widths: [10, 15, 22, 25, 28, 30, 32, 35, 40, 60, 120]
 ridges: [0.00001, 0.001]
 figure:
   name: ntk_peak
