@@ -114,3 +114,9 @@ def test_the_links_lead_somewhere():
     pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
     targets = [page.parent / link for page in pages for link in links(page)]
     assert [target for target in targets if not target.exists()] == []
+
+
+def test_the_gallery_shows_every_preset():
+    presets = sorted(path.stem for path in ROOT.glob("experiments/*.yaml"))
+    figures = [link for link in links(ROOT / "docs/gallery.md") if link.endswith(".png")]
+    assert sorted(Path(figure).stem for figure in figures) == presets
