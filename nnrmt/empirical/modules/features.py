@@ -14,7 +14,7 @@ from nnrmt.empirical.modules.linear import inner
 
 # An elementwise pass over memory costs about as much as this many multiply-adds in a GEMM.
 _PASS = 32
-_LEAF = 96  # a GEMM with fewer rows than this is not worth halving
+_LEAF = 192  # a GEMM with fewer rows than this is not worth halving
 
 
 @dataclass(frozen=True)
