@@ -12,15 +12,18 @@ from nnrmt.numerics.products import Operand, Products
 _BLOCKS_BETWEEN_FLUSHES = 16
 
 
-def lower_tiles(start: int, stop: int, leaf: int) -> Iterator[tuple[slice, slice]]:
-    """Rectangles, as large as can be, that cover a lower triangle. Diagonal ones are ≤ `leaf`."""
+def lower_tiles(start: int, stop: int, leaf: int, panel: int = 64) -> Iterator[tuple[slice, slice]]:
+    """Rectangles, as large as can be, that cover a lower triangle. Diagonal ones are ≤ `leaf`.
+
+    Cuts fall on whole panels of a GEMM kernel, of `panel` ≤ `leaf` rows.
+    """
     if stop - start <= leaf:
         yield slice(start, stop), slice(start, stop)
         return
-    middle = start + ((stop - start) // 2 + 32) // 64 * 64  # whole panels of a GEMM kernel
-    yield from lower_tiles(start, middle, leaf)
+    middle = start + ((stop - start) // 2 + panel // 2) // panel * panel
+    yield from lower_tiles(start, middle, leaf, panel)
     yield slice(middle, stop), slice(start, middle)
-    yield from lower_tiles(middle, stop, leaf)
+    yield from lower_tiles(middle, stop, leaf, panel)
 
 
 def mirror_(matrix: Tensor) -> Tensor:

@@ -15,10 +15,10 @@ def features(*shape, seed=0):
 
 
 @pytest.mark.parametrize("n", [1, 64, 65, 128, 129, 1001])
-@pytest.mark.parametrize("leaf", [64, 128])
-def test_tiles_cover_the_lower_triangle_once(n, leaf):
+@pytest.mark.parametrize(("leaf", "panel"), [(64, 64), (128, 64), (1, 1), (19, 1)])
+def test_tiles_cover_the_lower_triangle_once(n, leaf, panel):
     count = np.zeros((n, n), int)
-    for rows, columns in lower_tiles(0, n, leaf):
+    for rows, columns in lower_tiles(0, n, leaf, panel):
         count[rows, columns] += 1
     assert (count[np.tril_indices(n)] == 1).all()
     assert not np.triu(count, leaf).any()

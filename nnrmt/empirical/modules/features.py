@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nnrmt.empirical.modules.linear import inner
+from nnrmt.numerics.gram import lower_tiles
 
 # An elementwise pass over memory costs about as much as this many multiply-adds in a GEMM.
 _PASS = 32
@@ -36,23 +37,13 @@ class Pairing:
 
     def tiles(self, n: int, r: int, row_bytes: int, upper: bool) -> Iterator[tuple[slice, slice]]:
         """Rows and columns of the tiles that cover a block, or its upper triangle."""
-        height, square = max(1, self.workspace // row_bytes), (range(n), slice(None))
+        height, square = max(1, self.workspace // row_bytes), (slice(None), slice(0, n))
         is_triangle = upper and not self.diagonal
-        for some, columns in _triangle(range(n), max(_LEAF // r, 1)) if is_triangle else [square]:
-            for start in some[::height]:
+        transposed = lower_tiles(0, n, max(_LEAF // r, 1), panel=1) if is_triangle else [square]
+        for columns, some in transposed:
+            for start in range(some.start, some.stop, height):
                 rows = slice(start, min(start + height, some.stop))
                 yield rows, rows if self.diagonal else columns
-
-
-def _triangle(rows: range, leaf: int) -> Iterator[tuple[range, slice]]:
-    """Rectangles, as large as can be, that cover an upper triangle. Diagonal ones are ≤ `leaf`."""
-    if len(rows) <= leaf:
-        yield rows, slice(rows.start, rows.stop)
-        return
-    first, second = rows[: len(rows) // 2], rows[len(rows) // 2 :]
-    yield from _triangle(first, leaf)
-    yield first, slice(second.start, second.stop)
-    yield from _triangle(second, leaf)
 
 
 @dataclass(frozen=True)
