@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 import nnrmt
+from nnrmt.data.files.table import EXACT_ROUNDING
 
 SWEEP = "-m study=spectrum kernels=ck dim=8 width=50 trials=1"
 
@@ -16,7 +17,7 @@ def outcomes(result):
 
 def test_a_sweep_has_one_table_with_a_column_for_each_key(command):
     result = command(f"n=6,9 {SWEEP} activation=relu,tanh")
-    table = pd.read_csv(result.folder / "results.csv")
+    table = pd.read_csv(result.folder / "results.csv", **EXACT_ROUNDING)
     pd.testing.assert_frame_equal(table, result.table, check_exact=True)
     assert list(table)[11:] == ["activation", "n"] and len(table) == 4 * 4
     single = command(f"{SWEEP[3:]} n=9 activation=tanh", folder="single").table
