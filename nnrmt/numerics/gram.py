@@ -27,10 +27,13 @@ def lower_tiles(start: int, stop: int, leaf: int, panel: int = 64) -> Iterator[t
 
 
 def mirror_(matrix: Tensor) -> Tensor:
-    """Copy the lower triangle over the upper one."""
-    for rows, columns in lower_tiles(0, len(matrix), _leaf(matrix.device)):
-        tile = matrix[rows, columns]
-        matrix[columns, rows] = tile.tril() + tile.tril(-1).T if rows == columns else tile.T
+    """Copy the lower triangle over the upper one, in strips that stay in cache."""
+    height = 2 * _leaf(matrix.device)
+    for top in range(0, len(matrix), height):
+        strip = slice(top, top + height)
+        square = matrix[strip, strip]
+        square.copy_(square.tril() + square.tril(-1).T)
+        matrix[:top, strip] = matrix[strip, :top].T
     return matrix
 
 

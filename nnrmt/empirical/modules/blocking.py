@@ -14,6 +14,7 @@ from torch import Tensor
 
 from nnrmt.empirical.modules.features import accumulate
 from nnrmt.empirical.modules.gradients import Block, Features, Gradients
+from nnrmt.numerics.gram import mirror_
 from nnrmt.numerics.progress import progress_bar
 from nnrmt.numerics.samples import Samples, even_slices
 
@@ -107,21 +108,20 @@ def blocked_kernels(
                 bar.update()
     if x2 is x and not pairing.diagonal:
         for kernel in kernels.values():
-            _mirror(kernel.view(len(x) * r, -1))
+            mirror_(kernel.view(len(x) * r, -1))
     return kernels
 
 
 def _pairs(
     rows: list[Block], columns: list[Block], diagonal: bool
 ) -> Iterator[tuple[Block, Block]]:
-    """Columns run backwards, so that in a triangle the last of them is the next block of rows."""
+    """A lower triangle is walked up each column, to end on the block that the next one needs."""
     for i, block in enumerate(rows):
         if columns is rows:
             yield block, block
-        if not diagonal:
-            yield from (
-                (block, other) for other in columns[i + 1 if columns is rows else 0 :][::-1]
-            )
+            yield from ((below, block) for below in ([] if diagonal else rows[:i:-1]))
+        elif not diagonal:
+            yield from ((block, other) for other in columns[::-1])
 
 
 def _add(
@@ -135,15 +135,3 @@ def _add(
         kernel = kernels[gradients.layers[key[0]]][left.rows]
         target = kernel if pairing.diagonal else kernel[:, :, right.rows]
         accumulate(target, feature, held[right][key], pairing)
-
-
-def _mirror(matrix: Tensor, step: int = 256) -> None:
-    """Copies the upper triangle over the lower, in strips that stay in cache.
-
-    On large kernels this is about three times as fast as `gram.mirror_` on the transpose.
-    """
-    for start in range(0, len(matrix), step):
-        strip, rest = slice(start, start + step), slice(start + step, None)
-        square = matrix[strip, strip]
-        square.copy_(square.triu() + square.triu(1).T)
-        matrix[rest, strip] = matrix[strip, rest].T

@@ -35,12 +35,12 @@ class Pairing:
         product = inner(a.flatten(0, 1), b.flatten(0, 1), self.backend)
         return product.view(*a.shape[:2], *b.shape[:2])
 
-    def tiles(self, n: int, r: int, row_bytes: int, upper: bool) -> Iterator[tuple[slice, slice]]:
-        """Rows and columns of the tiles that cover a block, or its upper triangle."""
-        height, square = max(1, self.workspace // row_bytes), (slice(None), slice(0, n))
-        is_triangle = upper and not self.diagonal
-        transposed = lower_tiles(0, n, max(_LEAF // r, 1), panel=1) if is_triangle else [square]
-        for columns, some in transposed:
+    def tiles(self, n: int, r: int, row_bytes: int, lower: bool) -> Iterator[tuple[slice, slice]]:
+        """Rows and columns of the tiles that cover a block, or its lower triangle."""
+        height, square = max(1, self.workspace // row_bytes), (slice(0, n), slice(None))
+        is_triangle = lower and not self.diagonal
+        cover = lower_tiles(0, n, max(_LEAF // r, 1), panel=1) if is_triangle else [square]
+        for some, columns in cover:
             for start in range(some.start, some.stop, height):
                 rows = slice(start, min(start + height, some.stop))
                 yield rows, rows if self.diagonal else columns
@@ -122,7 +122,7 @@ def as_they_are(activations: Tensor) -> Tensor:
 
 
 def accumulate(kernel: Tensor, left: Feature, right: Feature, pairing: Pairing) -> None:
-    """kernel += ⟨left, right⟩. If they are one object, only the upper triangle is complete."""
+    """kernel += ⟨left, right⟩. If they are one object, only the lower triangle is complete."""
     if isinstance(left, Tensor) or isinstance(right, Tensor):
         _add_whole(kernel, whole(left), whole(right), pairing)
         return
