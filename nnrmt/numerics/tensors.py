@@ -1,5 +1,8 @@
 """Checks of the tensors that users pass in, and of the memory that work on them will take."""
 
+import inspect
+import warnings
+
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
@@ -25,6 +28,30 @@ def as_real(values: Rows, name: str) -> Tensor:
         where = (~tensor.isfinite()).nonzero()[0].tolist()
         raise InputError(f"{name}{where} is {tensor[tuple(where)].item()}: drop or fill that row.")
     return tensor
+
+
+def warn_of_detaching(result: str, remedy: str = "", /, **inputs: object) -> None:
+    """Warn a caller who may mean to backpropagate through a `result` that is detached.
+
+    `inputs` are the caller's arguments by name, each a tensor or a list of tensors; anything else
+    is passed over. Call this before turning gradients off. The warning points at the first line
+    outside the package.
+    """
+    for name, value in inputs.items() if torch.is_grad_enabled() else ():
+        parts = value if isinstance(value, list | tuple) else [value]
+        if any(isinstance(part, Tensor) and part.requires_grad for part in parts):
+            cause = f"{name} requires grad, but {result} is detached, so a loss gets no gradient"
+            advice = f"{remedy} If you need no gradient, make the call under torch.no_grad()."
+            warnings.warn(f"{cause} through it. {advice.lstrip()}", stacklevel=_caller_level())
+            return
+
+
+def _caller_level() -> int:
+    """The `stacklevel` of the first frame outside the package, for a warning by our caller."""
+    level, frame = 0, inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] == "nnrmt":
+        level, frame = level + 1, frame.f_back
+    return level
 
 
 def as_array(values: Rows, dtype: type) -> np.ndarray:
