@@ -19,7 +19,7 @@ from nnrmt.numerics.tensors import require_memory
 from nnrmt.studies.charts import Figure, Marks, spectrum_panel
 from nnrmt.studies.findings import Findings
 from nnrmt.studies.setup import Setup
-from nnrmt.theory.assumptions import Objection
+from nnrmt.theory.answers import Refusal
 from nnrmt.theory.base import Prediction
 from nnrmt.theory.laws import ks_distance
 from nnrmt.theory.linear_width import (
@@ -130,7 +130,7 @@ def _equivalents(
     sizes, constants, device = (n, dim, setup.width), thetas(sigma), setup.compute.device
     try:
         require_equivalence(sigma, *sizes, kurtoses, edge)
-    except Objection as objection:
+    except Refusal as objection:
         findings.note(f"No prediction of the top eigenvalues, and `limit` is far: {objection}.")
         return np.full((setup.trials, min(_TOP, setup.width)), math.nan)
     seeds = [derive(setup.seed, "equivalent", trial) for trial in range(setup.trials)]

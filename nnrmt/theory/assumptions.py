@@ -12,6 +12,7 @@ from torch import Tensor
 from nnrmt.activations import Activation
 from nnrmt.numerics.gram import gram
 from nnrmt.numerics.spectra import population_of
+from nnrmt.theory.answers import Refusal
 
 # The theorems want nε⁴ → 0 and B bounded. Gaussian rows with n = dim have about 1 and 2.
 _LARGE_N_EPSILON4, _LARGE_B = 5.0, 5.0
@@ -19,36 +20,23 @@ _LARGE_N_EPSILON4, _LARGE_B = 5.0, 5.0
 T = TypeVar("T")
 
 
-class Objection(Exception):
-    """A formula failed its check on this data, activation and width, so it predicts nothing."""
-
-    def __init__(self, cause: str, evidence: str) -> None:
-        super().__init__(f"{cause} ({evidence})")
-        self.cause, self.evidence = cause, evidence
-
-
-def require(holds: bool | np.bool_, cause: str, evidence: str) -> None:
-    if not holds:
-        raise Objection(cause, evidence)
-
-
 class Answers(Generic[T]):
     """What a formula gives at each width: a value in `found`, or else an objection."""
 
     def __init__(self, formula: Callable[[int], T], widths: Iterable[int]) -> None:
         self.found: dict[int, T] = {}
-        self.objections: dict[int, Objection] = {}
+        self.objections: dict[int, Refusal] = {}
         for width in widths:
             try:
                 self.found[width] = formula(width)
-            except Objection as objection:
+            except Refusal as objection:
                 self.objections[width] = objection
 
     def notes(self, subject: str, widths: Collection[int]) -> list[str]:
         return notes_on(self.objections, subject, widths)
 
 
-def notes_on(objections: dict[int, Objection], subject: str, widths: Collection[int]) -> list[str]:
+def notes_on(objections: dict[int, Refusal], subject: str, widths: Collection[int]) -> list[str]:
     """A sentence for each cause at these widths, with the evidence of the last."""
     by_cause = defaultdict(list)
     for width in sorted(objections.keys() & widths):

@@ -7,7 +7,8 @@ from functools import cached_property, partial
 
 from torch import Tensor
 
-from nnrmt.theory.assumptions import Objection, notes_on
+from nnrmt.theory.answers import Refusal
+from nnrmt.theory.assumptions import notes_on
 from nnrmt.theory.base import UNKNOWN, Prediction, Theory
 from nnrmt.theory.chain import Chain
 from nnrmt.theory.finite_width.budget import Budget
@@ -96,7 +97,7 @@ class DenseTheory(Theory):
     def _kernel(self, name: str, test: bool, width: int) -> Kernel:
         chain, moments = self.chain(width), self._moments
         if chain is None:
-            raise Objection("the model is not a row of dense layers", "at that width")
+            raise Refusal("the model is not a row of dense layers", "at that width")
         if moments is None or not moments.serves(chain) or test > moments.has_test_rows:
             moments = self._moments = Moments(chain, self.x, self.x_test if test else self.x[:0])
         return Kernel.named(name, chain, moments)

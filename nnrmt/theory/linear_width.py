@@ -19,7 +19,7 @@ from nnrmt.numerics.products import products_for
 from nnrmt.numerics.quadrature import hermite_coefficients
 from nnrmt.numerics.seeds import derive
 from nnrmt.numerics.tensors import CPU, require_memory
-from nnrmt.theory.assumptions import require
+from nnrmt.theory.answers import require
 from nnrmt.theory.laws import DeformedMarchenkoPastur, Law, MarchenkoPastur
 
 _BLOCK = 1024

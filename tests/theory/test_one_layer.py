@@ -9,7 +9,8 @@ from sklearn.datasets import load_digits
 
 import nnrmt
 from nnrmt.activations.builtin import cos
-from nnrmt.theory.assumptions import Answers, Objection, require
+from nnrmt.theory.answers import Refusal, require
+from nnrmt.theory.assumptions import Answers
 from nnrmt.theory.one_layer import Neuron, OneLayer
 from nnrmt.theory.one_layer.turning_points import centred_edge, raw_edge
 
@@ -109,7 +110,7 @@ def test_the_norm_of_a_noise_with_one_direction_is_that_of_one_gaussian():
     layer = layer_on(np.ones((5, 1)), nnrmt.Activation("linear"))
     exact = 5 * (2 / 10_000) ** 0.5 * (2 / np.pi) ** 0.5
     assert layer.spectral_error("ck", 10_000).mean == pytest.approx(exact, rel=0.1)
-    with pytest.raises(Objection, match="too few directions"):
+    with pytest.raises(Refusal, match="too few directions"):
         layer.end("ck", 10_000, 1)
 
 
@@ -117,7 +118,7 @@ def test_a_function_with_no_fourth_moment_has_no_noise_to_predict():
     layer = layer_on(np.eye(5), nnrmt.Activation(lambda z: (z * z / 7).exp()))
     assert layer.neuron.noise("ck") == np.inf
     for formula in (layer.frobenius_error, layer.spectral_error, layer.square_norm):
-        with pytest.raises(Objection):
+        with pytest.raises(Refusal):
             formula("ck", 1000)
 
 
@@ -129,7 +130,7 @@ def test_edgeworths_term_is_the_bias_of_rademacher_weights():
     exact = y.T @ y / len(y) - layer.neuron.means["ck"]
     assert (layer.neuron.bias("ck") - exact).norm() < 0.4 * exact.norm()
     layer.frobenius_error("ck", 20)
-    with pytest.raises(Objection, match="rademacher weights move"):
+    with pytest.raises(Refusal, match="rademacher weights move"):
         layer.frobenius_error("ck", 10_000)
 
 
@@ -150,5 +151,5 @@ def test_a_noise_that_is_tiny_beside_the_mean_is_still_exact_until_it_is_roundin
     layer = layer_on(1e-3 * gaussian_rows(12, 4), sigmoid)
     sample = np.linalg.norm(noises(layer, "ck", 50, 1000), axis=1)
     assert_describes(layer.frobenius_error("ck", 50), sample, 0.01)
-    with pytest.raises(Objection, match="only rounding"):
+    with pytest.raises(Refusal, match="only rounding"):
         layer_on(1e-12 * gaussian_rows(12, 4), sigmoid).frobenius_error("ck", 50)

@@ -2,7 +2,7 @@
 
 import math
 
-from nnrmt.theory.assumptions import require
+from nnrmt.theory.answers import require
 
 
 def require_calm(scatter: float, most: float) -> None:

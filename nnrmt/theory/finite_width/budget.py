@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from nnrmt.theory.assumptions import require
+from nnrmt.theory.answers import require
 from nnrmt.theory.finite_width.bounds import require_calm
 from nnrmt.theory.finite_width.kernel import Kernel
 

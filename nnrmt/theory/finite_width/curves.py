@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from nnrmt.errors import AccuracyError, InputError
-from nnrmt.theory.assumptions import Objection
+from nnrmt.theory.answers import Refusal
 from nnrmt.theory.finite_width.budget import Budget
 from nnrmt.theory.finite_width.kernel import Kernel
 
@@ -32,7 +32,7 @@ class Curve(ABC, Generic[Answer]):
     def __init__(self, kernel_at: Callable[[int], Kernel], budget: Budget) -> None:
         self._kernel_at, self._budget = kernel_at, budget
         self._heights: dict[int, np.ndarray] = {}
-        self.refusals: dict[str, dict[int, Objection]] = defaultdict(dict)
+        self.refusals: dict[str, dict[int, Refusal]] = defaultdict(dict)
 
     def along(self, widths: Sequence[int], between: Sequence[int] = ()) -> dict[int, Answer]:
         """The answers that pass their checks, at `widths` and at some of those `between`."""
@@ -61,14 +61,14 @@ class Curve(ABC, Generic[Answer]):
     def _refusing(self, quantity: str, width: int) -> Iterator[None]:
         try:
             yield
-        except Objection as objection:
+        except Refusal as objection:
             self.refusals[quantity][width] = objection.with_traceback(None)
         except AccuracyError as error:
             cause = "the finite-width equations did not converge"
-            self.refusals[quantity][width] = Objection(cause, str(error))
+            self.refusals[quantity][width] = Refusal(cause, str(error))
         except InputError as error:
             cause = "the finite-width equations cannot be set up"
-            self.refusals[quantity][width] = Objection(cause, str(error).rstrip("."))
+            self.refusals[quantity][width] = Refusal(cause, str(error).rstrip("."))
 
 
 def nearest(known: dict[int, Answer], width: int) -> Answer | None:

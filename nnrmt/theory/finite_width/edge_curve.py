@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from nnrmt.numerics.spectra import rounding_floor
-from nnrmt.theory.assumptions import require
+from nnrmt.theory.answers import require
 from nnrmt.theory.finite_width.bordered import square
 from nnrmt.theory.finite_width.bounds import (
     require_calm,

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from nnrmt.errors import AccuracyError
 from nnrmt.numerics.spectra import rounding_floor
-from nnrmt.theory.assumptions import require
+from nnrmt.theory.answers import require
 from nnrmt.theory.finite_width.bordered import diagonal_of, misses, square
 from nnrmt.theory.finite_width.fixed_point import fixed_point
 from nnrmt.theory.finite_width.kernel import Kernel

@@ -11,7 +11,7 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from nnrmt.numerics.spectra import rounding_floor
-from nnrmt.theory.assumptions import require
+from nnrmt.theory.answers import require
 from nnrmt.theory.finite_width.bounds import require_calm, require_gaussian
 from nnrmt.theory.finite_width.curves import Curve
 from nnrmt.theory.finite_width.kernel import Kernel

@@ -1,6 +1,6 @@
 """Whether a neuron is near enough to a Gaussian vector, on these rows, for a formula to hold.
 
-Each check raises `Objection`. Its threshold lies where simulations over many activations and data
+Each check raises `Refusal`. Its threshold lies where simulations over many activations and data
 sets begin to miss by 20%: `python -m benchmarks accuracy` repeats them.
 """
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from nnrmt.numerics.spectra import rough_norm
-from nnrmt.theory.assumptions import require
+from nnrmt.theory.answers import require
 from nnrmt.theory.one_layer.neuron import Neuron
 from nnrmt.theory.one_layer.sample import NeuronSample
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtri, poch
 
-from nnrmt.theory.assumptions import require
+from nnrmt.theory.answers import require
 from nnrmt.theory.laws import DeformedMarchenkoPastur, DeformedSemicircle, Law
 from nnrmt.theory.laws.distances import distances_when_shifted
 from nnrmt.theory.one_layer.checks import NOT_GAUSSIAN, OWN_NOISE, Checks
@@ -28,7 +28,7 @@ class _End(NamedTuple):
 
 
 class OneLayer:
-    """A method raises `Objection` if its formula does not hold on these rows at this width."""
+    """A method raises `Refusal` if its formula does not hold on these rows at this width."""
 
     def __init__(self, neuron: Neuron) -> None:
         self.neuron, self._sample = neuron, NeuronSample(neuron)
