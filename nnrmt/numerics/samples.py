@@ -1,5 +1,6 @@
 """Samples in any form that a model takes: a tensor, a tuple, a mapping, a data set or a loader."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any, TypeAlias
@@ -25,7 +26,7 @@ class Batch:
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.args, self.kwargs = args, kwargs
-        self.tensors = _tensors((args, kwargs))
+        self.tensors = [tensor for tensor in tensors_in((args, kwargs)) if tensor.ndim]
 
     def __len__(self) -> int:
         return self.tensors[0].shape[0]
@@ -35,7 +36,7 @@ class Batch:
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         """The same call with `change(tensor)` in place of each of `tensors`, in their order."""
-        return Batch(*_map(change, (self.args, self.kwargs)))
+        return Batch(*map_tensors(lambda t: change(t) if t.ndim else t, (self.args, self.kwargs)))
 
     def with_tensors(self, tensors: Sequence[Tensor]) -> "Batch":
         """The same call with these in place of its own `tensors`."""
@@ -120,6 +121,33 @@ def labelled(x: Source, name: str = "x") -> tuple[Samples, Tensor | None]:
     return Samples(parts), torch.cat(labels) if has_labels else None
 
 
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    """The tensors in `value`, in order, however deep they lie in tuples, lists and mappings."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, tuple | list | Mapping):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(item)
+
+
+def first_tensor(value: Any) -> Tensor | None:
+    """The tensor that stands for a layer's input or output: an LSTM, say, returns a tuple."""
+    return next(tensors_in(value), None)
+
+
+def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
+    """`value` in new tuples, lists and dictionaries, with `change(tensor)` for each tensor.
+
+    Containers of any other class are left as they are, since they cannot be built again.
+    """
+    kind = type(value)
+    if kind is dict or kind is OrderedDict:
+        return kind([(k, map_tensors(change, v)) for k, v in value.items()]) if value else kind()
+    if kind is list or kind is tuple:
+        return kind([map_tensors(change, item) for item in value])
+    return change(value) if issubclass(kind, Tensor) else value
+
+
 def even_slices(n: int, most: int) -> list[slice]:
     """The fewest slices of at most `most` items that cover n, of about equal length."""
     count = -(-n // most)
@@ -195,23 +223,11 @@ def _checked(value: Any, name: str) -> Any:
 
 def _form(batch: Batch) -> tuple[Any, ...]:
     """What two batches must have in common to be joined."""
-    return _map(lambda t: (t.shape[1:], t.dtype), (batch.args, batch.kwargs))
+    return map_tensors(
+        lambda t: (t.shape[1:], t.dtype) if t.ndim else t, (batch.args, batch.kwargs)
+    )
 
 
 def _joined(batches: list[Batch]) -> Batch:
     columns = zip(*(batch.tensors for batch in batches), strict=True)
     return batches[0].with_tensors([torch.cat(column) for column in columns])
-
-
-def _map(change: Callable[[Tensor], Any], value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return change(value) if value.ndim else value
-    if isinstance(value, dict):
-        return {key: _map(change, item) for key, item in value.items()}
-    return tuple([_map(change, item) for item in value]) if isinstance(value, tuple) else value
-
-
-def _tensors(value: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    _map(found.append, value)
-    return found

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from nnrmt.errors import InputError
-from nnrmt.numerics.samples import Batch, is_finite
+from nnrmt.numerics.samples import Batch, first_tensor, is_finite
 from nnrmt.tracing.function import Function, even_alone
-from nnrmt.tracing.independence import agree, coupling_error, first_tensor, halves, is_blend
+from nnrmt.tracing.independence import agree, coupling_error, halves, is_blend
 from nnrmt.tracing.readout import Features, Readout
+from nnrmt.tracing.torch_internals import unwrapped
 
 
 class Capture:
@@ -28,10 +29,12 @@ class Capture:
 
     def __call__(self, batch: Batch) -> Tensor:
         """Unless the samples are proven to stay apart, every one of them is tested."""
+        if self.function.batch_statistics:
+            return self._of_one_batch(batch)
         found = self._features(batch) if len(batch) > 1 else None
         if found and found.is_rowwise:
             return found.values.reshape(len(batch), -1)
-        block = self._by_sample(batch, found.values.flatten()) if found else None
+        block = self._by_sample(batch, found.values, halves(len(batch))) if found else None
         return self.one_by_one(batch) if block is None else block
 
     def one_by_one(self, batch: Batch) -> Tensor:
@@ -49,10 +52,26 @@ class Capture:
             Capture(self.function.variant(torch.float64), self.layer).one_by_one(batch)
         return block
 
-    def _by_sample(self, batch: Batch, values: Tensor) -> Tensor | None:
-        """`values` as (n, size), if some layout (outer, n, inner) explains both halves too."""
-        n = len(batch)
-        size, parts = len(values) // n, [(rows, self._flat(batch[rows])) for rows in halves(n)]
+    def _of_one_batch(self, batch: Batch) -> Tensor:
+        """The features under batch statistics, whose layout shows when the batch is shuffled."""
+        values, n = self._features(batch).values, len(batch)
+        shuffled = [row for half in halves(n)[::-1] for row in half] if n > 1 else [0]
+        block = self._by_sample(batch, values, [shuffled])
+        if block is not None:
+            return block
+        if values.dtype == torch.float64 or values.is_mps:
+            raise InputError(
+                "The layer's features do not follow their samples when the batch is shuffled. "
+                "Name a layer with features for each sample with layer=, and give sequence "
+                "layers batch_first=True."
+            )
+        wide = self.function.variant(torch.float64, self.function.attached)
+        return Capture(wide, self.layer)(batch).to(values.dtype)  # rounding may be the cause
+
+    def _by_sample(self, batch: Batch, values: Tensor, subsets: list[list[int]]) -> Tensor | None:
+        """`values` as (n, size), if some layout (outer, n, inner) explains the subsets too."""
+        n, values = len(batch), values.flatten()
+        size, parts = len(values) // n, [(rows, self._flat(batch[rows])) for rows in subsets]
         if len(values) != n * size or any(len(part) != len(rows) * size for rows, part in parts):
             return None
         for inner in (inner for inner in range(size, 0, -1) if size % inner == 0):
@@ -88,7 +107,7 @@ class Capture:
                 "there are no features to compare. Name a layer that runs on all of them with "
                 "layer=..., from model.named_modules()."
             )
-        values = torch.func.debug_unwrap(found.values).to(self.function.dtype)
+        values = unwrapped(found.values).to(self.function.dtype)
         if not is_finite(values):
             raise InputError(
                 "The layer's features are not finite: the model overflows or holds NaN weights. "

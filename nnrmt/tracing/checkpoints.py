@@ -1,55 +1,72 @@
-"""Activation checkpoints: the non-reentrant kind is switched off, and the reentrant kind found."""
+"""Finds the parameters that a reentrant checkpoint, or its like, hides from autograd."""
 
-import inspect
-from collections.abc import Iterator
-from types import FrameType
-from typing import Any
+from collections.abc import Hashable, Iterable
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import saved_tensors_hooks
-from torch.utils import checkpoint
+
+from nnrmt.numerics.samples import tensors_in
+from nnrmt.tracing import torch_internals as internals
 
 REENTRANT = (
     "runs a reentrant checkpoint, or another autograd.Function that hides its parameters from "
     "torch.autograd.grad. Pass use_reentrant=False to checkpoint, or the parameters to apply."
 )
-_APPLY = torch.autograd.Function.apply.__code__
-_KEEP = saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
 
 
-def keep_activations() -> None:
-    """Inside a non-reentrant checkpoint, has autograd save its tensors after all.
+class HiddenGradients:
+    """Finds the tensors that an `autograd.Function` reads without having been given them.
 
-    The checkpoint would run its layers again in the backward pass, unwatched and on the model's
-    own state. It works through a pair of hooks, and on leaving removes whichever pair is there.
+    Autograd follows only the arguments of `apply`, so a reentrant checkpoint hides the parameters
+    of its block. Each tensor with a gradient that is read inside a Function is noted, and is struck
+    off when a Function's output shows that tensor among its parents in the graph.
+
+    Args:
+        leaves: The `id` of each parameter whose derivative is wanted.
+
+    Attributes:
+        layers: The layer that read each tensor which is not accounted for, by the tensor's node
+            in the graph or, for a parameter, by its `id`.
     """
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    if hooks and getattr(hooks[0], "__module__", None) == checkpoint.__name__:
-        _KEEP.__exit__()
-        _KEEP.__enter__()
 
+    def __init__(self, leaves: set[int]) -> None:
+        self.layers: dict[Hashable, str] = {}
+        self._leaves, self._seen = leaves, set[Hashable]()
+        self._made: list[Tensor] = []  # inside a Function, and so perhaps its outputs
+        self._inner: set[Hashable] = set()  # the nodes of a graph that a Function makes for itself
+        self._is_recording = torch.is_grad_enabled()
 
-def hides_gradients(args: list[Any], leaves: set[int]) -> bool:
-    """Whether a call inside an autograd.Function uses a tensor that autograd cannot follow there.
+    def before(self, arguments: object, layer: str) -> None:
+        """Takes note of the arguments of a call that `layer` is about to make."""
+        is_inside = internals.is_inside_custom_function()
+        if not (self.layers or is_inside):
+            return
+        tensors = list(tensors_in(arguments))
+        self._strike_off(tensors)
+        if not is_inside:
+            self._strike_off(self._made)
+            self._made.clear()
+        elif self._is_recording:  # under the model's own no_grad there is nothing to hide
+            for tensor in tensors:
+                if id(tensor) in self._leaves:
+                    self.layers[id(tensor)] = layer
+                elif tensor.grad_fn and tensor.grad_fn not in self._inner:
+                    self.layers[tensor.grad_fn] = layer
 
-    It follows only those that were passed to `apply`. `leaves` holds the parameters' ids.
-    """
-    if torch.is_grad_enabled():
-        return False
-    used = leaves.intersection(map(id, args))
-    derived = {id(arg) for arg in args if isinstance(arg, Tensor) and arg.grad_fn}
-    for frame in _callers() if used or derived else ():
-        if frame.f_code is _APPLY:
-            is_checkpoint = frame.f_locals["cls"] is checkpoint.CheckpointFunction
-            if not (used | derived if is_checkpoint else used) <= {
-                *map(id, frame.f_locals["args"])
-            }:
-                return True
-    return False
+    def after(self, result: object) -> None:
+        """Takes note of the result of that call."""
+        if not internals.is_inside_custom_function():
+            self._is_recording = torch.is_grad_enabled()
+        elif self.layers:
+            tensors = list(tensors_in(result))
+            self._made += [tensor for tensor in tensors if not internals.is_view(tensor)]
+            if torch.is_grad_enabled():
+                self._inner |= {tensor.grad_fn for tensor in tensors}
 
-
-def _callers() -> Iterator[FrameType]:
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        yield frame
+    def _strike_off(self, tensors: Iterable[Tensor]) -> None:
+        for node in (tensor.grad_fn for tensor in tensors):
+            if node and internals.is_custom_function(node) and node not in self._seen:
+                self._seen.add(node)
+                for parent in internals.parents_of(node):
+                    leaf = internals.leaf_of(parent)
+                    self.layers.pop(parent if leaf is None else id(leaf), None)

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from nnrmt.errors import InputError
-from nnrmt.numerics.samples import Batch
+from nnrmt.numerics.samples import Batch, Source
 from nnrmt.tracing.checkpoints import REENTRANT
 from nnrmt.tracing.guard import Guard, Listener, describe
+from nnrmt.tracing.inputs import Inputs
 from nnrmt.tracing.selection import Select, describe_output, selected
 from nnrmt.tracing.state import State
+from nnrmt.tracing.torch_internals import graph_of, is_reentrant_checkpoint, leaf_of
 
 # What torch raises for tensors of the wrong shape.
 SHAPE_ERRORS = AssertionError, IndexError, RuntimeError, ValueError
@@ -28,6 +30,8 @@ class Function:
         names: The parameters whose derivatives are wanted. `leaves` holds their copies.
         select: Picks the tensor from what the model returns.
         attached: Whether gradients flow back to the caller's samples and parameters.
+        batch_statistics: Whether every batch norm, in either mode, normalises by the statistics
+            of the batch that it is given. The samples of a batch are then coupled.
 
     Attributes:
         guard: What was seen in the latest call.
@@ -42,7 +46,9 @@ class Function:
         dtype: torch.dtype,
         select: Select = None,
         attached: bool = False,
+        batch_statistics: bool = False,
     ) -> None:
+        self.batch_statistics = batch_statistics
         self.model, self.dtype, self.select, self.attached = model, dtype, select, attached
         self.state = State(model, dtype, attached)
         self.leaves = {name: self.state.parameters[name].requires_grad_() for name in names}
@@ -89,15 +95,10 @@ class Function:
 
     def reached(self, output: Tensor) -> set[str]:
         """The names of the leaves on which the autograd graph of `output` depends."""
-        nodes, queue = set(), [output.grad_fn]
-        while queue:
-            node = queue.pop()
-            if node is not None and node not in nodes:
-                nodes.add(node)
-                queue.extend(parent for parent, _ in node.next_functions)
-        if any(node.name() == "CheckpointFunctionBackward" for node in nodes):
+        nodes = list(graph_of(output))
+        if any(map(is_reentrant_checkpoint, nodes)):
             raise InputError(f"{describe(self.model, '')} {REENTRANT}")
-        found = {id(node.variable) for node in nodes if hasattr(node, "variable")}
+        found = {id(leaf_of(node)) for node in nodes}
         for name in self.leaves:
             if id(self.state.originals[name]) in found:
                 raise InputError(
@@ -120,7 +121,8 @@ class Function:
 
     def variant(self, dtype: torch.dtype | None = None, attached: bool = False) -> "Function":
         """The same function of the model's present state, in another dtype or attached."""
-        return Function(self.model, list(self.leaves), dtype or self.dtype, self.select, attached)
+        names, dtype = list(self.leaves), dtype or self.dtype
+        return Function(self.model, names, dtype, self.select, attached, self.batch_statistics)
 
     def _run(
         self, batch: Batch, values: dict[str, Tensor] | None, listener: Listener | None
@@ -128,15 +130,33 @@ class Function:
         batch = batch.map(self._copy)
         leaves = set(map(id, self.leaves.values()))
         with self.state.installed(values) as stand_ins:
-            self.guard = Guard(self.model, batch.tensors, stand_ins, leaves, self._widen)
+            self.guard = Guard(
+                self.model, batch.tensors, stand_ins, leaves, self._widen, self.batch_statistics
+            )
             with self.guard.watching(listener):
-                return selected(self.model(*batch.args, **batch.kwargs), batch, self.select)
+                output = self.model(*batch.args, **batch.kwargs)
+                picked = selected(output, batch, self.select)
+            self.guard.check_gradients((output, picked))
+        return picked
 
     def _copy(self, samples: Tensor) -> Tensor:
         """Samples go on requiring grad, since the model may differentiate with respect to them."""
         if samples.requires_grad and not self.attached:
             samples = samples.detach().requires_grad_()
         return self.state.copy(samples)
+
+
+def has_unfitted_batch_norm(model: nn.Module, x: Source) -> bool:
+    """Whether the model, on `x`, runs a batch norm without running statistics that were fitted.
+
+    In eval mode such a layer does not normalise at all, so the kernels of the network that trains
+    are those under batch statistics. One pass on three samples tells, also of `F.batch_norm`.
+    """
+    inputs = Inputs(model, x)
+    function = Function(model, [], inputs.dtype, batch_statistics=True)
+    with plain_autograd(inputs.device):
+        function.run(inputs.x.probe())
+    return function.guard.found_unfitted
 
 
 def even_alone(of: Callable[[Batch], Tensor], batch: Batch) -> Tensor:

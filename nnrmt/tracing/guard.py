@@ -12,14 +12,22 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from nnrmt.errors import InputError
-from nnrmt.tracing.checkpoints import REENTRANT, hides_gradients, keep_activations
+from nnrmt.tracing.checkpoints import REENTRANT, HiddenGradients
 from nnrmt.tracing.rowwise import Rows
+from nnrmt.tracing.torch_internals import is_view, keep_activations, uncompiled
 
 # Called when a module returns, with its name, itself, its positional inputs and its output.
 Listener = Callable[[str, nn.Module, tuple[Any, ...], Any], None]
 
 BACKWARD = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+_BATCH_NORM: dict[Any, list[str]] = {  # with the names of the arguments that may come by position
+    F.batch_norm: ["input", "running_mean", "running_var"],
+    torch.batch_norm: [
+        *("input", "weight", "bias", "running_mean", "running_var"),
+        *("training", "momentum", "eps", "cudnn_enabled"),
+    ],
+}
 _SET_REQUIRES_GRAD = Tensor.requires_grad.__set__  # type: ignore[attr-defined]
 
 
@@ -27,6 +35,21 @@ def describe(model: nn.Module, name: str) -> str:
     """A layer as error messages name it."""
     kind = type(model.get_submodule(name)).__name__
     return f"Layer {name!r} ({kind})" if name else f"The model's own forward ({kind})"
+
+
+def eval_advice(model: nn.Module) -> str:
+    """The advice to call `model.eval()`, with its catch for batch norm that was never fitted."""
+    statistics = [
+        (module.running_mean, module.running_var)
+        for module in model.modules()
+        if hasattr(module, "running_mean") and hasattr(module, "running_var")
+    ]
+    if not any(mean is not None and _are_unfitted(mean, var) for mean, var in statistics):
+        return "Call model.eval()."
+    return (
+        "Call model.eval(). That alone turns batch norm off, since its running statistics were "
+        "never fitted: for the network that trains, pass batch_statistics=True as well."
+    )
 
 
 class Guard(TorchFunctionMode):
@@ -37,10 +60,13 @@ class Guard(TorchFunctionMode):
         stand_ins: They replace the parameters, by `id`, that reach a function through a closure.
         leaves: The `id` of each parameter whose derivative is wanted.
         widen: Maps the model's own dtypes to the one in which it is run, unless that is the same.
+        batch_statistics: Whether every batch norm is made to use the statistics of the batch.
 
     Attributes:
         rows: The tensors that are proven to keep the samples apart.
         differentiates: Whether the pass has run a backward pass of its own.
+        found_unfitted: Whether, under `batch_statistics`, some batch norm had no running
+            statistics or only its initial ones.
         bytes_a_sample: The size of all that the pass has computed, which bounds its graph.
         running: The names of the modules that are running, innermost last, given a listener.
     """
@@ -52,11 +78,14 @@ class Guard(TorchFunctionMode):
         stand_ins: dict[int, Tensor],
         leaves: set[int],
         widen: dict[torch.dtype, torch.dtype],
+        batch_statistics: bool = False,
     ) -> None:
         super().__init__()
         self.rows, self.differentiates, self.bytes_a_sample = Rows(samples), False, 0
         self._count = len(samples[0])
-        self._model, self._stand_ins, self._leaves, self._widen = model, stand_ins, leaves, widen
+        self._model, self._stand_ins, self._widen = model, stand_ins, widen
+        self._batch_statistics, self.found_unfitted = batch_statistics, False
+        self._hidden = HiddenGradients(leaves) if leaves else None
         self.running = [""]
         self._generators: list[Any] = [torch.default_generator]
         if samples[0].is_cuda:
@@ -79,9 +108,16 @@ class Guard(TorchFunctionMode):
                 enter, leave = partial(self._enter, name), partial(self._leave, name, listener)
                 stack.enter_context(module.register_forward_pre_hook(enter))
                 stack.enter_context(module.register_forward_hook(leave))
-            with self:
+            with uncompiled(), self:
                 yield
             self._check_generators()
+
+    def check_gradients(self, output: Any) -> None:
+        """Refuses a pass, which has ended in `output`, if it hid a parameter from autograd."""
+        if self._hidden:
+            self._hidden.before(output, "")
+            for layer in self._hidden.layers.values():
+                raise InputError(f"{describe(self._model, layer)} {REENTRANT}")
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -91,31 +127,44 @@ class Guard(TorchFunctionMode):
         if func == _SET_REQUIRES_GRAD and args[0].requires_grad == args[1]:
             return None  # torch allows this only on a leaf, which a copy of the caller's is not
         keep_activations()
+        if self._hidden:
+            self._hidden.before((args, kwargs), self.running[-1])
         self._prepare(func, args, kwargs)
         result = self._widened(func, args, kwargs) if self._widen else func(*args, **kwargs)
         self.rows.follow(func, args, kwargs, result)
         if isinstance(result, Tensor):
-            is_new = result._base is None and not (args and result is args[0])
+            is_new = not is_view(result) and not (args and result is args[0])
             self.bytes_a_sample += is_new * result.numel() * result.itemsize // self._count
-            if self._leaves and hides_gradients([*args, *kwargs.values()], self._leaves):
-                raise self._refusal(REENTRANT)
+        if self._hidden:
+            self._hidden.after(result)
         return result
 
     def _prepare(self, func: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
         """Refuses a call, or adapts its arguments."""
-        if func is F.batch_norm and kwargs["training"]:
-            raise self._refusal(
-                "normalises by the statistics of the batch, which couples the samples. Call "
-                "model.eval(). With track_running_stats=False that does not help: use running "
-                "statistics, GroupNorm or LayerNorm."
-            )
-        if func is F.embedding or func is F.embedding_bag:
+        if func in _BATCH_NORM:
+            self._prepare_batch_norm(_BATCH_NORM[func], args, kwargs)
+        elif func is F.embedding or func is F.embedding_bag:
             self._check_embedding(kwargs)
             kwargs["sparse"] = False
         elif func in _RECURRENT:
             _allow_backward(args)
         elif func in BACKWARD:
             self.differentiates = True
+
+    def _prepare_batch_norm(self, names: list[str], args: list[Any], named: dict[str, Any]) -> None:
+        named |= dict(zip(names[1:], args[1:], strict=False))
+        del args[1:]
+        if self._batch_statistics:
+            self.found_unfitted |= _are_unfitted(named["running_mean"], named["running_var"])
+            named.update(running_mean=None, running_var=None, training=True)
+            self.rows.end()
+        elif named["training"]:
+            raise self._refusal(
+                "normalises by the statistics of the batch, which couples the samples. For the "
+                "network as it trains, pass batch_statistics=True to empirical_ntk or "
+                "empirical_ck. For the network with running statistics that were fitted, call "
+                "model.eval(); a layer with track_running_stats=False has none."
+            )
 
     def _widened(self, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """The result of a call, which has not passed through a narrower dtype on its way."""
@@ -146,7 +195,7 @@ class Guard(TorchFunctionMode):
             if not torch.equal(generator.get_state(), state):
                 raise self._refusal(
                     "draws random numbers, as dropout does, so the kernel would change from call "
-                    "to call. Call model.eval(), and pass training=self.training to F.dropout."
+                    f"to call. {eval_advice(self._model)} Give F.dropout training=self.training."
                 )
 
     def _check_embedding(self, options: dict[str, Any]) -> None:
@@ -163,6 +212,11 @@ class Guard(TorchFunctionMode):
 
     def _refusal(self, reason: str) -> InputError:
         return InputError(f"{describe(self._model, self.running[-1])} {reason}")
+
+
+def _are_unfitted(mean: Tensor | None, variance: Tensor | None) -> bool:
+    """Whether the running statistics of a batch norm are missing, or still 0 and 1."""
+    return mean is None or variance is None or not (mean.any() or (variance != 1).any())
 
 
 def _allow_backward(args: list[Any]) -> None:

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from nnrmt.errors import InputError, cause_of
-from nnrmt.numerics.samples import Batch, Samples
+from nnrmt.numerics.samples import Batch, Samples, first_tensor
 from nnrmt.tracing.function import SHAPE_ERRORS, Function
-from nnrmt.tracing.guard import describe
+from nnrmt.tracing.guard import describe, eval_advice
+from nnrmt.tracing.torch_internals import unwrapped
 
 
 def tolerance(like: Tensor) -> float:
@@ -97,8 +98,8 @@ def coupling_error(function: Function, batch: Batch) -> InputError:
     )
     return InputError(
         f"{describe(function.model, next(faults, ''))} couples the samples or is random: a "
-        "sample's result changes with the batch around it. Call model.eval(), do any centring "
-        "over the batch before the model, and give sequence layers batch_first=True."
+        "sample's result changes with the batch around it. Do any centring over the batch before "
+        f"the model, and give sequence layers batch_first=True. {eval_advice(function.model)}"
     )
 
 
@@ -122,13 +123,6 @@ def refusing_a_fixed_batch(function: Function, x: Samples) -> Iterator[None]:
             "        return self.head(hidden[nodes])\n"
             "For the mask of the batch, let select take two arguments, (output, inputs)."
         ) from error
-
-
-def first_tensor(value: Any) -> Tensor | None:
-    """The tensor that stands for a layer's input or output: an LSTM, say, returns a tuple."""
-    while isinstance(value, tuple | list | dict) and value:
-        value = next(iter(value.values() if isinstance(value, dict) else value))
-    return value if isinstance(value, Tensor) else None
 
 
 def _has_rows(function: Function, batch: Batch) -> bool:
@@ -155,4 +149,4 @@ def _traffic(function: Function, batch: Batch) -> list[tuple[str, Tensor]]:
                 events.append((maker, tensor.clone()))
 
     function.run(batch, listener=listen)
-    return [(maker, torch.func.debug_unwrap(tensor).detach()) for maker, tensor in events]
+    return [(maker, unwrapped(tensor).detach()) for maker, tensor in events]

@@ -16,17 +16,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nnrmt.tracing.torch_internals import is_transformed
+
 
 def functions_named(names: str) -> set[Any]:
     """Each of `names` as a function of torch, of torch.nn.functional and of Tensor."""
     found = [getattr(space, name, None) for space in (torch, F, Tensor) for name in names.split()]
     properties = {f.__get__ for f in found if isinstance(f, GetSetDescriptorType)}
     return properties | set(filter(inspect.isroutine, found))
-
-
-def is_transformed() -> bool:
-    """Whether one of `torch.func`'s transforms is running."""
-    return torch._C._are_functorch_transforms_active()
 
 
 _ELEMENTWISE = functions_named("""
@@ -110,6 +107,10 @@ class Rows:
 
     def add(self, tensor: Tensor) -> None:
         self._known[id(tensor)] = tensor
+
+    def end(self) -> None:
+        """Gives up the proof, for every tensor of the pass."""
+        self._is_proven = False
 
     def follow(self, func: Any, args: list[Any], kwargs: dict[str, Any], result: Any) -> None:
         """Takes note of a call that the model has made."""
