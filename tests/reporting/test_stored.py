@@ -12,7 +12,7 @@ import nnrmt
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 EXACT = "trials=1 precision=float64 backend=torch device=cpu"
-COMMANDS = {
+FORMAT_1 = {
     "plain": "n=8 dim=6 n_test=5 width=16 widths=[4,16] ridges=[0.1] trials=1 seed=0,1",
     "file": "study=ridge data=file data.path=table.csv data.label_column=kind activation=custom "
     "activation._target_=my_activation.soft_threshold activation.level=0.2,0.4 widths=[8] "
@@ -23,14 +23,35 @@ COMMANDS = {
     f"dim=4 width=4 seed=0 {EXACT}",
     "preset": f"experiment=wz_fig2 scale=0.005 {EXACT}",
 }
+FORMAT_2 = {
+    "plain": "n=8 dim=6 n_test=5 width=16 widths=[4,16] ridges=[0.1] kernels=[ck] seed=0,1",
+    "file": "study=ridge data=table.csv data.label_column=kind widths=[8] ridges=[0.1] "
+    "kernels=[ck] activation=relu,my_activation.soft_threshold activation.level=0.2",
+    "models": "study=training,kernels model=mlp,cnn model.depth=1 study.steps=2 n=6 dim=4 width=4 "
+    "widths=[4] kernels=[ntk]",
+    "custom": "study=learning_curve model=my_model.ResidualNet model.blocks=1 study.sizes=[3] "
+    "study.splits=2 n=6 dim=4 width=4 ridges=[0.1] seed=0",
+    "preset": "experiment=wz_fig2 scale=0.005",
+}
+COMMANDS = {f"1-{name}": line for name, line in FORMAT_1.items()}
+COMMANDS |= {f"2-{name}": f"{line} {EXACT}" for name, line in FORMAT_2.items()}
 
 
 @pytest.fixture(params=COMMANDS)
 def sweep(request, here):
     """A copy of a stored sweep, beside the files that it read."""
-    shutil.copytree(FIXTURES / "format_1_more", here, dirs_exist_ok=True)
-    shutil.copytree(FIXTURES / "format_1", here / "plain")
-    return Path(request.param)
+    version, name = request.param.split("-")
+    stored = FIXTURES / ("format_1_more" if version == "1" else "format_2")
+    shutil.copytree(stored, here, dirs_exist_ok=True)
+    if version == "1":
+        shutil.copytree(FIXTURES / "format_1", here / "plain")
+    return Path(name).rename(request.param)
+
+
+@pytest.fixture(params=["single", "saved"])
+def run(request, here):
+    """A copy of a stored run: one of the command line, and one that Python saved."""
+    return Path(shutil.copytree(FIXTURES / "format_2" / request.param, request.param))
 
 
 def assert_whole(table, stored):
@@ -66,8 +87,18 @@ def test_a_stored_sweep_resumes_without_running_a_job(command, sweep):
     assert_whole(outcome.table, stored)
 
 
-def test_a_stored_run_repeats_with_the_same_networks(command, sweep):
-    path = max(sweep.glob("*/run.json"))
+def test_a_stored_job_repeats_with_the_same_networks(command, sweep):
+    assert_repeats(command, max(sweep.glob("*/run.json")))
+
+
+def test_a_stored_run_loads_whole_repeats_and_may_be_replaced(command, run):
+    assert_whole(nnrmt.load_results(run), pd.read_csv(run / "results.csv"))
+    assert_repeats(command, run / "run.json")
+    new = command("study=kernels n=5 dim=4 width=6 trials=1 theory=cheap", folder=run)
+    assert set(new.table.width) == {6} and not list(run.glob("figures/*"))
+
+
+def assert_repeats(command, path):
     record = json.loads(path.read_bytes())
     del record["backend"]  # which not every machine has
     path.write_text(json.dumps(record))
