@@ -1,28 +1,22 @@
-"""One file a study. Each takes a `Setup` and its options, returns `Findings`, writes nothing."""
+"""One file a study, which declares itself with `@study`. It returns `Findings`, and writes nothing.
 
+study       `Setup`, which a study takes, and `Study`, which says what it needs
+findings    each measurement beside what was expected of it
+charts      figures as plain descriptions
+"""
+
+import importlib
+import pkgutil
 from collections.abc import Callable
 
-from nnrmt.studies.concentration import concentration
+from nnrmt.studies import study as _study
 from nnrmt.studies.findings import Findings
-from nnrmt.studies.kernels import kernels
-from nnrmt.studies.learning_curve import learning_curve
-from nnrmt.studies.outliers import outliers
-from nnrmt.studies.quadratic_form import quadratic_form
-from nnrmt.studies.ridge import ridge
-from nnrmt.studies.spectrum import spectrum
-from nnrmt.studies.training import training
 
-STUDIES: dict[str, Callable[..., Findings]] = {
-    "spectrum": spectrum,
-    "concentration": concentration,
-    "ridge": ridge,
-    "outliers": outliers,
-    "quadratic_form": quadratic_form,
-    "kernels": kernels,
-    "training": training,
-    "learning_curve": learning_curve,
-}
-MATRIX_FREE = {"kernels", "ridge"}  # which can do without n × n matrices
+for _module in pkgutil.iter_modules(__path__, prefix=f"{__name__}."):
+    importlib.import_module(_module.name)
+
+STUDIES: dict[str, Callable[..., Findings]] = {n: s.function for n, s in _study.STUDIES.items()}
+MATRIX_FREE = {"kernels", "ridge"}
 NEED_TEST_ROWS = {"ridge"}
 USE_RIDGES = {"ridge", "learning_curve"}
-OVER_WIDTHS = {"concentration", "ridge", "training"}  # the others run at `width` alone
+OVER_WIDTHS = {"concentration", "ridge", "training"}

@@ -7,26 +7,13 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from nnrmt.studies.schema import VALUES
+from nnrmt.studies.findings import VALUES
+from nnrmt.studies.findings import describe as describe
+from nnrmt.studies.study import label_of
 from nnrmt.theory.laws import Law
 
 Role = Literal["measured", "predicted", "limit"]
 ROLES: tuple[Role, ...] = ("measured", "predicted", "limit")
-_LABELS = {
-    "ks_distance": "KS distance to the predicted law",
-    "ks_distance_limit": "KS distance to the limit",
-    "spectral_error": "spectral distance to the mean",
-    "relative_error": "relative distance to the mean",
-    "frobenius_error": "Frobenius distance to the mean",
-    "hermite_error": "distance to the Hermite kernel",
-    "lambda_min": "smallest eigenvalue",
-    "lambda_max": "largest eigenvalue",
-    "eigenvalue_1": "largest eigenvalue",
-    "train_error": "training error",
-    "loss_gap": "largest gap in loss / initial loss",
-    "drift": "drift of the kernel",
-}
-_SELF_EVIDENT = ("activation", "activation.name", "matrix")
 _WIDE_SPECTRUM = 50  # the ratio of the bulk's ends from which a linear axis shows one spike
 _REACH = 12  # of a linear axis, in interquartile ranges
 
@@ -144,17 +131,4 @@ def trend_panel(
             y = mean[role] if role == "predicted" else mean[role].dropna()
             error = errors[role][y.index].to_numpy() if role in errors else None
             items.append(Curve(y.index.to_numpy(), y.to_numpy(), role, name, error))
-    return Panel(title, x, _LABELS.get(quantity, quantity.replace("_", " ")), items, log_x, log_y)
-
-
-def describe(values: dict[str, object]) -> str:
-    """Column values for a title or a legend, as in "NTK, n = 500"."""
-
-    def one(key: str, value: object) -> str:
-        if key == "kernel":
-            return str(value).upper().replace("PSI", "Ψ").replace("_", ", layer ")
-        if isinstance(value, float):
-            value = int(value) if value.is_integer() else f"{value:g}"
-        return str(value) if key in _SELF_EVIDENT else f"{key} = {value}"
-
-    return ", ".join(one(key, value) for key, value in values.items() if not pd.isna(value))
+    return Panel(title, x, label_of(quantity), items, log_x, log_y)

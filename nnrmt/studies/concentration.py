@@ -10,9 +10,8 @@ from torch import Tensor
 
 from nnrmt.numerics.spectra import eigenvalues, spectral_norm
 from nnrmt.studies.charts import Figure, describe, trend_panel
-from nnrmt.studies.findings import Findings, Row
-from nnrmt.studies.rounding import rounding_notes
-from nnrmt.studies.setup import Setup
+from nnrmt.studies.findings import Findings, Row, rounding_notes
+from nnrmt.studies.study import Peak, Setup, study
 from nnrmt.theory.base import Prediction
 from nnrmt.theory.reference import Reference
 
@@ -21,6 +20,18 @@ _DISTANCES = ("spectral_error", "frobenius_error", "hermite_error", "hermite_fro
 Sizes = dict[tuple[str, int | None], float]  # ‖EK‖, by kernel and by the width that it holds for
 
 
+@study(
+    Peak(8, per_layer=5),
+    streamed=Peak(31),
+    climbs_widths=True,
+    labels={
+        "spectral_error": "spectral distance to the mean",
+        "relative_error": "relative distance to the mean",
+        "frobenius_error": "Frobenius distance to the mean",
+        "hermite_error": "distance to the Hermite kernel",
+        "lambda_min": "smallest eigenvalue",
+    },
+)
 def concentration(setup: Setup) -> Findings:
     """Measure ‖K − EK‖ and λ_min up a ladder of widths, and the rate at which the first falls."""
     widths, n = setup.ladder, len(setup.task.x)

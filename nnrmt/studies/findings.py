@@ -3,19 +3,29 @@
 import contextlib
 import math
 import time
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from nnrmt.studies.charts import Figure
-from nnrmt.studies.schema import KEYS, in_order
+from nnrmt.architectures import Draws
 from nnrmt.theory.base import UNKNOWN, Prediction
+
+if TYPE_CHECKING:
+    from nnrmt.studies.charts import Figure
+
+# The columns of a table of results. Any column that is not a value is a key.
+KEYS = ("study", "kernel", "quantity", "width", "ridge", "step", "trial")
+VALUES = ("measured", "predicted", "limit", "predicted_std")
+COLUMNS = (*KEYS, *VALUES)
 
 Row = dict[str, Any]
 _THEORY = ("predicted", "predicted_std", "limit")  # the columns of a `Prediction`
+_SELF_EVIDENT = ("activation", "activation.name", "matrix")
+_STANDARD_ERRORS, _SHARE = 4, 0.15  # beyond both, a measurement contradicts its prediction
 
 
 @dataclass
@@ -35,7 +45,7 @@ class Findings:
     has_width: bool = True
     spectra: dict[tuple[str, int | None], np.ndarray] = field(default_factory=dict)
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
-    figures: dict[str, Figure] = field(default_factory=dict)
+    figures: dict[str, "Figure"] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     limit_applies: bool = True
     precision: str = "float64"
@@ -125,3 +135,77 @@ class Findings:
 
 def _values(prediction: Prediction) -> Row:
     return dict(zip(_THEORY, map(float, prediction), strict=True))
+
+
+def disagreements(findings: Findings) -> list[str]:
+    """A note on each quantity that contradicts its prediction, which gives its worst case."""
+    rows = findings.resolved().dropna(subset=["measured", "predicted"])
+    keys = [key for key in (*KEYS, *own_keys(rows)) if key not in ("study", "trial", "resolution")]
+    trials = rows.assign(gap=rows.measured - rows.predicted).groupby(keys, dropna=False, sort=False)
+    means = trials[["measured", "predicted", "predicted_std", "resolution"]].mean()
+    # A few trials may agree by chance, so the theory's own spread counts too.
+    error = np.fmax(trials.gap.sem(), means.predicted_std / np.sqrt(trials.size())).fillna(0)
+    gap = (means.measured - means.predicted).abs()
+    means["share"] = (gap / means.predicted.abs()).fillna(np.inf)
+    is_off = (gap > np.fmax(_STANDARD_ERRORS * error, means.resolution)) & (means.share > _SHARE)
+
+    sentences = []
+    for (kernel, quantity), cases in means[is_off].reset_index().groupby(keys[:2], sort=False):
+        worst = cases.loc[cases.share.idxmax()]
+        where = describe({key: worst[key] for key in keys[2:]})
+        others = f", and so it is in {len(cases) - 1} more case(s)" * (len(cases) > 1)
+        sentences.append(
+            f"The {describe({'kernel': kernel})}'s {quantity} in study={findings.study} is over "
+            f"{_STANDARD_ERRORS} standard errors and {_SHARE:.0%} from its prediction"
+            f"{f' at {where}' * bool(where)}: {worst.measured:.3g} measured, "
+            f"{worst.predicted:.3g} predicted{others}."
+        )
+    return sentences
+
+
+def rounding_notes(draws: Draws, spectra: Mapping[tuple[str, int | None], np.ndarray]) -> list[str]:
+    """Says where a smallest eigenvalue is not resolved. It is reported as it is, never clamped.
+
+    `spectra` holds ascending eigenvalues of shape (trials, n), by kernel and width.
+    """
+    zero: dict[str, list[int | None]] = defaultdict(list)
+    rough: dict[str, list[int | None]] = defaultdict(list)
+    for (kernel, width), values in spectra.items():
+        resolution = draws.resolution(kernel, width or 0, values.max(), values.shape[1])
+        if (least := np.abs(values[:, 0]).min()) <= 100 * resolution:
+            (zero if least <= resolution else rough)[kernel].append(width)
+
+    def where(kernel: str, widths: list[int | None]) -> str:
+        at = f" at width {', '.join(map(str, widths))}" if any(widths) else ""
+        return f"λ_min of the {describe({'kernel': kernel})}{at}"
+
+    return [
+        *(
+            f"{where(*case)} is below what the precision resolves: read it as 0."
+            for case in zero.items()
+        ),
+        *(f"{where(*case)} may be off by over 1% from rounding." for case in rough.items()),
+    ]
+
+
+def own_keys(table: pd.DataFrame) -> list[str]:
+    """The keys that a study, a preset or a sweep has added."""
+    return [column for column in table if column not in COLUMNS]
+
+
+def in_order(table: pd.DataFrame) -> pd.DataFrame:
+    """The table with every declared column, empty if need be, and then its own."""
+    return table.reindex(columns=[*COLUMNS, *own_keys(table)])
+
+
+def describe(values: dict[str, object]) -> str:
+    """Column values for a title or a legend, as in "NTK, n = 500"."""
+
+    def one(key: str, value: object) -> str:
+        if key == "kernel":
+            return str(value).upper().replace("PSI", "Ψ").replace("_", ", layer ")
+        if isinstance(value, float):
+            value = int(value) if value.is_integer() else f"{value:g}"
+        return str(value) if key in _SELF_EVIDENT else f"{key} = {value}"
+
+    return ", ".join(one(key, value) for key, value in values.items() if not pd.isna(value))

@@ -10,16 +10,21 @@ from torch import Tensor
 from nnrmt.empirical.measures import measures
 from nnrmt.numerics.spectra import eigenvalues, rounding_floor
 from nnrmt.studies.charts import ROLES, Curve, Figure, Panel, describe, spectrum_panel
-from nnrmt.studies.findings import Findings
+from nnrmt.studies.findings import Findings, rounding_notes
 from nnrmt.studies.matrix_free import measure_spectra
-from nnrmt.studies.rounding import rounding_notes
-from nnrmt.studies.setup import Setup
+from nnrmt.studies.study import Peak, Setup, study
 from nnrmt.theory.base import UNKNOWN, Prediction
 from nnrmt.theory.laws import ks_distance
 
 _OF_THE_SPECTRUM = ("lambda_min", "lambda_max", "effective_rank")
 
 
+@study(
+    Peak(8, per_layer=5),
+    streamed=Peak(25),
+    can_be_matrix_free=True,
+    labels={"lambda_max": "largest eigenvalue"},
+)
 def kernels(setup: Setup) -> Findings:
     """Sum up each kernel of a model at one width: its spectrum, and its alignment with the labels.
 

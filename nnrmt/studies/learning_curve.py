@@ -14,13 +14,14 @@ from nnrmt.numerics.seeds import generator
 from nnrmt.ridge import ridge_path
 from nnrmt.studies.charts import Figure, describe, trend_panel
 from nnrmt.studies.findings import Findings
-from nnrmt.studies.setup import Setup
+from nnrmt.studies.study import Peak, Setup, study
 from nnrmt.theory.base import Prediction
 from nnrmt.theory.learning_curve import DOUBT, Resampling, checked_sizes
 
 Curves = dict[tuple[float, int], list[float]]  # each trial's error, by ridge and size
 
 
+@study(Peak(14), streamed=Peak(20), fits_ridges=True)
 def learning_curve(setup: Setup, *, sizes: Sequence[int] | None, splits: int) -> Findings:
     """Fit `size` random rows of the n, test on the others, and average over `splits` such draws.
 

@@ -14,7 +14,7 @@ from nnrmt.ridge import KernelRegression
 from nnrmt.studies.charts import Curve, Figure, Panel, describe
 from nnrmt.studies.findings import Findings
 from nnrmt.studies.scoring import Scorer
-from nnrmt.studies.setup import Setup
+from nnrmt.studies.study import Setup
 
 _TOP = 10
 _SHARES = np.linspace(0, 1, 201)  # at which an estimated spectrum's quantiles are kept

@@ -15,10 +15,9 @@ from nnrmt.numerics.entries import Entries, Neurons
 from nnrmt.numerics.progress import progress_bar
 from nnrmt.numerics.seeds import derive
 from nnrmt.numerics.spectra import eigenvalues, rounding_floor
-from nnrmt.numerics.tensors import require_memory
 from nnrmt.studies.charts import Figure, Marks, spectrum_panel
 from nnrmt.studies.findings import Findings
-from nnrmt.studies.setup import Setup
+from nnrmt.studies.study import Peak, Setup, study
 from nnrmt.theory.answers import Refusal
 from nnrmt.theory.base import Prediction
 from nnrmt.theory.laws import ks_distance
@@ -33,6 +32,10 @@ from nnrmt.theory.linear_width import (
 _TOP = 3
 
 
+@study(
+    Peak(0, rows=0, parameters=3, features=0, other=lambda setup: 6 * setup.width**2),
+    labels={"eigenvalue_1": "largest eigenvalue"},
+)
 def outliers(setup: Setup) -> Findings:
     """Hold the largest eigenvalues of one random layer against the spikes of the theory.
 
@@ -97,8 +100,6 @@ def _checked(setup: Setup) -> tuple[Entries, int, int]:
             "study=outliers needs data with independent entries, n, dim and no preprocessing: "
             "use data=gaussian, rademacher, uniform or gaussian_rademacher, or study=kernels."
         )
-    sizes = f"width={setup.width} with dim={setup.dim}"
-    require_memory(8 * setup.width * (6 * setup.width + 3 * setup.dim), sizes, setup.compute.device)
     return source.entries, setup.n, setup.dim
 
 

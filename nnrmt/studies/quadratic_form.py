@@ -17,14 +17,16 @@ from nnrmt.numerics.progress import progress_bar
 from nnrmt.numerics.seeds import gaussian
 from nnrmt.studies.charts import Figure, trend_panel
 from nnrmt.studies.findings import Findings
-from nnrmt.studies.setup import Setup
+from nnrmt.studies.study import Peak, Setup, study
 from nnrmt.theory.base import Prediction
 from nnrmt.theory.hanson_wright import TailBound
 
 MATRICES = ("identity", "projection", "resolvent")
 _BLOCK = 2048
+_COPIES = 24  # of the sampled forms, for all the matrices and sizes
 
 
+@study(Peak(10, parameters=0, features=0, other=lambda setup: _COPIES * setup.trials * setup.width))
 def quadratic_form(setup: Setup, *, matrices: Sequence[str], shift: float) -> Findings:
     """Sample yᵀAy over `width` neurons, beside its mean and the scale of its tails.
 

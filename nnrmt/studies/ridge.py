@@ -12,7 +12,7 @@ from nnrmt.studies.charts import Figure, describe, trend_panel
 from nnrmt.studies.findings import Findings, Row
 from nnrmt.studies.matrix_free import measure_errors
 from nnrmt.studies.scoring import Scorer, Scores
-from nnrmt.studies.setup import Setup
+from nnrmt.studies.study import Peak, Setup, study
 from nnrmt.theory.base import UNKNOWN, Prediction
 from nnrmt.theory.reference import Reference
 
@@ -20,6 +20,15 @@ from nnrmt.theory.reference import Reference
 Scoreboard = dict[tuple[str, float], list[Scores]]
 
 
+@study(
+    Peak(9, 8),
+    streamed=Peak(30, 18),
+    climbs_widths=True,
+    fits_ridges=True,
+    takes_test_rows=True,
+    can_be_matrix_free=True,
+    labels={"train_error": "training error"},
+)
 def ridge(setup: Setup) -> Findings:
     """Fit each kernel at each width and ridge, which draws the double-descent curve.
 

@@ -1,17 +1,5 @@
-"""The columns of a table of results. Any column that is not a value is a key."""
-
-import pandas as pd
-
-KEYS = ("study", "kernel", "quantity", "width", "ridge", "step", "trial")
-VALUES = ("measured", "predicted", "limit", "predicted_std")
-COLUMNS = (*KEYS, *VALUES)
-
-
-def own_keys(table: pd.DataFrame) -> list[str]:
-    """The keys that a study, a preset or a sweep has added."""
-    return [column for column in table if column not in COLUMNS]
-
-
-def in_order(table: pd.DataFrame) -> pd.DataFrame:
-    """With every declared column, empty if need be, and then its own."""
-    return table.reindex(columns=[*COLUMNS, *own_keys(table)])
+from nnrmt.studies.findings import COLUMNS as COLUMNS
+from nnrmt.studies.findings import KEYS as KEYS
+from nnrmt.studies.findings import VALUES as VALUES
+from nnrmt.studies.findings import in_order as in_order
+from nnrmt.studies.findings import own_keys as own_keys

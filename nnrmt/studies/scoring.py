@@ -9,7 +9,7 @@ from torch import Tensor
 from nnrmt.data.labels import accuracy
 from nnrmt.numerics.seeds import gaussian
 from nnrmt.ridge import ridge_path
-from nnrmt.studies.setup import Setup
+from nnrmt.studies.study import Setup
 from nnrmt.theory.ridge import Forecast
 
 Scores = dict[str, float]  # by quantity

@@ -14,7 +14,7 @@ from nnrmt.numerics.checks import one_of, several
 from nnrmt.numerics.spectra import eigenvalues
 from nnrmt.studies.charts import Curve, Figure, Marks, Panel, Role, describe, spectrum_panel
 from nnrmt.studies.findings import Findings
-from nnrmt.studies.setup import Setup
+from nnrmt.studies.study import Peak, Setup, study
 from nnrmt.theory.base import CentredLaws, Prediction
 from nnrmt.theory.laws import Law, ks_distance
 
@@ -27,6 +27,14 @@ _CENTRES = {
 }
 
 
+@study(
+    Peak(13, per_layer=5),
+    streamed=Peak(21),
+    labels={
+        "ks_distance": "KS distance to the predicted law",
+        "ks_distance_limit": "KS distance to the limit",
+    },
+)
 def spectrum(setup: Setup, *, centring: str | Sequence[str]) -> Findings:
     """Hold the eigenvalues of a kernel's fluctuation against the deformed semicircle law.
 

@@ -20,7 +20,7 @@ from nnrmt.numerics.seeds import generator
 from nnrmt.numerics.tensors import require_memory
 from nnrmt.studies.charts import Figure, trend_panel
 from nnrmt.studies.findings import Findings
-from nnrmt.studies.setup import Setup
+from nnrmt.studies.study import Peak, Setup, study
 from nnrmt.theory.base import Prediction
 from nnrmt.theory.training import LinearisedDescent
 from nnrmt.tracing.function import plain_autograd
@@ -43,6 +43,11 @@ class _Schedule:
         return self.optimizer == "sgd" and self.batch_size is None
 
 
+@study(
+    Peak(9, parameters=5, features=6, is_one_batch=True),
+    climbs_widths=True,
+    labels={"loss_gap": "largest gap in loss / initial loss", "drift": "drift of the kernel"},
+)
 def training(
     setup: Setup,
     *,

@@ -11,7 +11,7 @@ import re
 import sys
 from pathlib import Path
 
-from nnrmt.studies.memory import dense_size
+from nnrmt.studies.study import STUDIES
 from tests.studies.helpers import run, setup_of
 
 # The study, its sizes as multiples of n, and its other keys.
@@ -47,7 +47,7 @@ def peak_and_count(case, n):
     Path("/proc/self/clear_refs").write_text("5")  # which resets the peak
     before = resident("VmRSS")
     run(study, precision="float64", **keys)
-    return resident("VmHWM") - before, dense_size(study, setup_of(study, **keys))
+    return resident("VmHWM") - before, STUDIES[study].dense_size(setup_of(study, **keys))
 
 
 if __name__ == "__main__":

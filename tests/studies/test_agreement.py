@@ -2,8 +2,7 @@ import math
 
 import pytest
 
-from nnrmt.studies.agreement import disagreements
-from nnrmt.studies.findings import Findings
+from nnrmt.studies.findings import Findings, disagreements
 from nnrmt.theory.base import Prediction
 
 

@@ -9,7 +9,7 @@ import torch
 from nnrmt import InputError
 from nnrmt.numerics import capacity
 from nnrmt.numerics.tensors import CPU
-from nnrmt.studies.memory import dense_size, fits_densely
+from nnrmt.studies.study import STUDIES
 from tests.studies.helpers import run, setup_of
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -42,9 +42,9 @@ def test_what_cannot_fit_is_refused_before_any_row_is_drawn(study, keys, monkeyp
 
 
 def test_a_streamed_width_costs_nothing():
-    assert dense_size("ridge", setup_of("ridge", width=1e10)) == dense_size(
-        "ridge", setup_of("ridge")
-    )
+    assert STUDIES["ridge"].dense_size(setup_of("ridge", width=1e10)) == STUDIES[
+        "ridge"
+    ].dense_size(setup_of("ridge"))
 
 
 @linux
@@ -80,7 +80,7 @@ def test_ulimit_leaves_what_is_not_yet_mapped():
     resource.setrlimit(resource.RLIMIT_AS, (mapped + 10**9, before[1]))
     try:
         assert capacity.free_memory(CPU) == pytest.approx(1e9, rel=0.05)
-        assert not fits_densely("ridge", setup)
+        assert not STUDIES["ridge"].fits_densely(setup)
     finally:
         resource.setrlimit(resource.RLIMIT_AS, before)
 
