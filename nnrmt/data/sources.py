@@ -3,19 +3,22 @@
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, Subset
 
-from nnrmt.data.pool import Pool
 from nnrmt.errors import InputError
 from nnrmt.numerics.checks import non_negative, whole
 from nnrmt.numerics.entries import Entries, Neurons
+from nnrmt.numerics.labels import as_labels
 from nnrmt.numerics.seeds import derive, gaussian, seeded_globals
+from nnrmt.numerics.tensors import as_real
+
+_BLOCK = 2**20  # values
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ class Synthetic:
     """Rows of independent entries over √dim, which subclasses reshape."""
 
     entries: Entries = Entries()
+    has_classes = True  # Any labels that it draws are the ids of clusters.
 
     @property
     def is_isotropic(self) -> bool:
@@ -85,6 +89,48 @@ class Mixture(Synthetic):
 
 
 @dataclass(frozen=True)
+class Selection:
+    """Samples that have been chosen from a recorded source, and are copied only once they are used.
+
+    They are `store[rows]`, in any real dtype, and lie at `positions` in their source.
+    """
+
+    positions: np.ndarray
+    store: np.ndarray
+    rows: np.ndarray
+    y: np.ndarray | None
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of one sample."""
+        return self.store.shape[1:]
+
+    @property
+    def integer_dtype(self) -> torch.dtype | None:
+        dtype = self.store.dtype
+        return getattr(torch, dtype.name) if dtype.kind in "iu" else None
+
+    def part(self, start: int, stop: int) -> "Selection":
+        """Some of the samples, back in the order of the source."""
+        kept = start + self.positions[start:stop].argsort()
+        y = None if self.y is None else self.y[kept]
+        return replace(self, positions=self.positions[kept], rows=self.rows[kept], y=y)
+
+    def copy_to(self, out: np.ndarray) -> None:
+        step = max(_BLOCK // max(math.prod(self.shape), 1), 1)
+        for start in range(0, len(self), step):
+            block = out[start : start + step]
+            block[...] = self.store[self.rows[start : start + step]]
+            if not (is_finite := np.isfinite(block)).all():
+                row = int(is_finite.reshape(len(block), -1).all(1).argmin())
+                where = f"sample {self.positions[start + row]} of the data, at "
+                as_real(block[row], where)  # which names the entry
+
+
+@dataclass(frozen=True)
 class Recorded:
     """Samples that exist already: a torch `Dataset`, or any sequence of x or of (x, label).
 
@@ -98,6 +144,8 @@ class Recorded:
     notes: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
+        if self.labels is not None:
+            object.__setattr__(self, "labels", as_labels(self.labels, "the data"))
         if self.classes is not None and self.labels is not None:
             present = np.unique(self.labels).tolist()
             if absent := [label for label in self.classes if label not in present]:
@@ -128,6 +176,14 @@ class Recorded:
             )
         return cls(x, y[0] if y else None, classes, notes)
 
+    @property
+    def has_classes(self) -> bool:
+        """Whether the labels are declared classes, by `data.classes` or as torchvision does it."""
+        dataset = self.samples
+        while isinstance(dataset, Subset):
+            dataset = dataset.dataset
+        return self.classes is not None or bool(np.size(getattr(dataset, "classes", ())) > 1)
+
     def count(self, key: str, most: int | None = None) -> int:
         """How many samples to take where the size `key` does not say: all, or up to `most`."""
         if hasattr(self.samples, "__len__"):
@@ -136,16 +192,16 @@ class Recorded:
             raise InputError(f"the data has no length, and may be endless: give {key}=.")
         return most
 
-    def pool(self, count: int, seed: int) -> Pool:
+    def select(self, count: int, seed: int) -> Selection:
         """The first `count` samples of a seeded shuffle, or all if there are fewer."""
         is_plain = isinstance(self.samples, np.ndarray) and self.samples.dtype.kind in "biuf"
-        pool = self._of_array(count, seed) if is_plain else self._of_items(count, seed)
-        if not pool:
+        taken = self._of_array(count, seed) if is_plain else self._of_items(count, seed)
+        if not taken:
             chosen = f" with a label in data.classes={list(self.classes)}" if self.classes else ""
             raise InputError(f"the data has no samples{chosen}: check its source.")
-        return pool
+        return taken
 
-    def _of_array(self, count: int, seed: int) -> Pool:
+    def _of_array(self, count: int, seed: int) -> Selection:
         order, labels = self._order(seed), self.labels
         if self.classes is not None:
             label_of = (lambda row: None) if labels is None else labels.__getitem__
@@ -153,12 +209,11 @@ class Recorded:
             order = np.fromiter(itertools.islice(chosen, count), int)
         rows = order[:count]
         y = None if labels is None else labels[rows]
-        y = np.array(y.tolist()) if y is not None and y.dtype == object else y
-        return Pool(
+        return Selection(
             rows, self.samples[:, None] if self.samples.ndim == 1 else self.samples, rows, y
         )
 
-    def _of_items(self, count: int, seed: int) -> Pool | None:
+    def _of_items(self, count: int, seed: int) -> Selection | None:
         with seeded_globals(derive(seed, "data", "transforms")):  # it may augment at random
             taken = list(itertools.islice(self._items(seed), count))
         if not taken:
@@ -168,8 +223,11 @@ class Recorded:
             raise InputError(
                 f"the samples have the shapes {sorted(shapes)[:3]}: resize them to one."
             )
-        y = None if labels[0] is None else np.stack(labels)
-        return Pool(np.array(positions), np.stack(samples), np.arange(len(taken)), y)
+        y = None
+        if any(label is not None for label in labels):
+            given = [label if label is None or label.ndim else label[()] for label in labels]
+            y = as_labels(given, "the data", positions)
+        return Selection(np.array(positions), np.stack(samples), np.arange(len(taken)), y)
 
     def _order(self, seed: int) -> np.ndarray:
         return np.random.default_rng(derive(seed, "data", "subset")).permutation(len(self.samples))

@@ -1,6 +1,8 @@
 """From a source to what a study works on: training rows, disjoint test rows, and labels."""
 
 import math
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
@@ -8,16 +10,44 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nnrmt.data.labels import TASKS, Encoded, Teacher, encode_labels
-from nnrmt.data.pool import Pool
+from nnrmt.activations import as_activation
+from nnrmt.activations.builtin import BUILTIN
 from nnrmt.data.preprocess import STEPS, preprocess
-from nnrmt.data.sources import Recorded, Source, Synthetic
+from nnrmt.data.sources import Recorded, Selection, Source, Synthetic
 from nnrmt.errors import InputError
-from nnrmt.numerics.checks import one_of
-from nnrmt.numerics.seeds import derive
+from nnrmt.numerics.checks import non_negative, one_of
+from nnrmt.numerics.labels import TASKS, AmbiguousLabelsError, Labels, read_labels
+from nnrmt.numerics.seeds import derive, gaussian
 from nnrmt.numerics.tensors import require_memory
 
 TARGETS = ("auto", "labels", "linear", "single_index")
+
+
+@dataclass(frozen=True)
+class Teacher:
+    """y = xᵀβ + ε with β ~ N(0, signal² I), or y = signal·link(xᵀu) + ε with ‖u‖² = dim."""
+
+    signal: float
+    noise: float
+    link: str | None = None
+
+    def __post_init__(self) -> None:
+        non_negative("data.signal", self.signal)
+        non_negative("data.noise", self.noise)
+        if self.link is not None:
+            one_of("data.link", self.link, BUILTIN)
+
+    def draw(self, x: Tensor, x_test: Tensor, seed: int) -> tuple[Tensor, Tensor]:
+        """Noisy labels of x and noiseless ones of x_test, each in one column."""
+        direction = gaussian((x.shape[1], 1), seed, "direction")
+        if self.link is None:
+            clean, target = x @ direction, x_test @ direction
+        else:
+            link = as_activation(self.link)
+            direction = direction * (math.sqrt(len(direction)) / float(direction.norm()))
+            clean, target = link(x @ direction), link(x_test @ direction)
+        noise = self.noise * gaussian((len(x), 1), seed, "noise")
+        return self.signal * clean + noise, self.signal * target
 
 
 @dataclass(frozen=True)
@@ -28,6 +58,7 @@ class Task:
     teacher: draws the labels if they are synthetic; otherwise they are `recorded`.
     positions: where the training and the test rows are in a recorded source.
     integer_dtype: that of the source, if it holds integers and nothing has changed them.
+    doubt: why the labels cannot be read, which stops only a study that asks for them.
     """
 
     x: Tensor
@@ -39,6 +70,7 @@ class Task:
     positions: dict[str, np.ndarray] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     integer_dtype: torch.dtype | None = None
+    doubt: str | None = None
 
     @cached_property
     def is_whole(self) -> bool:
@@ -48,7 +80,8 @@ class Task:
         """Training labels (n, k) and test targets (n_test, k). A teacher is new in each trial."""
         if self.teacher is not None:
             return self.teacher.draw(self.x, self.x_test, derive(seed, "labels", trial))
-        assert self.recorded is not None
+        if self.recorded is None:
+            raise InputError(self.doubt)
         return self.recorded[: len(self.x)], self.recorded[len(self.x) :]
 
 
@@ -119,9 +152,12 @@ class Recipe:
             link = self.link if self.target == "single_index" else None
             return task(Teacher(self.signal, self.noise, link), None, False, notes=tuple(notes))
 
-        values, classes = self._encoded(labels, positions)
-        notes.append(_reading(classes))
-        return task(None, values, classes is not None, notes=tuple(notes))
+        try:
+            values, classes = self._read(labels, positions)
+        except AmbiguousLabelsError as error:
+            return task(None, None, False, notes=tuple(notes), doubt=str(error))
+        count = 0 if classes is None else len(classes)
+        return task(None, values, count > 1, notes=(*notes, _reading(count)))
 
     def linear_teacher(self, task: Task) -> tuple[float, float] | None:
         """The signal and the noise, if the task is a linear target on untouched isotropic rows."""
@@ -132,32 +168,30 @@ class Recipe:
 
     def _split(
         self, source: Recorded, n: int | None, n_test: int | None, seed: int
-    ) -> tuple[Pool, Pool]:
+    ) -> tuple[Selection, Selection]:
         """The training rows and the test rows, each in the order of their source."""
         most, most_test = self.sizes(n, n_test)
         held = 0 if self.test else most_test
-        pool = source.pool(most + held, seed)
+        pool = source.select(most + held, seed)
         if n is None:
             n = min(most, len(pool) - min(held, len(pool) // 5))
         if n > len(pool):
             raise InputError(f"n={n} is more than the {len(pool)} rows of the data: give fewer.")
         if self.test and most_test:
-            return pool.part(0, n), self.test.pool(most_test, seed).part(0, most_test)
+            return pool.part(0, n), self.test.select(most_test, seed).part(0, most_test)
         return pool.part(0, n), pool.part(n, n + held)
 
-    def _encoded(self, labels: np.ndarray, positions: dict[str, np.ndarray]) -> Encoded:
+    def _read(self, labels: np.ndarray, positions: dict[str, np.ndarray]) -> Labels:
         source = self.source
-        if isinstance(source, Recorded) and source.labels is not None and source.classes is None:
-            # Encoding all the labels keeps the classes, and so the errors, alike across subsets.
-            others = labels[len(positions["train_rows"]) :] if self.test else labels[:0]
-            values, classes = encode_labels(np.concatenate([source.labels, others]), self.task)
-            tested = len(source.labels) + np.arange(len(others))
-            rows = np.r_[positions["train_rows"], tested if self.test else positions["test_rows"]]
-            return Encoded(values[rows], classes)
-        # A subset is too small to judge by, but torch's custom is that integers are classes.
-        are_classes = labels.dtype.kind in "iu" and labels.size == len(labels)
-        reading = "classification" if self.task == "auto" and are_classes else self.task
-        return encode_labels(labels, reading)
+        task = "classification" if self.task == "auto" and source.has_classes else self.task
+        if not isinstance(source, Recorded) or source.labels is None or source.classes is not None:
+            return read_labels(labels, task, "data.task")
+        # Reading all the labels keeps the classes, and so the errors, alike across subsets.
+        others = labels[len(positions["train_rows"]) :] if self.test else labels[:0]
+        values, classes = read_labels(np.concatenate([source.labels, others]), task, "data.task")
+        tested = len(source.labels) + np.arange(len(others))
+        rows = np.r_[positions["train_rows"], tested if self.test else positions["test_rows"]]
+        return Labels(values[rows], classes)
 
 
 def _given(key: str, size: int | None) -> int:
@@ -175,7 +209,7 @@ def _drawn(
     return torch.cat([x, x_test]), None if y is None else np.r_[y, y_test]
 
 
-def _joined(train: Pool, test: Pool, dim: int | None) -> tuple[Tensor, np.ndarray | None]:
+def _joined(train: Selection, test: Selection, dim: int | None) -> tuple[Tensor, np.ndarray | None]:
     if dim not in (None, columns := math.prod(train.shape)):
         raise InputError(f"dim={dim}, but the data has {columns} columns: leave dim out.")
     if test.shape != train.shape:
@@ -196,14 +230,22 @@ def _joined(train: Pool, test: Pool, dim: int | None) -> tuple[Tensor, np.ndarra
     return x, np.concatenate([train.y, test.y])
 
 
-def _usage(source: Recorded, train: Pool, test: Pool) -> str:
+def _usage(source: Recorded, train: Selection, test: Selection) -> str:
     total = f" of the {len(source.samples)}" if hasattr(source.samples, "__len__") else ""
     tested = f", and {len(test)} others for the test" if len(test) else ""
     return f"Using {len(train)}{total} rows, of {math.prod(train.shape)} columns each{tested}."
 
 
-def _reading(classes: list[object] | None) -> str:
-    if classes is None:
+def _reading(classes: int) -> str:
+    if not classes:
         return "The labels are read as numbers; data.task=classification reads them as classes."
-    coding = "one-hot" if len(classes) > 2 else "−1 and +1"
-    return f"The labels are read as {len(classes)} classes, {coding}; data.task sets the reading."
+    coding = "−1 and +1" if classes == 2 else "one-hot"
+    return f"The labels are read as {classes} classes, {coding}; data.task sets the reading."
+
+
+def noted_task(notes: Iterable[str]) -> str:
+    """The `data.task` that reads labels as the stored run with these notes read them."""
+    found = set(re.findall(r"The labels are read as (?:\d+ )?(numbers|classes)", " ".join(notes)))
+    if len(found) != 1:
+        return "auto"
+    return "regression" if "numbers" in found else "classification"

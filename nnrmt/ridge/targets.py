@@ -7,14 +7,16 @@ import torch
 from torch import Tensor
 
 from nnrmt.errors import InputError
-from nnrmt.numerics.checks import one_of
-from nnrmt.numerics.classes import TASKS, as_labels, encode_classes, names_classes
-from nnrmt.numerics.tensors import as_real
+from nnrmt.numerics.labels import as_labels, is_indicator, read_labels
 from nnrmt.ridge.solver import Layout
 
 
 class Targets:
-    """`values` has a row for each row of the flattened kernel. `classes` is None for numbers."""
+    """Labels with a row of `values` for each row of the flattened kernel.
+
+    One-hot rows, and floats that are 0 and 1 or ±1, are fitted as they stand, so that predictions
+    come back in the caller's own units. `classes` is None for those, as it is for other numbers.
+    """
 
     def __init__(self, y: Any, layout: Layout, task: str) -> None:
         labels, self._device = as_labels(y), y.device if isinstance(y, Tensor) else None
@@ -23,16 +25,17 @@ class Targets:
                 f"the kernel has {layout.n} samples and y has shape {labels.shape}: "
                 f"pass labels of shape ({layout.n},) or ({layout.n}, k)."
             )
-        self.classes: np.ndarray | None = None
-        task = one_of("task", task, TASKS)
-        if task == "classification" or (task == "auto" and names_classes(labels)):
-            values, self.classes = _encode(labels, layout.outputs)
-        elif labels.dtype.kind in "biuf":
-            values = as_real(labels.astype(float), "y")
-        else:
-            raise InputError(
-                f"y holds {labels.dtype}: pass real numbers, or one column of classes."
-            )
+        if task == "auto" and is_indicator(labels):
+            task = "regression"
+        elif task == "auto" and layout.outputs > 1 and _are_ids(labels):
+            task = "classification"
+        values, self.classes = read_labels(labels, task)
+        if self.classes is None:
+            values = values.reshape(labels.shape)
+        elif layout.outputs > 1:
+            values, self.classes = _by_output(values, self.classes, layout.outputs)
+        elif len(self.classes) == 2:
+            values = values[:, 0]
         self._shape = values.shape[1:]
         if layout.outputs not in (1, self._shape.numel()):
             raise InputError(
@@ -57,16 +60,15 @@ class Targets:
         return labels if self._device is None else torch.from_numpy(labels).to(self._device)
 
 
-def _encode(labels: np.ndarray, outputs: int) -> tuple[Tensor, np.ndarray]:
-    if labels.size != len(labels):
-        raise InputError("classes must be in one column: for one-hot rows, pass y.argmax(1).")
-    column = labels.ravel()
-    if column.dtype.kind == "f":
-        as_real(column, "y")
-    if outputs == 1:
-        codes, classes = encode_classes(column, "task")
-        return codes[:, 0] if len(classes) == 2 else codes, classes
+def _are_ids(labels: np.ndarray) -> bool:
+    return labels.dtype.kind in "iu" and labels.size == len(labels)
+
+
+def _by_output(codes: Tensor, classes: np.ndarray, outputs: int) -> tuple[Tensor, np.ndarray]:
+    """One-hot rows for a kernel with several outputs, and the class that each output stands for."""
+    one_hot = torch.cat([codes < 0, codes > 0], 1).double() if len(classes) == 2 else codes
+    if not _are_ids(classes) or classes[0] < 0 or classes[-1] >= outputs:
+        return one_hot, classes
     # Integers name the outputs, as for cross-entropy, so some may be absent.
-    numbered = column.dtype.kind in "iu" and column.min() >= 0 and column.max() < outputs
-    classes = np.arange(outputs, dtype=column.dtype) if numbered else np.unique(column)
-    return torch.from_numpy((column[:, None] == classes).astype(float)), classes
+    named = np.arange(outputs, dtype=classes.dtype)
+    return one_hot @ torch.from_numpy(classes[:, None] == named).double(), named

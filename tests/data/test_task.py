@@ -3,12 +3,11 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
-from torch.utils.data import IterableDataset, TensorDataset
+from torch.utils.data import IterableDataset, Subset, TensorDataset
 
 from nnrmt import Entries, InputError
-from nnrmt.data.labels import accuracy, encode_labels
 from nnrmt.data.sources import Anisotropic, Mixture, Recorded, Sphere, Synthetic
-from nnrmt.data.task import Recipe
+from nnrmt.data.task import Recipe, noted_task
 
 X = np.random.default_rng(0).normal(3, np.arange(1, 7), size=(60, 6))
 Y = np.arange(60) % 3
@@ -100,28 +99,6 @@ def test_preprocessing_is_fitted_on_the_training_rows_alone():
 
 
 @pytest.mark.parametrize(
-    ("labels", "task", "columns", "classes"),
-    [
-        (["b", "a", "b"], "auto", [[1], [-1], [1]], ["a", "b"]),
-        ([3.0, 8.0, 3.0], "auto", [[-1], [1], [-1]], [3, 8]),
-        ([2, 0, 1], "auto", [[0, 0, 1], [1, 0, 0], [0, 1, 0]], [0, 1, 2]),
-        ([2, 0, 1], "regression", [[2], [0], [1]], None),
-        ([0.5, 0.25], "auto", [[0.5], [0.25]], None),
-        (list(range(30)), "auto", [[value] for value in range(30)], None),
-        ([[0, 1], [1, 0]], "auto", [[1], [-1]], [0, 1]),
-    ],
-)
-def test_labels_are_encoded_by_what_they_look_like(labels, task, columns, classes):
-    values, found = encode_labels(np.array(labels), task)
-    assert (values.tolist(), found) == (columns, classes)
-
-
-def test_accuracy_of_signs_and_of_one_hot_rows():
-    assert accuracy(torch.tensor([[0.2], [0.1]]), torch.tensor([[1.0], [-1.0]])) == 0.5
-    assert accuracy(torch.tensor([[0.1, 0.3, 0.2]]), torch.tensor([[0.0, 1.0, 0.0]])) == 1
-
-
-@pytest.mark.parametrize(
     ("recipe", "cause"),
     [
         (Recipe(Recorded(X[:5])), "more than the 5 rows"),
@@ -138,9 +115,35 @@ def test_bad_data_is_refused_with_its_cause(recipe, cause):
         recipe.make(8, 0, None, 0)
 
 
-def test_a_datasets_many_classes_are_classes_in_a_small_subset_too():
+def test_classes_that_the_source_declares_need_no_task():
     dataset = TensorDataset(torch.from_numpy(X), torch.arange(60))
-    assert Recipe(Recorded.of(dataset)).make(30, 0, None, 0).is_classification
+    assert not Recipe(Recorded.of(dataset)).make(30, 0, None, 0).is_classification
+    dataset.classes = [f"class {i}" for i in range(60)]
+    chosen = Recorded(X, np.arange(60) % 6, classes=[1, 2, 3])
+    for source in (Recorded.of(dataset), Recorded.of(Subset(dataset, range(40))), chosen):
+        assert Recipe(source).make(30, 0, None, 0).is_classification
+    assert Recipe(Mixture(components=25)).make(30, 0, 4, 0).is_classification
+
+
+def test_labels_in_doubt_stop_only_the_study_that_asks_for_them():
+    task = Recipe(Recorded(X, Y + 1)).make(None, 0, None, 0)
+    assert np.array_equal(task.x, X)
+    with pytest.raises(InputError, match=r"data\.task='regression'"):
+        task.labels(0, 0)
+
+
+@pytest.mark.parametrize("task", ["classification", "regression"])
+def test_the_notes_of_a_run_tell_how_it_read_its_labels(task):
+    assert noted_task(Recipe(Recorded(X, Y + 1), task=task).make(9, 0, None, 0).notes) == task
+    assert noted_task(Recipe(Recorded(X)).make(9, 0, None, 0).notes) == "auto"
+
+
+@pytest.mark.parametrize("missing", [None, np.nan, pd.NA, ""])
+def test_a_missing_label_is_refused_with_its_row_in_the_source(missing):
+    y = [missing if row == 17 else "ab"[row % 2] for row in range(60)]
+    for data in (list(zip(X, y, strict=True)), None):
+        with pytest.raises(InputError, match=r"row 17 .* missing"):
+            Recipe(Recorded(data) if data else Recorded.of((X, y))).make(None, 0, None, 0)
 
 
 def test_a_table_is_read_by_rows():
@@ -150,7 +153,7 @@ def test_a_table_is_read_by_rows():
 
 @pytest.mark.parametrize("dtype", [np.float32, np.uint8, bool])
 def test_an_array_gives_what_its_rows_give_one_by_one_and_is_left_alone(dtype, monkeypatch):
-    monkeypatch.setattr("nnrmt.data.pool._BLOCK", 40)
+    monkeypatch.setattr("nnrmt.data.sources._BLOCK", 40)
     x = (X % 5 // 1).astype(dtype)
     before, rows = x.copy(), TensorDataset(torch.tensor(x), torch.tensor(Y))
     whole, looped = (

@@ -18,6 +18,7 @@ from nnrmt.data.files.table import Table
 from nnrmt.data.files.values import FileData
 from nnrmt.errors import InputError
 from nnrmt.numerics.checks import flag, one_of
+from nnrmt.numerics.labels import with_integer_ids
 
 _SUFFIXES = {
     "table": (".csv", ".tsv", ".txt", ".data", ".dat", ".tab"),
@@ -112,7 +113,7 @@ def read_file(
             f"{source} has {len(data.x)} sample(s), but {labels or 'it'} has {len(data.y)} label "
             "row(s). There must be one row of labels for each row of samples."
         )
-    return data
+    return data if data.y is None else FileData(data.x, with_integer_ids(data.y), data.notes)
 
 
 def _identify(name: object, option: str, format: str | None = None) -> tuple[Path, str]:
