@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from nnrmt.activations import Activation, ActivationLike, as_activation
+from nnrmt.activations import Activation, ActivationLike
 from nnrmt.numerics.checks import one_of
 from nnrmt.numerics.float64 import as_float64
 from nnrmt.numerics.gram import gram
-from nnrmt.numerics.tensors import Rows, as_rows
+from nnrmt.numerics.tensors import Rows, as_rows, warn_of_detaching
+from nnrmt.theory.kernels import unambiguous
 
 KERNELS = ("ck", "ntk", "psi")
 
@@ -57,13 +58,15 @@ def phi0(activation: ActivationLike, x: Rows) -> Tensor:
     """Approximates the expected CK of nearly orthonormal rows, by Wang and Zhu's (1.11).
 
     Φ0 = μμᵀ + Σ_{k=1..3} ζ_k² G^k + (1 − Σ_{k=1..3} ζ_k²) I, with μ_i = √2 ζ_2 (‖x_i‖ − 1).
+    The activation is given as to `expected_ck`.
 
     Examples:
         >>> import torch, nnrmt
         >>> nnrmt.phi0("linear", torch.tensor([[1.0, 0.0], [0.5, 0.5]])).tolist()
         [[1.0, 0.5], [0.5, 0.5]]
     """
-    activation, x = as_activation(activation), as_rows(x)
+    warn_of_detaching("the kernel", x=x)
+    activation, x = unambiguous(activation), as_rows(x)
     zeta = activation.hermite(2).tolist()
     mu = zeta[0] + math.sqrt(2) * zeta[2] * (as_float64(x).norm(dim=1) - 1)
     return hermite_polynomial(activation, "ck").of(gram(as_float64(x))).addr_(mu, mu).to(x)
@@ -73,11 +76,13 @@ def psi0(activation: ActivationLike, x: Rows) -> Tensor:
     """Approximates the first layer's part of the expected NTK, by Wang and Zhu's (2.7).
 
     Ψ0 = Σ_{k=0..2} η_k² G^{k+1} + (a − Σ_{k=0..2} η_k²) I, for nearly orthonormal rows.
+    The activation is given as to `expected_ck`.
 
     Examples:
         >>> import torch, nnrmt
         >>> nnrmt.psi0("quadratic", torch.tensor([[1.0, 0.0], [0.5, 0.5]])).tolist()
         [[2.0, 0.5], [0.5, 0.5]]
     """
+    warn_of_detaching("the kernel", x=x)
     x = as_rows(x)
-    return hermite_polynomial(as_activation(activation), "psi").of(gram(as_float64(x))).to(x)
+    return hermite_polynomial(unambiguous(activation), "psi").of(gram(as_float64(x))).to(x)

@@ -1,20 +1,25 @@
-"""A network of dense layers in a row, as the finite-width theory needs to know it."""
+"""A network that is a plain row of dense layers, as the finite-width theory reads it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nnrmt.activations import Activation, calculus_of
 from nnrmt.activations.calculus import Calculus
+from nnrmt.numerics.entries import Entries
 
 
 @dataclass(frozen=True)
 class Dense:
-    """A linear map on features whose mean product is C, and the activation that follows it.
+    """A linear layer and the activation that follows it.
 
-    Its outputs have the covariance gain·C + bias, and its parameters add weight_rate·C + bias_rate
-    to their tangent kernel. For `nn.Linear` of fan-in F those are F·v_w, v_b, F and 1.
-    The activation is exactly the function applied, and None for the read-out.
-    `kurtosis` is that of the weights: 3 if they are Gaussian, and 1.8 if uniform.
-    `bias_cumulant` is the fourth cumulant of the bias, and so 0 if that is Gaussian.
+    Let C be the mean product of the layer's input features. Its pre-activations have the covariance
+    gain·C + bias, and its parameters add weight_rate·C + bias_rate to their tangent kernel. For an
+    `nn.Linear` of fan-in F those four numbers are F·v_w, v_b, F and 1.
+
+    Attributes:
+        activation: Exactly the function that is applied, or None for the read-out.
+        kurtosis: The kurtosis of the weights: 3 if they are Gaussian, and 1.8 if uniform.
+        bias_cumulant: The fourth cumulant of the bias, which is 0 if the bias is Gaussian.
     """
 
     width: int
@@ -38,11 +43,37 @@ class Dense:
 
 @dataclass(frozen=True)
 class Chain:
-    """The input has C = XXᵀ/dim. The CK is `ck_scale` times the last hidden layer's C.
+    """Hidden layers and a linear read-out, on inputs whose mean product is C = XXᵀ/dim.
 
-    The NTK is summed over the read-out's `width` outputs.
+    The CK is `ck_scale` times the last hidden layer's C, and the NTK is summed over the read-out's
+    `width` outputs.
     """
 
     hidden: tuple[Dense, ...]
     read_out: Dense
     ck_scale: float
+
+    @classmethod
+    def mlp(
+        cls,
+        dim: int,
+        widths: Sequence[int],
+        activation: Activation,
+        weight_std: float = 1.0,
+        bias_std: float = 0.0,
+    ) -> "Chain":
+        """The chain of `nnrmt.MLP`, in which every layer but the first divides by √fan-in."""
+
+        def layer(width: int, fan: int, sigma: Activation | None) -> Dense:
+            gain, bias = fan * weight_std**2, bias_std**2
+            return Dense(width, gain, bias, gain, bias, sigma)
+
+        hidden = (layer(width, 1 if i else dim, activation) for i, width in enumerate(widths))
+        return cls(tuple(hidden), layer(1, 1, None), ck_scale=1.0)
+
+    @classmethod
+    def two_layer(cls, dim: int, width: int, activation: Activation, weights: Entries) -> "Chain":
+        """The chain of `nnrmt.TwoLayerNet`, f(x) = aᵀσ(Wx)/√width."""
+        variance, kurtosis = weights.variance, weights.kurtosis
+        hidden = Dense(width, variance * dim, 0.0, dim, 0.0, activation, kurtosis)
+        return cls((hidden,), Dense(1, variance, 0.0, 1.0, 0.0, None, kurtosis), ck_scale=1.0)

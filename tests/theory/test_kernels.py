@@ -1,11 +1,12 @@
 import math
+import warnings
 
 import numpy as np
 import pytest
 import torch
 from torch.nn import functional
 
-from nnrmt import MLP, Activation, InputError, expected_ck, expected_ntk
+from nnrmt import MLP, Activation, InputError, expected_ck, expected_ntk, phi0, psi0
 from nnrmt.activations import calculus_of
 from nnrmt.theory.pairs import pair_means
 from tests.activations.oracle import FORMULAS, Formula, clipped
@@ -105,7 +106,11 @@ def test_a_whole_matrix_against_the_closed_form_for_erf(dim, offset):
 
 @pytest.mark.parametrize(
     ("activation", "formula"),
-    [("relu", FORMULAS["relu"]), ("tanh", FORMULAS["tanh"]), CUSTOM["clamp"]],
+    [
+        ("relu", FORMULAS["relu"]),
+        ("tanh", FORMULAS["tanh"]),
+        (Activation(CUSTOM["clamp"][0]), CUSTOM["clamp"][1]),
+    ],
     ids=["relu", "tanh", "clamp"],
 )
 def test_depth_against_an_independent_recursion(activation, formula):
@@ -134,7 +139,7 @@ def test_depth_against_wide_networks(method, kernel):
 
 @pytest.mark.parametrize("kernel", [expected_ck, expected_ntk])
 def test_the_result_has_the_dtype_of_the_input(kernel):
-    x = torch.from_numpy(CLOUD).float().requires_grad_()
+    x = torch.from_numpy(CLOUD).float()
     torch.testing.assert_close(kernel("tanh", x), kernel("tanh", CLOUD).float())
     assert kernel("tanh", CLOUD, x).dtype == torch.float64
 
@@ -146,8 +151,8 @@ def test_the_result_has_the_dtype_of_the_input(kernel):
         (("relu", CLOUD * np.nan), "nan"),
         (("relu", CLOUD, CLOUD[:, :2]), "columns"),
         (("relu", CLOUD, None, 0), "depth=0"),
-        ((lambda z: z.sin() / z, LEFT), "row of norm 0"),
-        ((torch.exp, 1.35 * LEFT), "norm 13.5"),
+        ((Activation(lambda z: z.sin() / z), LEFT), "row of norm 0"),
+        ((Activation(torch.exp), 1.35 * LEFT), "norm 13.5"),
     ],
 )
 def test_bad_input(arguments, message):
@@ -163,6 +168,31 @@ def test_a_kernel_that_overflows_its_dtype_is_refused(kernel):
     assert kernel("relu", 1e20 * x).isfinite().all()
     with pytest.raises(InputError, match="overflows float64"):
         kernel(Activation(lambda z: 1e5 * z.relu(), normalize=False), x, depth=40)
+
+
+@pytest.mark.parametrize("kernel", [expected_ck, expected_ntk, phi0, psi0])
+def test_a_bare_function_that_normalising_would_change_is_refused(kernel):
+    spellings = r"Activation\(f, normalize=False\).*Activation\(f\)"
+    for function in (torch.relu, torch.nn.Tanh(), lambda z: z + 0.001):
+        with pytest.raises(InputError, match=spellings):
+            kernel(function, CLOUD)
+    bare = kernel(lambda z: (z * z - 1) / 2**0.5, CLOUD)
+    torch.testing.assert_close(bare, kernel("quadratic", CLOUD))
+
+
+def test_the_two_spellings_of_relu():
+    plain, x = Activation(torch.relu, normalize=False), np.eye(2)
+    assert expected_ck(plain, x)[0].tolist() == pytest.approx([1 / 2, 1 / (2 * math.pi)])
+    assert expected_ck(Activation(torch.relu), x)[0].tolist() == pytest.approx([1, 0], abs=1e-9)
+
+
+@pytest.mark.parametrize("kernel", [expected_ck, expected_ntk, phi0, psi0])
+def test_a_gradient_is_not_dropped_in_silence(kernel):
+    x = torch.tensor(CLOUD, requires_grad=True)
+    with pytest.warns(UserWarning, match="x requires grad"):
+        assert not kernel("tanh", x).requires_grad
+    with torch.no_grad(), warnings.catch_warnings(action="error"):
+        kernel("tanh", x)
 
 
 def test_a_deep_relu_network_keeps_its_exact_diagonal():

@@ -9,7 +9,8 @@ plan         the pairs of positions that each node must hold
 sweep        the kernels of a graph, tile by tile
 """
 
+from nnrmt.theory.limits.chains import layer_expectations
 from nnrmt.theory.limits.interface import limit_kernels
 from nnrmt.theory.limits.limit import Limit, chain_of
 
-__all__ = ["Limit", "chain_of", "limit_kernels"]
+__all__ = ["Limit", "chain_of", "layer_expectations", "limit_kernels"]

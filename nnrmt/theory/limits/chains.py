@@ -1,8 +1,10 @@
 """A graph that is a row of dense layers, as the `Chain` that the finite-width theory takes."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
+from torch import Tensor
 
 from nnrmt.numerics.samples import Batch
 from nnrmt.theory.chain import Chain, Dense
@@ -11,7 +13,58 @@ from nnrmt.theory.limits.reading import checks
 from nnrmt.theory.limits.reading.book import Book
 from nnrmt.theory.limits.reading.formula import Formula, unwind
 from nnrmt.theory.limits.reading.network import Network
-from nnrmt.theory.limits.rules import Rows, Scale, Shift, Weights
+from nnrmt.theory.limits.rules import Curves, Entrywise, Rows, Scale, Shift, Weights
+from nnrmt.theory.limits.sweep import Sweep, Term
+
+
+def graph_of(
+    chain: Chain, x: Tensor, x2: Tensor | None, trains: bool
+) -> tuple[dict[str, Term], dict[Node, Tensor]]:
+    """The graph of a chain: every kernel that it has, by name, and the rows at its leaf.
+
+    "ck_1", "ck_2", … are the CKs of the hidden layers, "ck_0" is that of the inputs, and "psi" is
+    the NTK without the read-out's own parameters. Unless the chain `trains`, both NTKs are 0, and
+    the activations need no derivative.
+    """
+
+    def pre_activations(dense: Dense, h: Node) -> Node:
+        product = Weights(h, dense.gain, trains * dense.weight_rate)
+        return Shift(product, 0.0, dense.bias, trains * dense.bias_rate)
+
+    layers: list[Node] = [Rows(1, x.shape[1])]
+    for dense in chain.hidden:
+        assert dense.activation is not None
+        u = pre_activations(dense, layers[-1])
+        layers.append(Entrywise(u, partial(Curves, dense.activation)))
+    top, output = chain.read_out, pre_activations(chain.read_out, layers[-1])
+    terms = {f"ck_{depth}": Term(h, chain.ck_scale) for depth, h in enumerate(layers)} | {
+        "ck": Term(layers[-1], chain.ck_scale),
+        "psi": Term(layers[-1], top.width * top.gain, is_tangent=True),
+        "ntk": Term(output, top.width, is_tangent=True),
+        "nngp": Term(output),
+    }
+    rows = x.cpu() if x2 is None else torch.cat([x.cpu(), x2.cpu()])
+    return terms, {layers[0]: rows.detach().double()[None]}
+
+
+def layer_expectations(
+    chain: Chain, x: Tensor, x_test: Tensor, derivative: bool = False, tolerance: float = 1e-10
+) -> list[tuple[Tensor, Tensor]]:
+    """Φ_0, …, Φ_L of a chain or, with `derivative`, E σ′(u)σ′(u)ᵀ of its L hidden layers.
+
+    Each comes as its n × (n + n_test) matrix and its diagonal over all the rows, in float64 on the
+    CPU. The entries are right to `tolerance` of the diagonal.
+    """
+    terms, data = graph_of(chain, x, x_test, trains=False)
+    nodes = [terms[f"ck_{depth}"].node for depth in range(len(chain.hidden) + 1)]
+    if derivative:
+        nodes = [node.slope() for node in nodes if isinstance(node, Entrywise)]
+    sweep = Sweep({str(i): Term(node) for i, node in enumerate(nodes)}, data, tolerance=tolerance)
+    matrices = list(sweep.kernels(len(x), progress=False, square=True).values())
+    if len(x_test):
+        crosses = sweep.kernels(len(x), progress=False).values()
+        matrices = [torch.cat(pair, dim=1) for pair in zip(matrices, crosses, strict=True)]
+    return [(matrix, sweep.diagonal(node)) for matrix, node in zip(matrices, nodes, strict=True)]
 
 
 def as_chain(network: Network, samples: Batch) -> Chain | None:

@@ -37,12 +37,14 @@ class Marginals:
         means: μ, unless the node is centred.
         squares: The diagonal of C, for the nodes that another one `measures`.
         prepared: Whatever a node has worked out for these samples, and keeps for the next tile.
+        tolerance: The error allowed in each Gaussian expectation, if not the rule's own choice.
     """
 
     data: dict["Node", Tensor]
     means: dict["Node", Tensor] = field(default_factory=dict)
     squares: dict["Node", Tensor] = field(default_factory=dict)
     prepared: dict["Node", Any] = field(default_factory=dict)
+    tolerance: float | None = None
 
     def mean(self, node: "Node") -> Tensor:
         if node.is_centred:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from nnrmt.errors import AccuracyWarning
 from nnrmt.numerics.samples import Source
+from nnrmt.numerics.tensors import warn_of_detaching
 from nnrmt.theory.limits.limit import KERNELS, Limit
 from nnrmt.theory.limits.sweep import in_dtype
 from nnrmt.tracing.parameters import Selection
@@ -88,6 +89,8 @@ def limit_kernels(
         True
     """
     limit = Limit(model, x, x2, layer, kernels=kernels, select=select, parameters=parameters)
+    sets = zip(("x", "x2"), limit.inputs.sets, strict=False)
+    warn_of_detaching("the kernel", **{name: samples.parts[0].tensors for name, samples in sets})
     for caveat in limit.caveats:
         warnings.warn(caveat, AccuracyWarning, stacklevel=2)
     found, dtype, device = (

@@ -11,7 +11,7 @@ from nnrmt.numerics.checks import one_of, several
 from nnrmt.numerics.float64 import as_float64
 from nnrmt.numerics.samples import Batch, Samples, Source
 from nnrmt.theory.chain import Chain
-from nnrmt.theory.limits.chains import as_chain
+from nnrmt.theory.limits.chains import as_chain, graph_of
 from nnrmt.theory.limits.graph import Node, ancestry
 from nnrmt.theory.limits.pooling import Pooling
 from nnrmt.theory.limits.reading import checks
@@ -51,6 +51,8 @@ class Limit:
         draws: Iterable[nn.Module] = (),
     ) -> None:
         self.inputs = Inputs(model, x, x2)
+        self._n = len(self.inputs.x)
+        self._chain = lambda: as_chain(self._network, self._samples)
         self._wanted = several("kernels", kernels, partial(one_of, names=KERNELS))
         self._layer, self._select = layer, select
         trains = parameters is not None or any(p.requires_grad for p in model.parameters())
@@ -68,27 +70,43 @@ class Limit:
                 "each draw has another limit. Fix those numbers, or make them a layer's weights."
             )
 
+    @classmethod
+    def of_chain(
+        cls,
+        chain: Chain,
+        x: Tensor,
+        x2: Tensor | None = None,
+        kernels: Sequence[str] = ("ck", "ntk"),
+    ) -> "Limit":
+        """The limit of a row of dense layers, with no module. `graph_of` lists its kernels."""
+        terms, data = graph_of(chain, x, x2, trains=not {"ntk", "psi"}.isdisjoint(kernels))
+        limit = cls.__new__(cls)
+        limit._terms, limit._data = {name: terms[name] for name in kernels}, data
+        limit._n, limit._chain = len(x), lambda: chain
+        limit.caveats, limit.roughness, limit.account = [], 0.0, []
+        return limit
+
     def square(self, memory: float = 1e9, progress: bool = True) -> dict[str, Tensor]:
         """The kernels of x by name, (n, n), in float64."""
-        return self._sweep(False, memory).kernels(len(self.inputs.x), progress)
+        return self._sweep(False, memory).kernels(self._n, progress)
 
     def cross(self, memory: float = 1e9, progress: bool = True) -> dict[str, Tensor]:
         """The kernels between x and x2 by name, (n, n2), in float64."""
-        return self._sweep(True, memory).kernels(len(self.inputs.x), progress)
+        return self._sweep(True, memory).kernels(self._n, progress)
 
     def seconds(self, cross: bool = False) -> float:
         """Roughly how long `square`, or `cross`, takes on a CPU."""
-        return self._sweep(cross, 1e9).seconds(len(self.inputs.x))
+        return self._sweep(cross, 1e9).seconds(self._n)
 
     def chain(self) -> Chain | None:
         """The model as a row of dense layers on the flattened samples, if it is one."""
         try:
-            return as_chain(self._network, self._samples)
+            return self._chain()
         except InputError:  # an end that the wanted kernels did not need has no rule
             return None
 
     def _sweep(self, cross: bool, memory: float) -> Sweep:
-        count = len(self._samples if cross else self.inputs.x)
+        count = None if cross else self._n
         return Sweep(self._terms, {leaf: x[:, :count] for leaf, x in self._data.items()}, memory)
 
     def _read(self, function: Function, pooling: Pooling) -> None:

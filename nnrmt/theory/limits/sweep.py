@@ -35,8 +35,13 @@ class Sweep:
     """Named terms on the `data` of their leaves, whose samples are those of x and then of x2."""
 
     def __init__(
-        self, terms: Mapping[str, Term], data: dict[Node, Tensor], memory: float = 1e9
+        self,
+        terms: Mapping[str, Term],
+        data: dict[Node, Tensor],
+        memory: float = 1e9,
+        tolerance: float | None = None,
     ) -> None:
+        self._tolerance = tolerance
         self._terms, self._data, self._memory = terms, data, positive("memory", memory)
         some = next(iter(data.values()))
         self._count, self._device = some.shape[1], some.device
@@ -45,10 +50,13 @@ class Sweep:
         self._plan = Plan(self._nodes, self._roots, self._device, self._memory)
         _mark_kinks(self._nodes)
 
-    def kernels(self, n: int, progress: bool = True) -> dict[str, Tensor]:
-        """In float64, between the first n samples and the others, or themselves if that is all."""
-        start = n % self._count
-        shape = n, self._count - start
+    def kernels(self, n: int, progress: bool = True, square: bool = False) -> dict[str, Tensor]:
+        """The kernels between the first n samples and the others, in float64.
+
+        If there are no others, or with `square`, they are the kernels among those n.
+        """
+        start, stop = (0, n) if square or n == self._count else (n, self._count)
+        shape = n, stop - start
         require_memory(8 * len(self._terms) * math.prod(shape), f"n={n}", self._device)
         kernels = {
             name: torch.empty(shape, dtype=torch.float64, device=self._device)
@@ -58,7 +66,7 @@ class Sweep:
         tiles = [
             part
             for rows in _blocks(0, n, side)
-            for columns in _blocks(start, self._count, side)
+            for columns in _blocks(start, stop, side)
             if start or columns.start <= rows.start
             for part in _needed(rows, columns)
         ]
@@ -102,10 +110,10 @@ class Sweep:
             return blocks[0]
         means = {node: torch.cat([b.means[node] for b in blocks], 1) for node in blocks[0].means}
         squares = {node: torch.cat([b.squares[node] for b in blocks], 1) for node in measured}
-        return Marginals(self._data, means, squares)
+        return Marginals(self._data, means, squares, tolerance=self._tolerance)
 
     def _survey_block(self, plan: Plan, data: dict[Node, Tensor]) -> Marginals:
-        known = Marginals(data)
+        known = Marginals(data, tolerance=self._tolerance)
         for node, moments in plan.run(known, slice(None), None):
             if moments:
                 known.squares[node] = moments.c[:, :, 0]

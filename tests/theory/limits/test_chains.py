@@ -4,8 +4,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import nnrmt
+from nnrmt.theory.chain import Chain
 from nnrmt.theory.kernels import chain_kernels
-from nnrmt.theory.limits import Limit, chain_of
+from nnrmt.theory.limits import Limit, chain_of, layer_expectations
 from tests.theory.limits.zoo import CASES, IMAGES, ROWS, Net, dense, filled
 
 X = ROWS.double()
@@ -48,6 +49,25 @@ def test_the_chain_of_an_mlp_tends_to_its_expected_kernels():
     assert_close(
         chain_kernels(chain, X)["ntk"], nnrmt.expected_ntk("tanh", X, depth=2), rtol=0.1, atol=0.1
     )
+
+
+@pytest.mark.parametrize("n", [3, 5])
+def test_each_layer_against_the_closed_form_for_erf(n):
+    chain = Chain.mlp(6, [9, 9], nnrmt.Activation("erf", normalize=False), 1.2, 0.5)
+    kernels, slopes = [X @ X.T / 6], []
+    for layer in chain.hidden:
+        covariance = layer.gain * kernels[-1] + layer.bias
+        spread = (1 + 2 * covariance.diag()).outer(1 + 2 * covariance.diag())
+        kernels.append(2 / torch.pi * (2 * covariance / spread.sqrt()).asin())
+        slopes.append(4 / torch.pi / (spread - 4 * covariance**2).sqrt())
+    for derivative, exact in [(False, kernels), (True, slopes)]:
+        found = layer_expectations(chain, X[:n], X[n:], derivative)
+        assert_close(found, [(k[:n], k.diag()) for k in exact], rtol=0, atol=1e-9)
+    limit = Limit.of_chain(chain, X, kernels=["ck_1", "psi", "ntk"])
+    found = limit.square()
+    assert limit.chain() is chain
+    assert_close(found["ck_1"], kernels[1])
+    assert_close(found["ntk"] - found["psi"], 1.2**2 * kernels[2] + 0.5**2)
 
 
 def test_a_chain_knows_the_kurtosis_of_its_weights():

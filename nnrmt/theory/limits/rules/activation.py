@@ -37,13 +37,16 @@ class Entrywise(Node):
     """C′ = E σ(u)σ(u′), and T′ = T·E σ′(u)σ′(u′) + Σ_θ rate·E ∂σ/∂θ(u) ∂σ/∂θ(u′).
 
     The analysis of σ takes time, and most nodes are only steps of a longer formula. So `curves`
-    is called once the node is known to matter.
+    is called once the node is known to matter. With `derivative`, σ′ takes the place of σ,
+    and the node gives C alone.
     """
 
-    def __init__(self, u: Node, curves: Callable[[], Curves], trains: bool = False) -> None:
+    def __init__(
+        self, u: Node, curves: Callable[[], Curves], trains: bool = False, derivative: bool = False
+    ) -> None:
         super().__init__(u)
         self._curves, self.measures, self.trains = curves, (u,), u.trains or trains
-        self.precedes_a_kink = True
+        self.derivative, self.precedes_a_kink = derivative, True
 
     @cached_property
     def curves(self) -> Curves:
@@ -56,6 +59,10 @@ class Entrywise(Node):
     @property
     def nanoseconds(self) -> float:  # type: ignore[override]
         return 15.0 if HalfLines.fit(calculus_of(self.curves.value).piecewise(), 1.0) else 300.0
+
+    def slope(self) -> "Entrywise":
+        """A node whose C is E σ′(u)σ′(u′)."""
+        return Entrywise(self.inputs[0], self._curves, derivative=True)
 
     def mean(self, known: Marginals) -> Tensor:
         prepared = self._prepared(known)
@@ -73,10 +80,10 @@ class Entrywise(Node):
 
     def _prepared(self, known: Marginals) -> _Prepared:
         if self not in known.prepared:
-            known.prepared[self] = self._prepare(known.squares[self.inputs[0]])
+            known.prepared[self] = self._prepare(known.squares[self.inputs[0]], known.tolerance)
         return known.prepared[self]
 
-    def _prepare(self, squares: Tensor) -> _Prepared:
+    def _prepare(self, squares: Tensor, asked: float | None) -> _Prepared:
         if not squares.isfinite().all():
             raise InputError(
                 "The variance of a hidden layer overflows float64 or is NaN: use fewer layers, "
@@ -84,12 +91,12 @@ class Entrywise(Node):
             )
         (u,), sigma = self.inputs, calculus_of(self.curves.value)
         scales = (squares - (u.centre or 0) ** 2).clamp_min(0).sqrt()
-        final = _BUILTIN_TOLERANCE if sigma.is_builtin else _CUSTOM_TOLERANCE
-        tolerance = _TOLERANCE_BEFORE_A_KINK if self.precedes_a_kink else final
+        final = asked or (_BUILTIN_TOLERANCE if sigma.is_builtin else _CUSTOM_TOLERANCE)
+        tolerance = _TOLERANCE_BEFORE_A_KINK if self.precedes_a_kink and not asked else final
         slope = partial(sigma.piecewise, derivative=True)
         return _Prepared(
             scales,
-            integrals_of(sigma.piecewise, scales, tolerance),
+            integrals_of(slope if self.derivative else sigma.piecewise, scales, tolerance),
             integrals_of(slope, scales, final) if u.trains else None,
             [
                 (integrals_of(calculus_of(g).piecewise, scales, final), classes)
