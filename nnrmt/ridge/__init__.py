@@ -1,6 +1,5 @@
 """Kernel ridge regression. The ridge λ is not multiplied by n."""
 
-from nnrmt.ridge.path import RidgeFit, ridge_path
-from nnrmt.ridge.regression import KernelRegression
+from nnrmt.ridge.regression import KernelRegression, RidgeFit, fits_by_ridge, ridge_path
 
-__all__ = ["KernelRegression", "RidgeFit", "ridge_path"]
+__all__ = ["KernelRegression", "RidgeFit", "fits_by_ridge", "ridge_path"]

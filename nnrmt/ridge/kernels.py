@@ -9,9 +9,10 @@ from nnrmt.errors import InputError
 from nnrmt.numerics.float64 import as_float64
 from nnrmt.numerics.operators import SMALL, DenseOperator, FactorOperator, Operator
 from nnrmt.numerics.tensors import Rows, as_real, require_memory
+from nnrmt.ridge.conjugate_gradients import ConjugateGradients
 from nnrmt.ridge.direct import dense_solver, factor_solver
-from nnrmt.ridge.iterative import ConjugateGradients
-from nnrmt.ridge.solver import Layout, Solver
+from nnrmt.ridge.rounding import EPS64, working_eps
+from nnrmt.ridge.solver import SampleBlocks, Solver
 
 Kernel = Rows | Operator
 
@@ -37,7 +38,7 @@ def training_kernel(kernel: Kernel) -> tuple[Tensor | Operator, int]:
 
 def solver_for(
     kernel: Tensor | Operator,
-    layout: Layout,
+    layout: SampleBlocks,
     ridges: Sequence[float],
     tolerance: float | None,
     max_iterations: int,
@@ -50,22 +51,28 @@ def solver_for(
     return ConjugateGradients(kernel, layout, tolerance, max_iterations)
 
 
-def cross_product(cross: Kernel, layout: Layout, block: Tensor) -> Tensor:
+def cross_product(cross: Kernel, layout: SampleBlocks, block: Tensor) -> tuple[Tensor, float]:
+    """cross @ block in float64, and the `working_eps` of the cross kernel."""
     if not isinstance(cross, Operator):
-        return cross_matrix(cross, layout, block.device) @ block
+        matrix, eps = cross_matrix(cross, layout, block.device)
+        return matrix @ block, eps
     _check_cross(cross.shape, layout)
-    return as_float64(cross @ block, block.device)
+    if isinstance(cross, FactorOperator):
+        return cross.float64_product(block), EPS64
+    return as_float64(cross @ block, block.device), torch.finfo(cross.torch_dtype).eps
 
 
-def cross_matrix(cross: Kernel, layout: Layout, device: torch.device) -> Tensor:
-    """In float64, with a row for each output of each test sample."""
+def cross_matrix(cross: Kernel, layout: SampleBlocks, device: torch.device) -> tuple[Tensor, float]:
+    """The cross kernel in float64, with a row for each test output, and its `working_eps`."""
     matrix = _entries(cross) if isinstance(cross, Operator) else as_real(cross, "cross")
     _check_cross(tuple(matrix.shape), layout)
-    return as_float64(_flattened(matrix), device)
+    return as_float64(_flattened(matrix), device), working_eps(matrix)
 
 
-def prior_variances(prior: Kernel, rows: int, layout: Layout) -> Tensor:
+def prior_variances(prior: Kernel, rows: int, layout: SampleBlocks) -> Tensor:
     """k(x, x) for each of the `rows` of a cross matrix, from the test kernel or its diagonal."""
+    if isinstance(prior, FactorOperator) and prior.symmetric:
+        prior = as_float64(prior.factor).square().sum(1)
     given = prior.diagonal() if isinstance(prior, Operator) else as_real(prior, "prior")
     samples, outputs = rows // layout.outputs, layout.outputs
     if given.shape in ((samples, samples), (samples, samples, outputs, outputs)):
@@ -80,7 +87,7 @@ def prior_variances(prior: Kernel, rows: int, layout: Layout) -> Tensor:
     return given.flatten()
 
 
-def _check_cross(shape: tuple[int, ...], layout: Layout) -> None:
+def _check_cross(shape: tuple[int, ...], layout: SampleBlocks) -> None:
     n, outputs, _ = layout
     wanted = (n,) if outputs == 1 and len(shape) != 4 else (n, outputs, outputs)
     if shape[1:] != wanted:
@@ -95,8 +102,11 @@ def _flattened(matrix: Tensor) -> Tensor:
 
 
 def _entries(kernel: Operator) -> Tensor:
+    """The matrix of an operator. That of features is formed in float64, and so is not rounded."""
     rows, columns = kernel.shape
     require_memory(32 * rows * columns, f"a kernel of shape {kernel.shape}", kernel.device)
+    if isinstance(kernel, FactorOperator):
+        return kernel.float64_matrix()
     indices = torch.arange(columns, device=kernel.device)
     return torch.cat([kernel.columns(some) for some in indices.split(SMALL)], 1)
 

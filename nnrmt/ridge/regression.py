@@ -1,17 +1,19 @@
-"""`KernelRegression`: prediction from a kernel, with its leave-one-out error and its variance."""
+"""Kernel ridge regression: `KernelRegression` at one ridge, and `ridge_path` at many."""
 
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from nnrmt.errors import InputError
+from nnrmt.errors import AccuracyError, InputError
 from nnrmt.numerics.checks import flag, non_negative, one_of, positive, several, whole
 from nnrmt.numerics.float64 import as_float64
-from nnrmt.ridge.eigenbasis import Eigenbasis
+from nnrmt.numerics.tensors import Rows, as_real, as_rows, warn_of_detaching
+from nnrmt.ridge.direct import dense_solver
 from nnrmt.ridge.kernels import (
     Kernel,
     cross_matrix,
@@ -20,15 +22,18 @@ from nnrmt.ridge.kernels import (
     solver_for,
     training_kernel,
 )
-from nnrmt.ridge.solver import Layout
+from nnrmt.ridge.rounding import EPS64, IN_FLOAT64, entry_error, working_eps
+from nnrmt.ridge.solver import SampleBlocks, Solver
 from nnrmt.ridge.targets import Targets
+
+_THROUGH_COEFFICIENTS = "cross @ fit.coefficients + fit.intercept keeps it."
 
 
 class KernelRegression:
     """Fits labels by kernel ridge regression: f(x) = k(x, X)(K + λI)⁻¹y.
 
     The ridge λ is not multiplied by n. The results are in float64, whatever the kernel's dtype.
-    Directions in which K + λI is lost in rounding are dropped, as in `ridge_path`.
+    A result that the rounding of the kernel decides raises an `AccuracyError` when you ask for it.
 
     Args:
         kernel: K, of shape (n, n); or (n, n, k, k), as from `outputs="full"`; or an operator.
@@ -40,16 +45,11 @@ class KernelRegression:
         task: "classification" or "regression", if `y` should not be judged by its type.
         tolerance: the relative residual at which conjugate gradients stop, for an operator. By
             default 1e-10 in float64 and 1e-4 in float32.
-        max_iterations: of conjugate gradients. An `AccuracyWarning` says if they fell short.
+        max_iterations: of conjugate gradients. If they fall short, an `AccuracyError` is raised.
 
     Attributes:
         ridge: λ, as given or as chosen.
-        coefficients: α, in the shape of the fitted numbers, so that f(x) = k(x, X) α + intercept.
-            For the operator of a narrow CK, its part in K's null space, which no prediction
-            feels, is left out.
-        intercept: one for each column, and 0 unless asked for.
         classes: the sorted classes, or None.
-        train_error: the mean squared residual.
 
     Examples:
         >>> import torch, nnrmt
@@ -70,8 +70,11 @@ class KernelRegression:
         tolerance: float | None = None,
         max_iterations: int = 1000,
     ) -> None:
+        warn_of_detaching("the fit", kernel=kernel, y=y)
         kernel, outputs = training_kernel(kernel)
-        self._layout = Layout(kernel.shape[0] // outputs, outputs, flag("intercept", intercept))
+        self._layout = SampleBlocks(
+            kernel.shape[0] // outputs, outputs, flag("intercept", intercept)
+        )
         self._targets = Targets(y, self._layout, task)
         ridges = _candidates(ridge)
         tolerance = None if tolerance is None else positive("tolerance", tolerance)
@@ -80,19 +83,52 @@ class KernelRegression:
 
         labels = as_float64(self._targets.values, kernel.device)
         self._y, self._y_mean = self._layout.centre(labels), self._layout.mean(labels)
-        self.ridge = self._choose(ridges)
-        if isinstance(self._solver, Eigenbasis):
-            self._solver.warn_of_losses(self.ridge)
-        coefficients, residuals = self._solver.fit(self._y, self.ridge)
-        self._alpha = self._layout.centre(coefficients)
-        self.coefficients = self._targets.shaped(self._alpha)
-        self.intercept = self._targets.shaped(self._offset(self._alpha))[0]
+        self._mean_diagonal = float(as_float64(kernel.diagonal()).mean())
+        self.ridge = ridges[0] if len(ridges) == 1 else self._solver.best_ridge(self._y, ridges)
         self.classes = self._targets.classes
-        self.train_error = float(residuals.square().mean())
+        self._unchecked_fit = self._solver.fit(self._y, self.ridge)
 
     def __repr__(self) -> str:
         classes = "" if self.classes is None else f", classes={len(self.classes)}"
         return f"KernelRegression(n={self._layout.n}, ridge={self.ridge:.3g}{classes})"
+
+    @property
+    def coefficients(self) -> Tensor:
+        """α, in the shape of the fitted numbers, so that f(x) = k(x, X) α + intercept.
+
+        Its part in K's null space, which no prediction feels, is left out under a ridge that is
+        near the rounding, and for the operator of a narrow CK.
+
+        Examples:
+            >>> import torch, nnrmt
+            >>> nnrmt.KernelRegression(torch.eye(2), [1.0, 2.0], ridge=3).coefficients.tolist()
+            [0.25, 0.5]
+        """
+        return self._targets.shaped(self._alpha())
+
+    @property
+    def intercept(self) -> Tensor:
+        """The fitted constant of each column, which is 0 unless it was asked for.
+
+        Examples:
+            >>> import torch, nnrmt
+            >>> fit = nnrmt.KernelRegression(torch.eye(2), [1.0, 2.0], intercept=True)
+            >>> round(float(fit.intercept), 3)
+            1.5
+        """
+        return self._targets.shaped(self._offset(self._alpha()))[0]
+
+    @property
+    def train_error(self) -> float:
+        """The mean square of the residuals on the training rows.
+
+        Examples:
+            >>> import torch, nnrmt
+            >>> nnrmt.KernelRegression(torch.eye(2), [4.0, 4.0], ridge=3).train_error
+            9.0
+        """
+        self._solver.require_resolved(self._y, self.ridge)
+        return float(self._unchecked_fit[1].square().mean())
 
     def predict(self, cross: Kernel, time: float = math.inf) -> Tensor | np.ndarray:
         """The prediction for each test row: numbers as a tensor, or classes as `y` gave them.
@@ -127,7 +163,8 @@ class KernelRegression:
         """The Gaussian-process variance k(x, x) − k(x, X)(K + λI)⁻¹k(X, x) of each test row.
 
         It is that of the noiseless function, if λ is the variance of the labels' noise. An
-        intercept has a flat prior (Rasmussen and Williams, 2006, §2.2 and §2.7).
+        intercept has a flat prior (Rasmussen and Williams, 2006, §2.2 and §2.7). The result is
+        never negative. If rounding may have moved it by a tenth, an `AccuracyError` is raised.
 
         Args:
             cross: as for `predict`.
@@ -142,17 +179,26 @@ class KernelRegression:
             >>> fit.variance([[1.0, 0.0], [0.0, 0.0]], [1.0, 1.0]).tolist()
             [0.75, 1.0]
         """
+        warn_of_detaching("the variance", cross=cross, prior=prior)
+        self._solver.require_resolved(None, self.ridge)
         layout, means = self._layout, self._solver.means
-        columns = cross_matrix(cross, layout, self._y.device).T
-        samples = columns.shape[1] // layout.outputs
-        variances = as_float64(prior_variances(prior, columns.shape[1], layout), self._y.device)
+        matrix, eps = cross_matrix(cross, layout, self._y.device)
+        columns, samples = matrix.T, len(matrix) // layout.outputs
+        given = prior_variances(prior, len(matrix), layout)
+        variances = priors = as_float64(given, self._y.device)
         if layout.intercept:  # the variance of f(x) less the mean of the labels
             covariances = layout.mean(columns).unflatten(1, (samples, -1)).diagonal(dim1=0, dim2=2)
             of_mean = layout.mean(means.T).diagonal() + self.ridge / layout.n
             variances = variances + (of_mean - 2 * covariances).flatten()
             columns = layout.centre(columns - means.T.repeat(1, samples))
-        variances = variances - (columns * self._solver.solve(columns, self.ridge)).sum(0)
-        return variances.reshape(samples, layout.outputs).squeeze(1)
+        explained, weights = self._solver.explained(columns, self.ridge)
+        variances = variances - explained
+        errors = self._variance_errors(priors, weights, eps, working_eps(given))
+        # Without a ridge the variance is 0 at the training rows, and so is all that is near 0.
+        is_zero = (variances.abs() <= 10 * errors) & (self.ridge == 0)
+        if not (is_sound := is_zero | (variances >= 10 * errors)).all():
+            raise self._variance_refusal(variances[~is_sound], errors[~is_sound], priors[~is_sound])
+        return variances.masked_fill(is_zero, 0).reshape(samples, layout.outputs).squeeze(1)
 
     @functools.cached_property
     def loo_residuals(self) -> Tensor:
@@ -164,6 +210,7 @@ class KernelRegression:
             >>> fit.loo_residuals.round(decimals=3).tolist()
             [-0.5, 2.5]
         """
+        self._solver.require_resolved(self._y, self.ridge)
         return self._targets.shaped(self._solver.loo_residuals(self._y, self.ridge))
 
     @property
@@ -192,21 +239,130 @@ class KernelRegression:
         guesses = self._targets.shaped(labels) - self.loo_residuals.cpu()
         return float(np.mean(picked(guesses) == picked(labels)))
 
-    def _choose(self, ridges: Sequence[float]) -> float:
-        if len(ridges) > 1:
-            return min(ridges, key=functools.partial(self._solver.loo_error, self._y))
-        return ridges[0] if ridges else self._solver.best_ridge(self._y)
+    def _alpha(self, time: float = math.inf) -> Tensor:
+        self._solver.require_resolved(self._y, self.ridge, time)
+        if time == math.inf:
+            return self._layout.centre(self._unchecked_fit[0])
+        return self._layout.centre(self._solver.flow(self._y, self.ridge, time))
 
     def _outputs(self, cross: Kernel, time: float) -> Tensor:
-        alpha = self._alpha
-        if time != math.inf:
-            flow = self._solver.flow(self._y, self.ridge, non_negative("time", time))
-            alpha = self._layout.centre(flow)
-        outputs = cross_product(cross, self._layout, alpha)
+        warn_of_detaching("the prediction", _THROUGH_COEFFICIENTS, cross=cross)
+        alpha = self._alpha(time if time == math.inf else non_negative("time", time))
+        outputs, eps = cross_product(cross, self._layout, alpha)
+        # The fit has allowed for a cross kernel that is as precise as the training kernel.
+        error = entry_error(eps) * self._mean_diagonal * float(alpha.norm())
+        size = float((self._y + self._y_mean.mean(0)).norm()) / math.sqrt(len(alpha))
+        if eps > self._solver.rounding.eps and error > 0.02 * size:
+            raise AccuracyError(
+                f"rounding decides the predictions at ridge={self.ridge:g}: cross is less precise "
+                f"than the training kernel, and moves them by {error / size:.0%} of the labels. "
+                f"Give a larger ridge, or {IN_FLOAT64}."
+            )
         return self._layout.by_sample(outputs) + self._offset(alpha)
 
     def _offset(self, alpha: Tensor) -> Tensor:
         return self._y_mean - self._solver.means @ alpha
+
+    def _variance_errors(
+        self, priors: Tensor, weights: Tensor, cross_eps: float, prior_eps: float
+    ) -> Tensor:
+        """The standard error of each variance, k(x, x) − kᵀw with w = (K + λI)⁻¹k.
+
+        To first order it moves by δk(x, x) − 2wᵀδk + wᵀ(δK)w. The errors δk − (δK)w also enter
+        squared, with the weight Tr (K + λI)⁻¹.
+        """
+        entry, spread = self._solver.rounding.entry, weights.square().sum(0)
+        of_cross = entry_error(cross_eps) ** 2 * priors.abs() * self._mean_diagonal
+        of_prior = (entry_error(prior_eps) * priors).square()
+        first = (of_prior + 4 * of_cross * spread + 2 * (entry * spread).square()).sqrt()
+        second = (of_cross + entry**2 * spread) * self._solver.inverse_trace(self.ridge)
+        return first + second + 8 * EPS64 * priors.abs()
+
+    def _variance_refusal(self, variances: Tensor, errors: Tensor, priors: Tensor) -> Exception:
+        if (variances < -torch.maximum(100 * errors, 1e-3 * priors)).any():
+            return InputError(
+                f"a variance comes out as {float(variances.min()):.3g}, so the three kernels are "
+                "not blocks of one Gram matrix: compute kernel, cross and prior in the same way."
+            )
+        worst = (variances / errors).argmin()
+        return AccuracyError(
+            f"rounding decides the variance of {len(variances)} test rows at ridge={self.ridge:g}: "
+            f"one is {float(variances[worst]):.1e} ± {float(errors[worst]):.0e}. Give a larger "
+            f"ridge, or {IN_FLOAT64}, cross and prior included."
+        )
+
+
+class RidgeFit(NamedTuple):
+    """One point of a path. The predictor at x is k(x, X) @ coefficients."""
+
+    ridge: float
+    coefficients: Tensor
+    residuals: Tensor
+
+    @property
+    def train_error(self) -> float:
+        """The mean square of the residuals."""
+        return float(self.residuals.square().mean())
+
+
+def ridge_path(
+    kernel: Rows, y: Rows, ridges: Sequence[float], *, resolution: float = 0.0
+) -> list[RidgeFit]:
+    """Fit kernel ridge regression at each distinct ridge λ, from one factorisation of K.
+
+    The coefficients are (K + λI)⁻¹y, in float64. Their part in K's null space, which no prediction
+    feels, is left out under a ridge that is near the rounding. At the ridge 0 that gives the
+    minimum-norm answer. If the rounding of K decides any fit, an `AccuracyError` is raised.
+
+    Args:
+        kernel: K, of shape (n, n).
+        y: numbers of shape (n,) or (n, k).
+        ridges: the values of λ, which is not multiplied by n.
+        resolution: a cut-off of your own. Directions in which K + λI is below it are dropped, so
+            the labels are not fitted in them.
+
+    Examples:
+        >>> import torch, nnrmt
+        >>> fits = nnrmt.ridge_path(torch.eye(2), [2.0, 2.0], [0, 1])
+        >>> [fit.train_error for fit in fits]
+        [0.0, 1.0]
+    """
+    warn_of_detaching("the fit", kernel=kernel, y=y)
+    kernel, ridges = as_rows(kernel, "kernel"), several("ridges", ridges, non_negative)
+    y, n = as_float64(as_real(y, "y"), kernel.device), len(kernel)
+    if kernel.shape != (n, n) or y.ndim not in (1, 2) or len(y) != n:
+        raise InputError(
+            f"kernel has shape {tuple(kernel.shape)} and y has shape {tuple(y.shape)}: "
+            "pass an (n, n) kernel with n labels."
+        )
+    cutoff = non_negative("resolution", resolution)
+    solver = dense_solver(kernel, SampleBlocks(n), ridges, cutoff=cutoff)
+    return [_fit(solver, y, ridge) for ridge in ridges]
+
+
+def fits_by_ridge(
+    kernel: Tensor, y: Tensor, ridges: Sequence[float], eps: float = EPS64, error: float = 0.0
+) -> dict[float, RidgeFit | AccuracyError]:
+    """`ridge_path` for a study, which goes on: a ridge that rounding decides gets its refusal.
+
+    `eps` is the machine epsilon of the products that made the kernel, and `error` the spectral
+    norm of the kernel's error, where that has been measured.
+    """
+    solver = dense_solver(kernel, SampleBlocks(len(kernel)), ridges, eps=eps, error=error)
+    y = as_float64(y, kernel.device)
+    fits: dict[float, RidgeFit | AccuracyError] = {}
+    for ridge in ridges:
+        try:
+            fits[ridge] = _fit(solver, y, ridge)
+        except AccuracyError as refusal:
+            fits[ridge] = refusal.with_traceback(None)  # whose frames would hold the eigenvectors
+    return fits
+
+
+def _fit(solver: Solver, y: Tensor, ridge: float) -> RidgeFit:
+    columns = y if y.ndim == 2 else y[:, None]
+    solver.require_resolved(columns, ridge)
+    return RidgeFit(ridge, *(part.reshape(y.shape) for part in solver.fit(columns, ridge)))
 
 
 def _candidates(ridge: float | str | Sequence[float]) -> Sequence[float]:

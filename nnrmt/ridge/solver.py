@@ -1,25 +1,29 @@
-"""What a regression asks of its kernel."""
+"""What a regression asks of its kernel, and how the samples and the intercept lie in its rows."""
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from nnrmt.ridge.rounding import Rounding
 
-class Layout(NamedTuple):
-    """How n samples with `outputs` coupled outputs each lie in n · outputs rows."""
+
+class SampleBlocks(NamedTuple):
+    """The n · outputs rows of a kernel, as n samples with `outputs` coupled outputs each."""
 
     n: int
     outputs: int = 1
     intercept: bool = False
 
     def by_sample(self, block: Tensor) -> Tensor:
-        """(samples · outputs, columns) as (samples, outputs, columns)."""
+        """Reshape (samples · outputs, columns) to (samples, outputs, columns)."""
         return block.unflatten(0, (-1, self.outputs))
 
     def mean(self, block: Tensor) -> Tensor:
-        """What the intercept takes of each output and column, of shape (outputs, columns)."""
+        """The mean over the samples, of shape (outputs, columns), or 0 without an intercept."""
         return self.by_sample(block).mean(0) * self.intercept
 
     def centre(self, block: Tensor) -> Tensor:
@@ -31,20 +35,23 @@ class Layout(NamedTuple):
         return identity.repeat(self.n, 1) / self.n**0.5
 
     def lifted_share(self, eigenvalue: float, like: Tensor) -> Tensor:
-        """What the intercept's constants add to a diagonal block of (K + λI)⁻¹."""
+        """The part of a diagonal block of (K + λI)⁻¹ that comes from the constant columns."""
         identity = torch.eye(self.outputs, dtype=like.dtype, device=like.device)
         return identity * (1 / (self.n * eigenvalue) if self.intercept else 0)
 
 
+Layout = SampleBlocks
+
+
 class Solver(ABC):
-    """Solves with K + λI. Every `y` is a float64 block of columns.
+    """Solves linear systems in K + λI. Every `y` is a float64 block of columns.
 
     With an intercept, K and y are centred. `means` then holds what centring took from the
     kernel: K's mean over its first sample, of shape (outputs, rows).
     """
 
-    def __init__(self, layout: Layout, means: Tensor) -> None:
-        self.layout, self.means = layout, means
+    def __init__(self, layout: SampleBlocks, means: Tensor, rounding: Rounding) -> None:
+        self.layout, self.means, self.rounding = layout, means, rounding
 
     @abstractmethod
     def solve(self, y: Tensor, ridge: float) -> Tensor:
@@ -55,21 +62,34 @@ class Solver(ABC):
         coefficients = self.solve(y, ridge)
         return coefficients, ridge * coefficients
 
+    def explained(self, columns: Tensor, ridge: float) -> tuple[Tensor, Tensor]:
+        """kᵀ(K + λI)⁻¹k for each column k, and the weights (K + λI)⁻¹k."""
+        weights = self.solve(columns, ridge)
+        return (columns * weights).sum(0), weights
+
+    def inverse_trace(self, ridge: float) -> float:
+        """Tr (K + λI)⁻¹, or a bound on it."""
+        return self.layout.n * self.layout.outputs / ridge
+
+    def require_resolved(self, y: Tensor | None, ridge: float, time: float = math.inf) -> None:
+        """Refuse if rounding decides the fit to `y`, or without labels the inverse itself.
+
+        A solver that is only ever used far above the rounding has nothing to check.
+        """
+        return
+
     @abstractmethod
     def loo_residuals(self, y: Tensor, ridge: float) -> Tensor:
         """Each sample's residual under the fit to all the others.
 
-        It is (A y)_i / A_ii with A = (K + λI)⁻¹ (Rifkin and Lippert, 2007). With coupled outputs,
-        A_ii is a block.
+        The formula is (A y)_i / A_ii with A = (K + λI)⁻¹ (Rifkin and Lippert, 2007). With coupled
+        outputs, A_ii is a block.
         """
 
     @abstractmethod
     def flow(self, y: Tensor, ridge: float, time: float) -> Tensor:
-        """The coefficients (K + λI)⁻¹(I − exp(−t(K + λI)))y."""
+        """The coefficients (K + λI)⁻¹(I − exp(−t(K + λI)))y of gradient flow."""
 
     @abstractmethod
-    def best_ridge(self, y: Tensor) -> float:
-        """The ridge with the least leave-one-out error."""
-
-    def loo_error(self, y: Tensor, ridge: float) -> float:
-        return float(self.loo_residuals(y, ridge).square().mean())
+    def best_ridge(self, y: Tensor, ridges: Sequence[float]) -> float:
+        """The one of `ridges` with the least leave-one-out error; if there are none, of all."""

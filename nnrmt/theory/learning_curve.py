@@ -4,6 +4,7 @@ This is Malzahn and Opper's cavity method for resampling. A row that trains with
 acts as one that always trains, under a larger ridge κ_i of its own.
 """
 
+import math
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -14,14 +15,16 @@ from torch import Tensor
 from nnrmt.errors import AccuracyError, AccuracyWarning, InputError
 from nnrmt.numerics.checks import non_negative, whole
 from nnrmt.numerics.float64 import as_float64
-from nnrmt.numerics.spectra import require_gram, resolution_of, rounding_floor
-from nnrmt.numerics.tensors import Rows, as_rows, require_memory
-from nnrmt.ridge.solver import Layout
+from nnrmt.numerics.spectra import require_gram, rounding_floor
+from nnrmt.numerics.tensors import Rows, as_rows, require_memory, warn_of_detaching
+from nnrmt.ridge.rounding import EPS64, Rounding, working_eps
+from nnrmt.ridge.solver import SampleBlocks
 from nnrmt.ridge.targets import Targets
 
 _MOST_STEPS = 100
 _TOLERANCE = 1e-4  # of the last relative change in κ
-_MOST_UNREST = 0.13  # above it, simulations begin to miss the prediction by 20%
+_MOST_FLUCTUATION = 0.13  # above it, simulations begin to miss the prediction by 20%
+_MOST_ROUNDING = 0.2  # residuals with this relative error have a mean square a tenth too large
 
 DOUBT = (
     "the error depends too much on which few rows are drawn, as it does with duplicate rows, "
@@ -41,7 +44,8 @@ def learning_curve(
 
     This is Malzahn and Opper's cavity method. It is a heuristic, which takes the variance that the
     drawn rows leave in each other row as the same in every draw. An `AccuracyWarning` names the
-    sizes at which that fails. Each size costs a few inversions of an N × N matrix.
+    sizes at which that fails. If the rounding of the kernel decides the error at any size, an
+    `AccuracyError` is raised. Each size costs a few inversions of an N × N matrix.
 
     Args:
         kernel: the Gram matrix K of all the rows, of shape (N, N).
@@ -60,11 +64,15 @@ def learning_curve(
         >>> (errors / x.sum(1).square().mean()).round(decimals=1).tolist()  # 1 − size/40
         [0.8, 0.5, 0.0]
     """
+    warn_of_detaching("the learning curve", kernel=kernel, y=y)
     kernel = as_rows(kernel, "kernel")
     resampling = Resampling(kernel)
-    labels = Targets(y, Layout(len(kernel)), task).values
+    labels = Targets(y, SampleBlocks(len(kernel)), task).values
     wanted = checked_sizes("sizes", sizes, len(kernel))
     curve = resampling.curve(labels, wanted, non_negative("ridge", ridge))
+    for point in curve.values():
+        if point.refusal:
+            raise point.refusal
     if doubtful := [size for size, point in curve.items() if not point.holds]:
         message = f"the learning curve may be over 20% off at sizes={doubtful}: {DOUBT}."
         warnings.warn(message, AccuracyWarning, stacklevel=2)
@@ -82,20 +90,28 @@ def checked_sizes(key: str, sizes: Any, n: int) -> list[int]:
     return given
 
 
-class Point(NamedTuple):
-    """The test error of each column of labels, and whether the method's assumption holds."""
+class CurvePoint(NamedTuple):
+    """The prediction at one training size.
+
+    Attributes:
+        errors: The test error of each column of labels.
+        holds: Whether the cavity method's assumption holds. `DOUBT` says why it may not.
+        refusal: Set if the kernel's rounding decides the errors, which are then NaN.
+    """
 
     errors: Tensor
     holds: bool
+    refusal: AccuracyError | None = None
 
 
 class Resampling:
     """Ridge regression on random subsets of the rows of a Gram matrix.
 
-    Its eigenvalues below `resolution`, or below the rounding of its dtype, count as 0.
+    `eps` is the machine epsilon of the products that made the kernel, and `error` the spectral
+    norm of the kernel's error, where more is known of them than the kernel shows.
     """
 
-    def __init__(self, kernel: Tensor, resolution: float = 0.0) -> None:
+    def __init__(self, kernel: Tensor, error: float = 0.0, eps: float = EPS64) -> None:
         n = len(kernel)
         if kernel.shape != (n, n) or (kernel - kernel.T).norm() > 1e-3 * kernel.norm():
             raise InputError(
@@ -103,28 +119,49 @@ class Resampling:
                 "pass the kernel of all the rows with themselves."
             )
         require_memory(64 * n * n, f"a kernel of {n} rows", kernel.device)
-        values, vectors = torch.linalg.eigh(as_float64(kernel))
-        spectrum = values.cpu().numpy()
-        resolution = max(resolution, resolution_of(spectrum, kernel.dtype))
-        require_gram(spectrum[0], spectrum[-1], resolution)
-        values[values <= max(resolution, -2 * spectrum[0])] = 0
-        self._scale = float(spectrum[-1]) or 1.0
-        self._kernel = (vectors * (values / self._scale)) @ vectors.T
+        eps, kernel = max(eps, working_eps(kernel)), as_float64(kernel)
+        rounding = Rounding.of(kernel, eps, error)
+        values, vectors = torch.linalg.eigh(kernel)
+        require_gram(float(values[0]), float(values[-1]), rounding.floor)
+        self._rounding = rounding.seen_in(values, n)
+        null = self._rounding.null_space(values)
+        # Whether there are eigenvalues that are neither resolved nor plainly 0.
+        self._fades = bool(((values <= self._rounding.floor) & ~null).any())
+        self._scale = float(values[-1]) or 1.0  # the unit of the kernel, the ridge and κ below
+        self._kernel = (vectors * (values.masked_fill(null, 0) / self._scale)) @ vectors.T
 
-    def curve(self, y: Tensor, sizes: Iterable[int], ridge: float) -> dict[int, Point]:
-        """The point at each size, for labels of shape (N, k)."""
+    def curve(self, y: Tensor, sizes: Iterable[int], ridge: float) -> dict[int, CurvePoint]:
+        """The prediction at each size, for labels of shape (N, k)."""
         n, y, points = len(y), as_float64(y, self._kernel.device), {}
-        ridge = max(ridge / self._scale, 4 * rounding_floor(1.0, n))  # 0 is the limit from above
+        least = 4 * rounding_floor(1.0, n)  # the ridge 0 is the limit from above
+        floor = max(self._rounding.floor / self._scale, least) if self._fades else 0.0
+        asked, ridge = ridge, max(ridge / self._scale, 0 if self._fades else least)
         ascending = sorted(set(sizes))
-        kappa = (ridge + self._kernel.diagonal()) * n / ascending[0]
+        kappa = (ridge + floor + self._kernel.diagonal()) * n / ascending[0]
         for size in ascending:
-            cavity = self._solved(kappa, size / n, ridge)
+            cavity = self._solved(kappa, size / n, ridge, floor)
+            if cavity is None or (self._fades and not self._is_resolved(cavity)):
+                what = f"the learning curve from size {size} on, at ridge={asked:g}"
+                enough = self._rounding.entry * n**0.5 / _MOST_ROUNDING + self._rounding.floor
+                refusal = self._rounding.refusal(what, 10.0 ** math.ceil(math.log10(enough)))
+                refused = CurvePoint(torch.full_like(y[0], math.nan), True, refusal)
+                return dict.fromkeys(ascending, refused) | points  # κ only falls with the size
             kappa, points[size] = cavity.kappa, cavity.point(y)
         return points
 
-    def _solved(self, kappa: Tensor, share: float, ridge: float) -> "_Cavity":
-        """The equations are convex, so from a κ that is too large Newton's steps only descend."""
+    def _is_resolved(self, cavity: "_Cavity") -> bool:
+        """Whether rounding leaves the residuals Ry accurate, as `nnrmt.ridge.rounding` judges."""
+        relative = self._rounding.entry / self._scale * float(cavity.resolvent.norm())
+        return relative <= _MOST_ROUNDING
+
+    def _solved(self, kappa: Tensor, share: float, ridge: float, floor: float) -> "_Cavity | None":
+        """The solution for κ by Newton's method, or None if κ sinks to the `floor` of rounding.
+
+        The equations are convex, so from a κ that is too large the steps only descend.
+        """
         for _ in range(_MOST_STEPS):
+            if kappa.min() <= floor:
+                return None
             cavity = _Cavity(self._kernel, kappa, share)
             step = cavity.newton_step(ridge)
             # R has lost the digits by which κ is below the kernel's norm.
@@ -138,12 +175,12 @@ class Resampling:
 
 
 class _Cavity:
-    """The equations, linearised at one κ."""
+    """The equations κ_i = λ + (1 − p)/R_ii, linearised at one κ, with R = (K + diag κ)⁻¹."""
 
     def __init__(self, kernel: Tensor, kappa: Tensor, share: float) -> None:
         self.kappa, self._share = kappa, share
-        self._inverse = torch.cholesky_inverse(torch.linalg.cholesky(kernel + kappa.diag()))
-        self._diagonal = self._inverse.diagonal()
+        self.resolvent = torch.cholesky_inverse(torch.linalg.cholesky(kernel + kappa.diag()))
+        self._diagonal = self.resolvent.diagonal()
         # The Jacobian is I − (1 − p)(R_ij/R_ii)², which is similar to this symmetric matrix.
         jacobian = self._correlations().mul_(share - 1)
         jacobian.diagonal().add_(1)
@@ -153,14 +190,18 @@ class _Cavity:
         excess = self._diagonal * (self.kappa - ridge) - (1 - self._share)
         return self._solve(excess[:, None])[:, 0] / self._diagonal
 
-    def point(self, y: Tensor) -> Point:
+    def point(self, y: Tensor) -> CurvePoint:
         p, diagonal = self._share, self._diagonal[:, None]
-        errors = p * self._solve((self._inverse @ y).square() / diagonal) / diagonal
+        errors = p * self._solve((self.resolvent @ y).square() / diagonal) / diagonal
         weights = errors.mean(1) / errors.mean(1).sum().clamp_min(1e-300)
-        return Point(errors.mean(0), float(weights @ self._unrest()) < _MOST_UNREST)
+        return CurvePoint(errors.mean(0), float(weights @ self._fluctuation()) < _MOST_FLUCTUATION)
 
-    def _unrest(self) -> Tensor:
-        """The relative variance, over the draws, of the variance that is left in each row."""
+    def _fluctuation(self) -> Tensor:
+        """How far each row is from the method's assumption, which is that this is 0.
+
+        It is the relative variance, over the draws of the training set, of the row's posterior
+        variance. A row that hangs on a few neighbours makes it large, and so does a peak.
+        """
         p, diagonal = self._share, self._diagonal
         rho = self._correlations().fill_diagonal_(0).clamp_max_(1 - 1e-12)
         by_neighbours = (rho / (1 - rho) / (p + (1 - p) * rho)).square().sum(1) * (1 - p) / p
@@ -168,8 +209,8 @@ class _Cavity:
         return (by_neighbours + (amplification - 1).abs() / (2 * p * len(rho))).clamp_max(3)
 
     def _correlations(self) -> Tensor:
-        """R_ij²/(R_ii R_jj)."""
-        return self._inverse.square().div_(self._diagonal).div_(self._diagonal[:, None])
+        """The squared partial correlations of the rows, R_ij²/(R_ii R_jj)."""
+        return self.resolvent.square().div_(self._diagonal).div_(self._diagonal[:, None])
 
     def _solve(self, block: Tensor) -> Tensor:
         return torch.linalg.lu_solve(*self._factors, block)

@@ -1,10 +1,8 @@
-import contextlib
-
 import numpy as np
 import pytest
 import torch
 
-from nnrmt import AccuracyWarning, InputError, ridge_path
+from nnrmt import AccuracyError, InputError, ridge_path
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -33,8 +31,7 @@ def test_a_singular_kernel_gives_the_minimum_norm_answer(rank, duplicates, dtype
     features, y = problem(30, rank)
     features[1 : 1 + duplicates] = features[0]
     rounded, inverse = torch.from_numpy(features).to(dtype), np.linalg.pinv(features, rcond=1e-10)
-    with pytest.warns(AccuracyWarning) if dtype == torch.float32 else contextlib.nullcontext():
-        (fit,) = ridge_path(rounded @ rounded.T, y, [0])
+    (fit,) = ridge_path(rounded @ rounded.T, y, [0])
     np.testing.assert_allclose(fit.coefficients, inverse.T @ inverse @ y, atol=tolerance)
     np.testing.assert_allclose(fit.residuals, y - features @ inverse @ y, atol=tolerance)
 
@@ -61,16 +58,14 @@ def test_float32_keeps_every_direction_that_the_ridge_lifts_above_rounding():
 
 
 @pytest.mark.parametrize(("dtype", "ridge"), [(torch.float32, 1e-6), (torch.bfloat16, 1e-2)])
-def test_dropped_directions_are_reported(dtype, ridge):
+def test_a_ridge_below_the_rounding_is_refused(dtype, ridge):
     kernel, y = steep_kernel(300, 100)
-    with pytest.warns(
-        AccuracyWarning, match="directions are lost .* compute the kernel in float64"
-    ):
+    with pytest.raises(AccuracyError, match=r"rounding decides .*dtype=torch.float64"):
         ridge_path(torch.from_numpy(kernel).to(dtype), y, [ridge, 100])
 
 
-def test_float64_reports_directions_that_fade_into_rounding():
-    with pytest.warns(AccuracyWarning, match="5 of the kernel's 20 directions"):
+def test_float64_refuses_directions_that_fade_into_rounding():
+    with pytest.raises(AccuracyError, match="a ridge of at least 1e-13"):
         ridge_path(np.diag(10.0 ** -(np.arange(20) ** 0.98)), np.ones(20), [0])
 
 

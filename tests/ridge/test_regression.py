@@ -3,7 +3,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
-from nnrmt import AccuracyWarning, InputError, KernelRegression
+from nnrmt import InputError, KernelRegression, learning_curve, ridge_path
 from nnrmt.numerics.operators import FactorOperator
 from tests.ridge import oracle
 from tests.ridge.oracle import kernel_of
@@ -119,10 +119,24 @@ def test_a_narrow_dtype_is_solved_in_float64(dtype, device):
     assert fit.loo_error == pytest.approx(exact.loo_error)
 
 
-def test_dropped_directions_are_reported():
-    kernel, _, y, _ = problem(width=5)
-    with pytest.warns(AccuracyWarning, match="9 of the kernel's 14 directions"):
-        KernelRegression(kernel.astype(np.float32), y, 0)
+def test_an_input_that_requires_grad_is_told_that_it_gets_none():
+    plain, tracked = torch.eye(3), torch.eye(3, requires_grad=True)
+    fit = KernelRegression(plain, plain)
+    calls = [
+        lambda: KernelRegression(tracked, plain),
+        lambda: KernelRegression(plain, tracked),
+        lambda: fit.predict(tracked),
+        lambda: fit.scores(tracked),
+        lambda: fit.variance(plain, tracked),
+        lambda: ridge_path(tracked, plain, [1]),
+        lambda: learning_curve(tracked, plain, [1]),
+    ]
+    for call in calls:
+        with pytest.warns(UserWarning, match="requires grad, but .* is detached") as caught:
+            call()
+        assert [warning.filename for warning in caught] == [__file__]
+        with torch.no_grad():
+            call()
 
 
 @pytest.mark.parametrize(
@@ -138,6 +152,7 @@ def test_dropped_directions_are_reported():
         (lambda: KernelRegression(np.eye(2), [1, 2]).predict(np.ones((2, 3))), r"\(n_test, 2\)"),
         (lambda: KernelRegression(np.eye(2), [1, 2]).predict(np.eye(2), -1), "time=-1"),
         (lambda: KernelRegression(np.eye(2), [1, 2]).variance(np.eye(2), [1]), "prior has shape"),
+        (lambda: KernelRegression([[1.0]], [0.5]).variance([[2.0]], [1.0]), "one Gram matrix"),
         (lambda: KernelRegression(np.eye(2), [1.0, 2]).loo_accuracy, "needs classes"),
     ],
 )

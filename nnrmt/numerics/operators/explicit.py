@@ -58,6 +58,7 @@ class FactorOperator(Operator):
         shape = len(factor), len(self._others)
         super().__init__(shape, factor.dtype, factor.device, symmetric=others is None)
         self.narrow = factor.shape[1] <= len(factor)
+        self._chunk_rows = max(_CHUNK // factor.shape[1], 1)
 
     def _multiply(self, block: Tensor) -> Tensor:
         return self.factor @ (self._others.T @ block)
@@ -78,7 +79,8 @@ class FactorOperator(Operator):
         if not self.narrow:
             return super()._top(k)
         values, vectors = torch.linalg.eigh(self.gram)
-        images = torch.cat([chunk @ vectors.flip(1)[:, :k] for chunk in self._chunks()])
+        leading = vectors.flip(1)[:, :k]
+        images = torch.cat([chunk @ leading for chunk in self._chunks(self.factor)])
         beyond = k - images.shape[1]
         # QR normalises the images, and completes them with vectors of the eigenvalue 0.
         pad = torch.nn.functional.pad
@@ -90,10 +92,24 @@ class FactorOperator(Operator):
     def centred(self) -> Operator:
         return FactorOperator(self.factor - self.factor.mean(0))
 
+    def float64_product(self, block: Tensor) -> Tensor:
+        """K @ block, with all the sums in float64."""
+        others = self._chunks(self._others)
+        parts = as_float64(block, self.device).split(self._chunk_rows)
+        weights = functools.reduce(Tensor.add_, map(lambda g, part: g.T @ part, others, parts))
+        return torch.cat([chunk @ weights for chunk in self._chunks(self.factor)]).to(block.device)
+
+    def float64_matrix(self) -> Tensor:
+        """K itself, with all the sums in float64."""
+        step = max(_CHUNK // sum(self.shape), 1)
+        pairs = zip(self.factor.split(step, 1), self._others.split(step, 1), strict=True)
+        return functools.reduce(Tensor.add_, (as_float64(f) @ as_float64(g).T for f, g in pairs))
+
     @functools.cached_property
     def gram(self) -> Tensor:
         """FᵀF, in float64."""
-        return functools.reduce(Tensor.add_, (chunk.T @ chunk for chunk in self._chunks()))
+        squares = (chunk.T @ chunk for chunk in self._chunks(self.factor))
+        return functools.reduce(Tensor.add_, squares)
 
-    def _chunks(self) -> Iterator[Tensor]:
-        return map(as_float64, self.factor.split(max(_CHUNK // self.factor.shape[1], 1)))
+    def _chunks(self, features: Tensor) -> Iterator[Tensor]:
+        return map(as_float64, features.split(self._chunk_rows))

@@ -1,7 +1,9 @@
 import pytest
 import torch
+from sklearn.datasets import load_breast_cancer
+from torch import nn
 
-from nnrmt import AccuracyWarning, InputError, KernelRegression
+from nnrmt import AccuracyError, InputError, KernelRegression, empirical_ntk, ntk_operator
 from tests.numerics.operators.contract import draw
 from tests.numerics.operators.planted import MatrixFree, N, planted, ranks
 
@@ -51,17 +53,35 @@ def test_the_preconditioner_takes_in_a_kernel_of_low_rank():
     ("dtype", "options", "remedy"),
     [
         (torch.float64, {"max_iterations": 2}, "raise max_iterations"),
-        (torch.float32, {"tolerance": 1e-9}, "use float64"),
+        (torch.float32, {"tolerance": 1e-9}, "dtype=torch.float64.*raise tolerance"),
     ],
 )
-def test_a_solve_that_falls_short_warns(problem, dtype, options, remedy):
-    with pytest.warns(AccuracyWarning, match=f"not converged.*{remedy}"):
+def test_a_solve_that_falls_short_is_refused(problem, dtype, options, remedy):
+    with pytest.raises(AccuracyError, match=f"not converged.*{remedy}"):
         KernelRegression(MatrixFree(problem[0].to(dtype)), problem[3], **options)
 
 
-def test_a_singular_kernel_without_a_ridge_warns():
-    with pytest.warns(AccuracyWarning, match="not converged"):
+def test_a_singular_kernel_without_a_ridge_is_refused():
+    with pytest.raises(AccuracyError, match="not converged"):
         KernelRegression(MatrixFree(planted(1.0 * (ranks() < 9))), draw(N), 0, max_iterations=30)
+
+
+def test_the_training_error_is_that_of_the_coefficients(problem):
+    kernel, y = problem[0], problem[3][:, 0]
+    fit = KernelRegression(MatrixFree(kernel), y, 1e-4, tolerance=0.2)
+    true = float((y - kernel @ fit.coefficients).square().mean())
+    assert fit.train_error == pytest.approx(true)
+    assert true > 2 * (1e-4 * fit.coefficients).square().mean()
+
+
+def test_an_unscaled_table_is_refused_in_float32_and_fitted_in_float64():
+    x, y = (torch.from_numpy(part).double() for part in load_breast_cancer(return_X_y=True))
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(30, 8), nn.ReLU(), nn.Linear(8, 1))
+    with pytest.raises(AccuracyError, match=r"not converged.*dtype=torch.float64"):
+        KernelRegression(ntk_operator(model, x.float()), y, max_iterations=100)
+    free, dense = (KernelRegression(of(model, x), y) for of in (ntk_operator, empirical_ntk))
+    assert free.train_error == pytest.approx(dense.train_error, rel=1e-4)
 
 
 def test_what_products_cannot_give_is_refused(problem):
