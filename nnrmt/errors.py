@@ -36,8 +36,9 @@ class AccuracyWarning(UserWarning):
 
     Examples:
         >>> import warnings, torch, nnrmt
+        >>> twice = torch.eye(20).repeat(2, 2)  # each row has a duplicate
         >>> with warnings.catch_warnings(action="error", category=nnrmt.AccuracyWarning):
-        ...     nnrmt.ridge_path(torch.ones(3, 3), [1.0, 2.0, 3.0], [1e-12])
+        ...     nnrmt.learning_curve(twice, torch.linspace(0, 1, 20).repeat(2), [20])
         Traceback (most recent call last):
         nnrmt.errors.AccuracyWarning: ...
     """

@@ -12,7 +12,7 @@ from torch import Tensor
 from nnrmt.errors import AccuracyError, InputError
 from nnrmt.numerics.checks import flag, non_negative, one_of, positive, several, whole
 from nnrmt.numerics.float64 import as_float64
-from nnrmt.numerics.tensors import Rows, as_real, as_rows, warn_of_detaching
+from nnrmt.numerics.tensors import Rows, as_rows, warn_of_detaching
 from nnrmt.ridge.direct import dense_solver
 from nnrmt.ridge.kernels import (
     Kernel,
@@ -37,12 +37,13 @@ class KernelRegression:
 
     Args:
         kernel: K, of shape (n, n); or (n, n, k, k), as from `outputs="full"`; or an operator.
-        y: numbers of shape (n,) or (n, k), or one column of integers, booleans or text, which
-            are classes. Two classes are fitted as −1 and +1, and more as one-hot rows.
+        y: numbers of shape (n,) or (n, k), or one column of classes: text, booleans, or
+            integers that look like class ids. Two are fitted as −1 and +1, more as one-hot rows.
         ridge: λ; or "loo", for the one with the least leave-one-out error; or a list, for the
             best of those.
         intercept: whether to fit a constant too, which the ridge does not shrink.
-        task: "classification" or "regression", if `y` should not be judged by its type.
+        task: "classification" or "regression", to say what `y` holds. You are asked for it where
+            that is in doubt, as for counts, ratings, or class ids that are stored as floats.
         tolerance: the relative residual at which conjugate gradients stop, for an operator. By
             default 1e-10 in float64 and 1e-4 in float32.
         max_iterations: of conjugate gradients. If they fall short, an `AccuracyError` is raised.
@@ -306,7 +307,7 @@ class RidgeFit(NamedTuple):
 
 
 def ridge_path(
-    kernel: Rows, y: Rows, ridges: Sequence[float], *, resolution: float = 0.0
+    kernel: Rows, y: Any, ridges: Sequence[float], *, task: str = "auto", resolution: float = 0.0
 ) -> list[RidgeFit]:
     """Fit kernel ridge regression at each distinct ridge λ, from one factorisation of K.
 
@@ -316,8 +317,9 @@ def ridge_path(
 
     Args:
         kernel: K, of shape (n, n).
-        y: numbers of shape (n,) or (n, k).
+        y: numbers of shape (n,) or (n, k), or classes, as for `KernelRegression`.
         ridges: the values of λ, which is not multiplied by n.
+        task: "classification" or "regression", to say what `y` holds.
         resolution: a cut-off of your own. Directions in which K + λI is below it are dropped, so
             the labels are not fitted in them.
 
@@ -329,15 +331,14 @@ def ridge_path(
     """
     warn_of_detaching("the fit", kernel=kernel, y=y)
     kernel, ridges = as_rows(kernel, "kernel"), several("ridges", ridges, non_negative)
-    y, n = as_float64(as_real(y, "y"), kernel.device), len(kernel)
-    if kernel.shape != (n, n) or y.ndim not in (1, 2) or len(y) != n:
-        raise InputError(
-            f"kernel has shape {tuple(kernel.shape)} and y has shape {tuple(y.shape)}: "
-            "pass an (n, n) kernel with n labels."
-        )
+    if kernel.shape != (n := len(kernel), n):
+        raise InputError(f"kernel has shape {tuple(kernel.shape)}: pass an (n, n) kernel.")
+    targets = Targets(y, SampleBlocks(n), task)
     cutoff = non_negative("resolution", resolution)
     solver = dense_solver(kernel, SampleBlocks(n), ridges, cutoff=cutoff)
-    return [_fit(solver, y, ridge) for ridge in ridges]
+    y = as_float64(targets.values, kernel.device)
+    fits = (_fit(solver, y, ridge) for ridge in ridges)
+    return [RidgeFit(ridge, *map(targets.shaped, parts)) for ridge, *parts in fits]
 
 
 def fits_by_ridge(
@@ -345,8 +346,8 @@ def fits_by_ridge(
 ) -> dict[float, RidgeFit | AccuracyError]:
     """`ridge_path` for a study, which goes on: a ridge that rounding decides gets its refusal.
 
-    `eps` is the machine epsilon of the products that made the kernel, and `error` the spectral
-    norm of the kernel's error, where that has been measured.
+    `y` holds numbers, of shape (n, k). `eps` is the machine epsilon of the products that made the
+    kernel, and `error` the spectral norm of the kernel's error, where that has been measured.
     """
     solver = dense_solver(kernel, SampleBlocks(len(kernel)), ridges, eps=eps, error=error)
     y = as_float64(y, kernel.device)
@@ -360,9 +361,8 @@ def fits_by_ridge(
 
 
 def _fit(solver: Solver, y: Tensor, ridge: float) -> RidgeFit:
-    columns = y if y.ndim == 2 else y[:, None]
-    solver.require_resolved(columns, ridge)
-    return RidgeFit(ridge, *(part.reshape(y.shape) for part in solver.fit(columns, ridge)))
+    solver.require_resolved(y, ridge)
+    return RidgeFit(ridge, *solver.fit(y, ridge))
 
 
 def _candidates(ridge: float | str | Sequence[float]) -> Sequence[float]:

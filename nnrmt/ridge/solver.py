@@ -40,9 +40,6 @@ class SampleBlocks(NamedTuple):
         return identity * (1 / (self.n * eigenvalue) if self.intercept else 0)
 
 
-Layout = SampleBlocks
-
-
 class Solver(ABC):
     """Solves linear systems in K + λI. Every `y` is a float64 block of columns.
 

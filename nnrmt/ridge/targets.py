@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nnrmt.errors import InputError
 from nnrmt.numerics.labels import as_labels, is_indicator, read_labels
-from nnrmt.ridge.solver import Layout
+from nnrmt.ridge.solver import SampleBlocks
 
 
 class Targets:
@@ -18,7 +18,7 @@ class Targets:
     come back in the caller's own units. `classes` is None for those, as it is for other numbers.
     """
 
-    def __init__(self, y: Any, layout: Layout, task: str) -> None:
+    def __init__(self, y: Any, layout: SampleBlocks, task: str) -> None:
         labels, self._device = as_labels(y), y.device if isinstance(y, Tensor) else None
         if labels.ndim not in (1, 2) or len(labels) != layout.n or not labels.size:
             raise InputError(

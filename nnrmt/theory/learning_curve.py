@@ -52,7 +52,7 @@ def learning_curve(
         y: numbers of shape (N,) or (N, k), or classes, as for `KernelRegression`.
         sizes: numbers of training rows, each below N.
         ridge: λ, which is not multiplied by the size. At 0 the fit is that of minimum norm.
-        task: "classification" or "regression", if `y` should not be judged by its type.
+        task: "classification" or "regression", to say what `y` holds.
 
     Returns:
         A float64 tensor with one error for each size, in their order.
@@ -69,10 +69,11 @@ def learning_curve(
     resampling = Resampling(kernel)
     labels = Targets(y, SampleBlocks(len(kernel)), task).values
     wanted = checked_sizes("sizes", sizes, len(kernel))
-    curve = resampling.curve(labels, wanted, non_negative("ridge", ridge))
-    for point in curve.values():
-        if point.refusal:
-            raise point.refusal
+    curve = {}
+    for size, point in resampling.curve(labels, wanted, non_negative("ridge", ridge)).items():
+        if isinstance(point, AccuracyError):
+            raise point
+        curve[size] = point
     if doubtful := [size for size, point in curve.items() if not point.holds]:
         message = f"the learning curve may be over 20% off at sizes={doubtful}: {DOUBT}."
         warnings.warn(message, AccuracyWarning, stacklevel=2)
@@ -91,17 +92,10 @@ def checked_sizes(key: str, sizes: Any, n: int) -> list[int]:
 
 
 class CurvePoint(NamedTuple):
-    """The prediction at one training size.
-
-    Attributes:
-        errors: The test error of each column of labels.
-        holds: Whether the cavity method's assumption holds. `DOUBT` says why it may not.
-        refusal: Set if the kernel's rounding decides the errors, which are then NaN.
-    """
+    """Each column's test error at one size, and whether the method's assumption holds there."""
 
     errors: Tensor
     holds: bool
-    refusal: AccuracyError | None = None
 
 
 class Resampling:
@@ -130,9 +124,12 @@ class Resampling:
         self._scale = float(values[-1]) or 1.0  # the unit of the kernel, the ridge and κ below
         self._kernel = (vectors * (values.masked_fill(null, 0) / self._scale)) @ vectors.T
 
-    def curve(self, y: Tensor, sizes: Iterable[int], ridge: float) -> dict[int, CurvePoint]:
-        """The prediction at each size, for labels of shape (N, k)."""
-        n, y, points = len(y), as_float64(y, self._kernel.device), {}
+    def curve(
+        self, y: Tensor, sizes: Iterable[int], ridge: float
+    ) -> dict[int, CurvePoint | AccuracyError]:
+        """The prediction at each size for labels (N, k), or a refusal where rounding decides it."""
+        n, y = len(y), as_float64(y, self._kernel.device)
+        points: dict[int, CurvePoint | AccuracyError] = {}
         least = 4 * rounding_floor(1.0, n)  # the ridge 0 is the limit from above
         floor = max(self._rounding.floor / self._scale, least) if self._fades else 0.0
         asked, ridge = ridge, max(ridge / self._scale, 0 if self._fades else least)
@@ -144,8 +141,7 @@ class Resampling:
                 what = f"the learning curve from size {size} on, at ridge={asked:g}"
                 enough = self._rounding.entry * n**0.5 / _MOST_ROUNDING + self._rounding.floor
                 refusal = self._rounding.refusal(what, 10.0 ** math.ceil(math.log10(enough)))
-                refused = CurvePoint(torch.full_like(y[0], math.nan), True, refusal)
-                return dict.fromkeys(ascending, refused) | points  # κ only falls with the size
+                return {size: points.get(size, refusal) for size in ascending}  # κ only falls
             kappa, points[size] = cavity.kappa, cavity.point(y)
         return points
 

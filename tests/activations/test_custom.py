@@ -68,7 +68,9 @@ def test_a_step_has_a_ck():
     act = Activation(lambda z: z > 0.37)
     step = Formula(lambda z: 1.0 * (z > 0.37), kinks=(0.37,)).normalised()
     assert act.hermite(4).tolist() == pytest.approx([step.zeta(k) for k in range(5)], abs=1e-8)
-    assert expected_ck(torch.sign, ROWS)[0, 1].item() == pytest.approx(2 / np.pi * np.arcsin(0.6))
+    assert expected_ck(Activation(torch.sign), ROWS)[0, 1].item() == pytest.approx(
+        2 / np.pi * np.arcsin(0.6)
+    )
 
 
 @pytest.mark.parametrize(
@@ -84,7 +86,7 @@ def test_a_step_has_a_ck():
 )
 def test_no_ntk_without_a_derivative(function, reason):
     with pytest.raises(InputError, match=reason):
-        expected_ntk(function, ROWS)
+        expected_ntk(Activation(function), ROWS)
 
 
 @pytest.mark.parametrize(

@@ -74,6 +74,13 @@ def test_directions_below_the_resolution_are_left_out():
     assert (fit.coefficients.tolist(), fit.residuals.tolist()) == ([0.5, 0], [0, 1])
 
 
+def test_classes_are_coded_as_kernel_regression_codes_them():
+    (fit,) = ridge_path(np.eye(4), ["a", "b", "b", "a"], [1])
+    assert fit.coefficients.tolist() == pytest.approx([-0.5, 0.5, 0.5, -0.5])
+    (fit,) = ridge_path(np.eye(4), [0, 1, 1, 0], [1], task="regression")
+    assert fit.coefficients.tolist() == pytest.approx([0, 0.5, 0.5, 0])
+
+
 def test_a_zero_kernel_fits_nothing():
     (fit,) = ridge_path(np.zeros((2, 2)), [1.0, 3.0], [0])
     assert (fit.coefficients.tolist(), fit.train_error) == ([0, 0], 5)
@@ -84,7 +91,7 @@ def test_a_zero_kernel_fits_nothing():
     [
         (np.eye(2), [1, 2], [-1], "ridges=-1"),
         (np.eye(2), [1, 2], [], "at least one"),
-        (np.eye(2), [1, 2, 3], [1], "n labels"),
+        (np.eye(2), [1, 2, 3], [1], "2 samples"),
         (np.eye(2), [1, np.nan], [1], "nan"),
         (np.diag([1, -1]), [1, 2], [0], "Gram matrix"),
         (np.tri(2), [1, 2], [1], "not symmetric"),

@@ -145,7 +145,7 @@ def test_an_input_that_requires_grad_is_told_that_it_gets_none():
         (lambda: KernelRegression(np.ones((2, 3)), [1.0, 2]), r"shape \(2, 3\)"),
         (lambda: KernelRegression(np.eye(2), [1.0]), "2 samples"),
         (lambda: KernelRegression(np.eye(2), [1, np.nan]), "nan"),
-        (lambda: KernelRegression(np.eye(2), [1, None]), "real numbers"),
+        (lambda: KernelRegression(np.eye(2), [1, None]), "label is missing"),
         (lambda: KernelRegression(np.eye(2), [1, 2], "gcv"), "choose from loo"),
         (lambda: KernelRegression(np.eye(2), [1, 2], -1), "ridge=-1"),
         (lambda: KernelRegression(np.ones((2, 2, 3, 3)), np.eye(2)), "3 outputs"),

@@ -138,7 +138,7 @@ def test_a_gap_between_orders_of_a_series_is_no_null_space():
 
 def test_a_study_loses_only_the_ridges_that_rounding_decides():
     single, double, y = kernels(*SMOOTH)
-    fits = fits_by_ridge(single, y, [0, 1.0])
+    fits = fits_by_ridge(single, y[:, None], [0, 1.0])
     assert isinstance(fits[0], AccuracyError)
     (exact,) = nnrmt.ridge_path(double, y, [1.0])
     assert fits[1.0].train_error == pytest.approx(exact.train_error, rel=1e-3)

@@ -63,7 +63,7 @@ def test_the_units_of_the_kernel_and_the_order_of_the_sizes_do_not_matter(digits
 def test_duplicate_rows_are_beyond_the_method_and_it_says_so(digits):
     kernel, y = nnrmt.expected_ntk("relu", digits[0][:60].repeat(2, 1)), np.tile(digits[1][:60], 2)
     with pytest.warns(nnrmt.AccuracyWarning, match="duplicate rows"):
-        found = nnrmt.learning_curve(kernel, y, [60])
+        found = nnrmt.learning_curve(kernel, y, [60], task="classification")
     assert found < 0.75 * simulated(kernel, np.eye(10)[y], 60, 1e-3)
 
 
