@@ -1,21 +1,33 @@
 """Samples in any form that a model takes: a tensor, a tuple, a mapping, a data set or a loader."""
 
+import random
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import groupby
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import groupby, islice
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, default_collate
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    RandomSampler,
+    SubsetRandomSampler,
+    default_collate,
+)
 
 from nnrmt.errors import InputError
+from nnrmt.numerics.seeds import seeded_globals
 
 Source: TypeAlias = (
     "Tensor | np.ndarray | tuple[Any, ...] | Mapping[str, Any] | Dataset | DataLoader | Samples"
 )
 Index = slice | Sequence[int] | Tensor
+
+_READ_AGAIN = 128  # the samples of a data set that are read twice, to see that they stay the same
 
 
 class Batch:
@@ -35,11 +47,11 @@ class Batch:
         return self.map(lambda tensor: tensor[rows])
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
-        """The same call with `change(tensor)` in place of each of `tensors`, in their order."""
+        """This call with `change(tensor)` in place of each of `tensors`, in their order."""
         return Batch(*map_tensors(lambda t: change(t) if t.ndim else t, (self.args, self.kwargs)))
 
     def with_tensors(self, tensors: Sequence[Tensor]) -> "Batch":
-        """The same call with these in place of its own `tensors`."""
+        """This call with these in place of its own `tensors`."""
         remaining = iter(tensors)
         return self.map(lambda _: next(remaining))
 
@@ -104,21 +116,33 @@ class Samples:
 def labelled(x: Source, name: str = "x") -> tuple[Samples, Tensor | None]:
     """The samples in `x` and, of a data set or loader of (x, y) pairs, the labels y.
 
-    It is read once, in the order of the data set also where the loader shuffles.
+    The rows are in the order of the data set, whatever order a loader's sampler takes them in.
+
+    Raises:
+        InputError: If it is in doubt which rows a loader stands for, or if the samples change
+            from one reading to the next, as under random augmentation.
     """
     if isinstance(x, Samples):
         return x, None
     if not isinstance(x, Dataset | DataLoader):
         return Samples([_batch(x, name)]), None
-    with torch.random.fork_rng([]):  # a loader draws a seed even if it does not shuffle
-        items = [item if isinstance(item, tuple | list) else [item] for item in _read(x, name)]
+    with seeded_globals(0):
+        source, rows = _in_order(x, name) if isinstance(x, DataLoader) else (x, None)
+        before = _global_random_state()
+        items = list(_read(source, name))
+        _refuse_random_samples(items, source, _global_random_state() != before, name)
     if not items:
         raise InputError(f"{name} holds no samples. Pass a data set or loader with at least one.")
-    batches = [_batch(tuple(i[0]) if isinstance(i[0], list) else i[0], name) for i in items]
-    parts = [_joined(list(run)) for _, run in groupby(batches, key=_form)]
-    labels = [item[1] for item in items if item[1:] and isinstance(item[1], Tensor)]
-    has_labels = len(labels) == len(items) and len({y.shape[1:] for y in labels}) == 1
-    return Samples(parts), torch.cat(labels) if has_labels else None
+    samples = _in_parts(batch for batch, _ in items)
+    found = [y for _, y in items if y is not None]
+    has_labels = len(found) == len(items) and len({y.shape[1:] for y in found}) == 1
+    labels = torch.cat(found) if has_labels else None
+    if rows is None:
+        return samples, labels
+    if len(rows) != len(samples):
+        raise _rows_in_doubt(name, "changes the order of the rows, and collates them into others")
+    order = np.argsort(rows).tolist()
+    return _in_parts(samples[order].parts), None if labels is None else labels[order]
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
@@ -159,13 +183,103 @@ def is_finite(tensor: Tensor) -> bool:
     return bool(torch.stack(torch.aminmax(tensor.detach())).isfinite().all())
 
 
-def _read(x: Dataset | DataLoader, name: str) -> Iterator[Any]:
-    """The batches of a loader, or the items of a data set as batches of one."""
-    if isinstance(x, DataLoader) and isinstance(x.sampler, RandomSampler):
-        x = DataLoader(x.dataset, x.batch_size, num_workers=x.num_workers, collate_fn=x.collate_fn)
-    if isinstance(x, DataLoader):
-        yield from x
-        return
+def _in_order(loader: DataLoader, name: str) -> tuple[DataLoader, list[int] | None]:
+    """A loader of the same samples, and the data set's row for each, unless they come in order."""
+    options: dict[str, Any] = {"collate_fn": loader.collate_fn, "generator": torch.Generator()}
+    is_plain = type(loader) is DataLoader  # a subclass may do more as it iterates
+    if isinstance(loader.dataset, IterableDataset):  # workers would interleave or repeat it
+        own = DataLoader(loader.dataset, loader.batch_size, drop_last=loader.drop_last, **options)
+        return own if is_plain else loader, None
+
+    is_batched = loader.batch_sampler is not None
+    sampler: Any = loader.batch_sampler if is_batched else loader.sampler
+    is_even = type(sampler) is BatchSampler
+    inner = sampler.sampler if is_even else sampler
+    keys, rows = _visited(inner, len(loader.dataset), name)  # type: ignore[arg-type]
+    is_sorted = rows == sorted(rows) and not isinstance(inner, RandomSampler | SubsetRandomSampler)
+    if is_sorted and not is_plain:
+        return loader, None
+    if is_even:  # batches of one size can be made again, in order
+        drops = sampler.drop_last and is_sorted  # a shuffle would drop other rows each time
+        keys, rows = list(BatchSampler(sorted(rows), sampler.batch_size, drops)), sorted(rows)
+    elif not is_batched and all(np.ndim(key) == 0 for key in keys):
+        keys = rows = sorted(rows)
+    options |= {"num_workers": loader.num_workers, "worker_init_fn": loader.worker_init_fn}
+    options |= {"batch_sampler": keys} if is_batched else {"sampler": keys, "batch_size": None}
+    return DataLoader(loader.dataset, **options), None if rows == sorted(rows) else rows
+
+
+def _visited(sampler: Iterable[Any], size: int, name: str) -> tuple[list[Any], list[int]]:
+    """What a sampler yields, and the rows in that, if the user's labels can have only one order.
+
+    That is so if it takes every row once, or else always the same rows, in ascending order.
+    """
+
+    def one_pass() -> tuple[list[Any], list[int]]:
+        keys = list(islice(sampler, size + 1))  # it may be endless
+        rows = [key for each in keys for key in (each if np.ndim(each) else [each])]
+        if any(not hasattr(row, "__index__") for row in rows):
+            raise _rows_in_doubt(name, "does not take the rows by their numbers")
+        return keys, list(map(int, rows))
+
+    if type(sampler) is SubsetRandomSampler:
+        sampler = sampler.indices
+    generator = getattr(sampler, "generator", None)
+    state = generator.get_state() if isinstance(generator, torch.Generator) else None
+    try:
+        keys, rows = one_pass()
+        if sorted(rows) == list(range(size)):
+            return keys, rows
+        if len(set(rows)) < len(rows) or getattr(sampler, "replacement", False):
+            raise _rows_in_doubt(name, "repeats rows of the data set")
+        if isinstance(sampler, RandomSampler) or rows != sorted(rows) or one_pass()[1] != rows:
+            raise _rows_in_doubt(name, "takes a part of the data set, in an order of its own")
+        return keys, rows
+    finally:
+        if generator is not None and state is not None:
+            generator.set_state(state)
+
+
+def _rows_in_doubt(name: str, cause: str) -> InputError:
+    return InputError(
+        f"{name} is a loader whose sampler {cause}, so the kernel's rows could not be matched with "
+        "your labels. Pass loader.dataset for all its rows in order, or Subset(loader.dataset, "
+        "indices) for some, in a DataLoader without a sampler if they need its collate_fn."
+    )
+
+
+def _global_random_state() -> tuple[Any, ...]:
+    _, numpy, *position = np.random.get_state()
+    return random.getstate(), np.asarray(numpy).tobytes(), position, torch.get_rng_state().tolist()
+
+
+def _refuse_random_samples(
+    items: list[tuple[Batch, Tensor | None]], x: Dataset | DataLoader, has_drawn: bool, name: str
+) -> None:
+    """Reads the first samples again, or all of them if reading has drawn random numbers."""
+    count = 0
+    for (batch, _), (again, _) in zip(items, _read(x, name), strict=False):
+        if _form(batch) != _form(again) or not all(map(torch.equal, batch.tensors, again.tensors)):
+            raise InputError(
+                f"{name} gives other samples each time it is read, as under random augmentation "
+                "or a stream that shuffles, so the kernel would change from call to call. Use "
+                "the transform that you evaluate with, or draw the samples once and pass tensors."
+            )
+        count += len(batch)
+        if count >= _READ_AGAIN and not has_drawn:
+            return
+
+
+def _read(x: Dataset | DataLoader, name: str) -> Iterator[tuple[Batch, Tensor | None]]:
+    """Each batch of samples, with its labels if it has some."""
+    for item in x if isinstance(x, DataLoader) else _collated(x, name):
+        first, *rest = item if isinstance(item, tuple | list) else [item]
+        batch = _batch(tuple(first) if isinstance(first, list) else first, name)
+        yield batch, rest[0] if rest and isinstance(rest[0], Tensor) else None
+
+
+def _collated(x: Dataset, name: str) -> Iterator[Any]:
+    """The items of a data set, as batches of one."""
     for item in x if isinstance(x, IterableDataset) else map(x.__getitem__, range(len(x))):  # type: ignore[arg-type]
         try:
             yield default_collate([item])
@@ -226,6 +340,10 @@ def _form(batch: Batch) -> tuple[Any, ...]:
     return map_tensors(
         lambda t: (t.shape[1:], t.dtype) if t.ndim else t, (batch.args, batch.kwargs)
     )
+
+
+def _in_parts(batches: Iterable[Batch]) -> Samples:
+    return Samples([_joined(list(run)) for _, run in groupby(batches, key=_form)])
 
 
 def _joined(batches: list[Batch]) -> Batch:

@@ -1,11 +1,11 @@
 """Running a user's module on samples, without changing it.
 
-inputs          the model and the samples, checked, and the dtype and device of the work
-function        the model as a pure function: on copies from `state`, and watched by `guard`
-checkpoints     what `guard` does about activation checkpoints
-parameters      the parameters that `parameters=` names
-selection       the tensor that `select=` picks from what the model returns
-rowwise         the proof, from the functions that it calls, that a model keeps its samples apart
-independence    the test of the same, where there is no proof
-capture         the features of one layer; `readout` finds the default one
+inputs            the model, the samples and the chosen parameters, checked
+state             lending the model copies of its tensors, and giving it back as it was
+function          the model as a pure function of its samples and parameters
+guard             what a forward pass may not do: draw random numbers, or hide its parameters
+rowwise           the proof, from the functions that it calls, that a model keeps its samples apart
+independence      the test that it does, where there is no proof
+capture           the features of one layer, by default the input of the readout
+torch_internals   every private name of torch that nnrmt uses
 """

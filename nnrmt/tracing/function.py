@@ -1,6 +1,7 @@
-"""A module as a pure function of its samples and parameters."""
+"""A module as a pure function of its samples and parameters, and the output that is selected."""
 
-from collections.abc import Callable, Iterator, Sequence
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -9,12 +10,12 @@ from torch import Tensor, nn
 
 from nnrmt.errors import InputError
 from nnrmt.numerics.samples import Batch, Source
-from nnrmt.tracing.checkpoints import REENTRANT
-from nnrmt.tracing.guard import Guard, Listener, describe
+from nnrmt.tracing.guard import REENTRANT, BatchStatistics, Guard, Listener, describe
 from nnrmt.tracing.inputs import Inputs
-from nnrmt.tracing.selection import Select, describe_output, selected
 from nnrmt.tracing.state import State
 from nnrmt.tracing.torch_internals import graph_of, is_reentrant_checkpoint, leaf_of
+
+Select = Callable[..., Any] | str | int | None
 
 # What torch raises for tensors of the wrong shape.
 SHAPE_ERRORS = AssertionError, IndexError, RuntimeError, ValueError
@@ -48,7 +49,7 @@ class Function:
         attached: bool = False,
         batch_statistics: bool = False,
     ) -> None:
-        self.batch_statistics = batch_statistics
+        self.batch_statistics = BatchStatistics() if batch_statistics else None
         self.model, self.dtype, self.select, self.attached = model, dtype, select, attached
         self.state = State(model, dtype, attached)
         self.leaves = {name: self.state.parameters[name].requires_grad_() for name in names}
@@ -76,7 +77,7 @@ class Function:
         return flat
 
     def outputs(self, batch: Batch, values: dict[str, Tensor] | None = None) -> Tensor:
-        """The same as a call, also for a model that cannot take a batch of one."""
+        """The outputs, (n, k), also of a model that cannot take a batch of one."""
         return even_alone(lambda some: self(some, values), batch)
 
     def run(
@@ -120,9 +121,11 @@ class Function:
         )
 
     def variant(self, dtype: torch.dtype | None = None, attached: bool = False) -> "Function":
-        """The same function of the model's present state, in another dtype or attached."""
+        """This function of the model's present state, in another dtype or attached."""
         names, dtype = list(self.leaves), dtype or self.dtype
-        return Function(self.model, names, dtype, self.select, attached, self.batch_statistics)
+        return Function(
+            self.model, names, dtype, self.select, attached, bool(self.batch_statistics)
+        )
 
     def _run(
         self, batch: Batch, values: dict[str, Tensor] | None, listener: Listener | None
@@ -130,10 +133,8 @@ class Function:
         batch = batch.map(self._copy)
         leaves = set(map(id, self.leaves.values()))
         with self.state.installed(values) as stand_ins:
-            self.guard = Guard(
-                self.model, batch.tensors, stand_ins, leaves, self._widen, self.batch_statistics
-            )
-            with self.guard.watching(listener):
+            self.guard = Guard(self.model, batch.tensors, stand_ins, leaves, self._widen)
+            with self.guard.watching(listener), self.batch_statistics or nullcontext():
                 output = self.model(*batch.args, **batch.kwargs)
                 picked = selected(output, batch, self.select)
             self.guard.check_gradients((output, picked))
@@ -156,7 +157,7 @@ def has_unfitted_batch_norm(model: nn.Module, x: Source) -> bool:
     function = Function(model, [], inputs.dtype, batch_statistics=True)
     with plain_autograd(inputs.device):
         function.run(inputs.x.probe())
-    return function.guard.found_unfitted
+    return bool(function.batch_statistics and function.batch_statistics.found_unfitted)
 
 
 def even_alone(of: Callable[[Batch], Tensor], batch: Batch) -> Tensor:
@@ -193,3 +194,47 @@ def _without_tf32() -> Iterator[None]:
     finally:
         cudnn.allow_tf32 = "tf32" in before
         cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = before
+
+
+def selected(output: Any, batch: Batch, select: Select) -> Any:
+    """`output[select]` for a key or an index, or else `select(output)`.
+
+    A function of two arguments gets the batch too, in the form of x, to pool under its mask.
+    """
+    if select is None:
+        return output
+    if isinstance(output, Tensor) and not callable(select):
+        raise InputError(
+            f"select={select!r} names an item, but the model returns one tensor. For a part of "
+            "it, pass a function, such as select=lambda out: out[:, 0]."
+        )
+    try:
+        if not callable(select):
+            return output[select]
+        if _takes_inputs(select):
+            return select(output, batch.kwargs or (batch.args if batch.args[1:] else batch.args[0]))
+        return select(output)
+    except (LookupError, AttributeError, TypeError) as error:
+        raise InputError(
+            f"`select` fails with {type(error).__name__}: {error}. The model returns "
+            f"{describe_output(output)}. Pass a key, an index or a function of that."
+        ) from error
+
+
+def describe_output(output: Any) -> str:
+    """What a model returns, as error messages name it."""
+    kind = type(output).__name__
+    if isinstance(output, Tensor):
+        return f"a tensor of {output.dtype} and shape {tuple(output.shape)}"
+    keys = output if isinstance(output, Mapping) else getattr(output, "_fields", None)
+    if keys is not None:
+        return f"{kind} with the keys {', '.join(map(repr, keys))}"
+    if isinstance(output, tuple | list):
+        return f"{kind} with the items {', '.join(map(str, range(len(output))))}"
+    return kind
+
+
+def _takes_inputs(select: Callable[..., Any]) -> bool:
+    if not inspect.isfunction(select):
+        return False
+    return select.__code__.co_argcount - len(select.__defaults__ or ()) == 2

@@ -1,6 +1,10 @@
-"""Watches a forward pass, and refuses the layers under which a sample has no kernel of its own."""
+"""Watches a forward pass, and refuses the layers under which a sample has no kernel of its own.
 
-from collections.abc import Callable, Iterator, Sequence
+Those are the layers that draw random numbers, that use the statistics of the batch, and that hide
+their parameters from autograd, as a reentrant checkpoint does.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import SimpleNamespace
@@ -9,31 +13,39 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.backends import cudnn
 from torch.overrides import TorchFunctionMode
 
 from nnrmt.errors import InputError
-from nnrmt.tracing.checkpoints import REENTRANT, HiddenGradients
+from nnrmt.numerics.samples import map_tensors, tensors_in
 from nnrmt.tracing.rowwise import Rows
-from nnrmt.tracing.torch_internals import is_view, keep_activations, uncompiled
+from nnrmt.tracing.torch_internals import (
+    is_custom_function,
+    is_inside_custom_function,
+    is_view,
+    keep_activations,
+    leaf_of,
+    parents_of,
+    uncompiled,
+    uncompiled_name,
+)
 
 # Called when a module returns, with its name, itself, its positional inputs and its output.
 Listener = Callable[[str, nn.Module, tuple[Any, ...], Any], None]
 
 BACKWARD = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
-_BATCH_NORM: dict[Any, list[str]] = {  # with the names of the arguments that may come by position
-    F.batch_norm: ["input", "running_mean", "running_var"],
-    torch.batch_norm: [
-        *("input", "weight", "bias", "running_mean", "running_var"),
-        *("training", "momentum", "eps", "cudnn_enabled"),
-    ],
-}
 _SET_REQUIRES_GRAD = Tensor.requires_grad.__set__  # type: ignore[attr-defined]
+REENTRANT = (
+    "runs a reentrant checkpoint, or another autograd.Function that hides its parameters from "
+    "torch.autograd.grad. Pass use_reentrant=False to checkpoint, or the parameters to apply."
+)
 
 
 def describe(model: nn.Module, name: str) -> str:
     """A layer as error messages name it."""
     kind = type(model.get_submodule(name)).__name__
+    name = uncompiled_name(name)
     return f"Layer {name!r} ({kind})" if name else f"The model's own forward ({kind})"
 
 
@@ -60,13 +72,10 @@ class Guard(TorchFunctionMode):
         stand_ins: They replace the parameters, by `id`, that reach a function through a closure.
         leaves: The `id` of each parameter whose derivative is wanted.
         widen: Maps the model's own dtypes to the one in which it is run, unless that is the same.
-        batch_statistics: Whether every batch norm is made to use the statistics of the batch.
 
     Attributes:
         rows: The tensors that are proven to keep the samples apart.
         differentiates: Whether the pass has run a backward pass of its own.
-        found_unfitted: Whether, under `batch_statistics`, some batch norm had no running
-            statistics or only its initial ones.
         bytes_a_sample: The size of all that the pass has computed, which bounds its graph.
         running: The names of the modules that are running, innermost last, given a listener.
     """
@@ -78,13 +87,11 @@ class Guard(TorchFunctionMode):
         stand_ins: dict[int, Tensor],
         leaves: set[int],
         widen: dict[torch.dtype, torch.dtype],
-        batch_statistics: bool = False,
     ) -> None:
         super().__init__()
         self.rows, self.differentiates, self.bytes_a_sample = Rows(samples), False, 0
-        self._count = len(samples[0])
+        self.samples, self._count = samples, len(samples[0])
         self._model, self._stand_ins, self._widen = model, stand_ins, widen
-        self._batch_statistics, self.found_unfitted = batch_statistics, False
         self._hidden = HiddenGradients(leaves) if leaves else None
         self.running = [""]
         self._generators: list[Any] = [torch.default_generator]
@@ -122,8 +129,8 @@ class Guard(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        args = [self._stand_ins.get(id(arg), arg) for arg in args]
-        kwargs = {key: self._stand_ins.get(id(arg), arg) for key, arg in (kwargs or {}).items()}
+        args = [self._stand_in(arg) for arg in args]
+        kwargs = {key: self._stand_in(arg) for key, arg in (kwargs or {}).items()}
         if func == _SET_REQUIRES_GRAD and args[0].requires_grad == args[1]:
             return None  # torch allows this only on a leaf, which a copy of the caller's is not
         keep_activations()
@@ -139,32 +146,27 @@ class Guard(TorchFunctionMode):
             self._hidden.after(result)
         return result
 
+    def _stand_in(self, argument: Any) -> Any:
+        if type(argument) in (list, tuple):
+            return map_tensors(self._stand_in, argument)
+        return self._stand_ins.get(id(argument), argument)
+
     def _prepare(self, func: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
         """Refuses a call, or adapts its arguments."""
-        if func in _BATCH_NORM:
-            self._prepare_batch_norm(_BATCH_NORM[func], args, kwargs)
-        elif func is F.embedding or func is F.embedding_bag:
-            self._check_embedding(kwargs)
-            kwargs["sparse"] = False
-        elif func in _RECURRENT:
-            _allow_backward(args)
-        elif func in BACKWARD:
-            self.differentiates = True
-
-    def _prepare_batch_norm(self, names: list[str], args: list[Any], named: dict[str, Any]) -> None:
-        named |= dict(zip(names[1:], args[1:], strict=False))
-        del args[1:]
-        if self._batch_statistics:
-            self.found_unfitted |= _are_unfitted(named["running_mean"], named["running_var"])
-            named.update(running_mean=None, running_var=None, training=True)
-            self.rows.end()
-        elif named["training"]:
+        if func is F.batch_norm and kwargs["training"]:
             raise self._refusal(
                 "normalises by the statistics of the batch, which couples the samples. For the "
                 "network as it trains, pass batch_statistics=True to empirical_ntk or "
-                "empirical_ck. For the network with running statistics that were fitted, call "
-                "model.eval(); a layer with track_running_stats=False has none."
+                "empirical_ck. For running statistics that were fitted, call model.eval(): until "
+                "then they normalise nothing, and with track_running_stats=False there are none."
             )
+        if func is F.embedding or func is F.embedding_bag:
+            self._check_embedding(kwargs)
+            kwargs["sparse"] = False
+        elif func in _RECURRENT and not kwargs:
+            _allow_backward(args)
+        elif func in BACKWARD:
+            self.differentiates = True
 
     def _widened(self, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """The result of a call, which has not passed through a narrower dtype on its way."""
@@ -212,6 +214,92 @@ class Guard(TorchFunctionMode):
 
     def _refusal(self, reason: str) -> InputError:
         return InputError(f"{describe(self._model, self.running[-1])} {reason}")
+
+
+class BatchStatistics(TorchFunctionMode):
+    """While active, every batch norm uses the statistics of its batch, in train or eval mode.
+
+    No running statistic changes. Inside a `Guard` this passes, and ends the row-wise proof.
+
+    Attributes:
+        found_unfitted: Whether some batch norm had no running statistics, or its initial ones.
+    """
+
+    found_unfitted = False
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is not F.batch_norm:
+            return func(*args, **kwargs)
+        input, mean, variance = args
+        if input.numel() == input.shape[1]:
+            raise InputError(
+                "Batch norm gets one value for each channel, so the batch has no variance. Use "
+                "at least two samples in a batch."
+            )
+        self.found_unfitted = self.found_unfitted or _are_unfitted(mean, variance)
+        affine, eps = (kwargs["weight"], kwargs["bias"]), kwargs["eps"]
+        return torch.batch_norm(input, *affine, None, None, True, 0.0, eps, cudnn.enabled)
+
+
+class HiddenGradients:
+    """Finds the tensors that an `autograd.Function` reads without having been given them.
+
+    Autograd follows only the arguments of `apply`, so a reentrant checkpoint hides the parameters
+    of its block. Each tensor with a gradient that is read inside a Function is noted, and is struck
+    off when a Function's output shows that tensor among its parents in the graph.
+
+    Args:
+        leaves: The `id` of each parameter whose derivative is wanted.
+
+    Attributes:
+        layers: The layer that read each tensor which is not accounted for, by the tensor's node
+            in the graph or, for a parameter, by its `id`.
+    """
+
+    def __init__(self, leaves: set[int]) -> None:
+        self.layers: dict[Hashable, str] = {}
+        self._leaves, self._seen = leaves, set[Hashable]()
+        self._made: list[Tensor] = []  # inside a Function, and so perhaps its outputs
+        self._inner: set[Hashable] = set()  # the nodes of a graph that a Function makes for itself
+        self._is_recording = torch.is_grad_enabled()
+
+    def before(self, arguments: object, layer: str) -> None:
+        """Takes note of the arguments of a call that `layer` is about to make."""
+        is_inside = is_inside_custom_function()
+        if not (self.layers or is_inside):
+            return
+        tensors = list(tensors_in(arguments))
+        self._strike_off(tensors)
+        if not is_inside:
+            self._strike_off(self._made)
+            self._made.clear()
+        elif self._is_recording:  # under the model's own no_grad there is nothing to hide
+            for tensor in tensors:
+                if id(tensor) in self._leaves:
+                    self.layers[id(tensor)] = layer
+                elif tensor.grad_fn and tensor.grad_fn not in self._inner:
+                    self.layers[tensor.grad_fn] = layer
+
+    def after(self, result: object) -> None:
+        """Takes note of the result of that call."""
+        if not is_inside_custom_function():
+            self._is_recording = torch.is_grad_enabled()
+        elif self.layers:
+            tensors = list(tensors_in(result))
+            self._made += [tensor for tensor in tensors if not is_view(tensor)]
+            if torch.is_grad_enabled():
+                self._inner |= {tensor.grad_fn for tensor in tensors}
+
+    def _strike_off(self, tensors: Iterable[Tensor]) -> None:
+        for node in (tensor.grad_fn for tensor in tensors):
+            if node and is_custom_function(node) and node not in self._seen:
+                self._seen.add(node)
+                for parent in parents_of(node):
+                    leaf = leaf_of(parent)
+                    self.layers.pop(parent if leaf is None else id(leaf), None)
 
 
 def _are_unfitted(mean: Tensor | None, variance: Tensor | None) -> bool:

@@ -1,6 +1,7 @@
-"""The caller's model and samples, checked and put in one form."""
+"""The caller's model, samples and choice of parameters, checked and put in one form."""
 
-import warnings
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from functools import reduce
 from itertools import chain
 
@@ -9,6 +10,12 @@ from torch import Tensor, nn
 
 from nnrmt.errors import InputError
 from nnrmt.numerics.samples import Samples, Source, is_finite
+from nnrmt.numerics.tensors import warn_of_detaching
+from nnrmt.tracing.torch_internals import uncompiled_name
+
+Selection = str | Tensor | Iterable[str | Tensor] | None
+
+_LISTED = 30  # names in an error message
 
 
 class Inputs:
@@ -36,21 +43,18 @@ class Inputs:
         self.device = (state or tensors)[0].device
         self.sets = [samples.to(self.device) for samples in given]
         self.x, self.x2 = self.sets[0], self.sets[-1]
-        self._requires_grad = any(tensor.requires_grad for tensor in tensors)
+        self._given = {
+            name: s.parts[0].tensors for name, s in zip(("x", "x2"), given, strict=False)
+        }
 
         own = given[0].parts[0].tensors
         self.result_device = own[0].device
         is_floating = all(tensor.is_floating_point() for tensor in own)
         self.result_dtype = dtype or (_widest(own) if is_floating else self.dtype)
 
-    def warn_of_detaching(self, remedy: str, stacklevel: int) -> None:
+    def warn_of_detaching(self, remedy: str = "", stacklevel: int = 0) -> None:
         """Tells a caller who may mean to backpropagate through a kernel that is detached."""
-        if self._requires_grad and torch.is_grad_enabled():
-            warnings.warn(
-                "x requires grad, but the kernel is detached, so a loss gets no gradient through "
-                f"it. {remedy} If you need no gradient, make the call under torch.no_grad().",
-                stacklevel=stacklevel + 1,
-            )
+        warn_of_detaching("the kernel", remedy, **self._given)
 
     def result(self, kernel: Tensor) -> Tensor:
         """`kernel` with the device and dtype of the caller's `x`, and at least in float32."""
@@ -58,6 +62,7 @@ class Inputs:
 
     @staticmethod
     def finite(kernel: Tensor) -> Tensor:
+        """`kernel` itself, which is refused if it holds a NaN or an infinity."""
         if not is_finite(kernel):
             raise InputError(
                 f"The kernel is not finite in {kernel.dtype}: the model overflows, holds NaN "
@@ -88,3 +93,53 @@ def _check_model(model: nn.Module) -> None:
                 f"{name!r} is complex, and the kernels are defined for real parameters. Store "
                 "its real and imaginary parts, and join them with torch.view_as_complex."
             )
+
+
+def chosen(model: nn.Module, parameters: Selection) -> list[str]:
+    """The names of the chosen parameters, each once, as `named_parameters` gives them."""
+    named = dict(model.named_parameters())
+    if parameters is None:
+        ids = {id(p) for p in named.values() if p.requires_grad}
+    else:
+        items = [parameters] if isinstance(parameters, str | Tensor) else parameters
+        aliases = {uncompiled_name(n): p for n, p in model.named_parameters(remove_duplicate=False)}
+        ids = {id(p) for item in items for p in _matches(aliases, item)}
+    if not ids:
+        raise InputError(
+            "There is no parameter to differentiate: the model has none that requires grad, or "
+            "`parameters` is empty. Name some with parameters=[...]; frozen ones are accepted."
+        )
+    return [name for name, p in named.items() if id(p) in ids]
+
+
+def layer_of(model: nn.Module, parameter: str) -> str:
+    """The module that owns `parameter`, or its own name where that module is no layer."""
+    owner = parameter.split(".parametrizations.")[0]
+    if owner == parameter:
+        owner = parameter.rpartition(".")[0]
+    is_container = isinstance(model.get_submodule(owner), nn.ParameterList | nn.ParameterDict)
+    layer = uncompiled_name(owner)
+    return uncompiled_name(parameter) if is_container or not layer else layer
+
+
+def _matches(named: dict[str, nn.Parameter], item: str | Tensor) -> list[nn.Parameter]:
+    if isinstance(item, str):
+        prefix = uncompiled_name(item).removesuffix(".") + "."
+        found = [p for name, p in named.items() if f"{name}.".startswith(prefix)]
+        found = found or [p for name, p in named.items() if _fits(name, prefix)]
+    else:
+        found = [p for p in named.values() if p is item]
+    if not found:
+        what = repr(item) if isinstance(item, str) else f"a {type(item).__name__}"
+        names = [*named] if len(named) <= _LISTED else [*[*named][:_LISTED], "…"]
+        raise InputError(
+            f"`parameters` holds {what}, which matches no parameter of the model. Pass the "
+            "model's own tensors, names of its modules, patterns such as '*.bias', or some of: "
+            f"{', '.join(names)}."
+        )
+    return found
+
+
+def _fits(name: str, prefix: str) -> bool:
+    """Whether a pattern fits a parameter or a module around it. `*.bias` fits `bias` too."""
+    return any(fnmatchcase(f"{root}{name}.", f"{prefix}*") for root in ("", "."))

@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nnrmt.numerics.samples import tensors_in
 from nnrmt.tracing.torch_internals import is_transformed
 
 
@@ -55,7 +56,7 @@ def _reshapes_within(input: Tensor, *sizes: Any, **kwargs: Any) -> bool:
 
 
 def _multiplies_within(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
-    return input.ndim > 1 and weight.ndim <= 2 and (bias is None or bias.ndim <= 1)
+    return input.ndim > 1 and weight.ndim <= 2 and (bias is None or bias.ndim < weight.ndim)
 
 
 def _has_batch_axis(input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> bool:
@@ -108,19 +109,15 @@ class Rows:
     def add(self, tensor: Tensor) -> None:
         self._known[id(tensor)] = tensor
 
-    def end(self) -> None:
-        """Gives up the proof, for every tensor of the pass."""
-        self._is_proven = False
-
     def follow(self, func: Any, args: list[Any], kwargs: dict[str, Any], result: Any) -> None:
         """Takes note of a call that the model has made."""
         if not self._is_proven or func in _PROPERTIES:
             return
-        arrays = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)]
+        arrays = list(tensors_in((args, kwargs)))
         arrays = arrays[:1] if func in _CASTS else arrays
         are_rows = [id(array) in self._known for array in arrays]
         # A custom autograd.Function and torch.func both make tensors that are not seen here.
-        if not torch.is_grad_enabled() or is_transformed():
+        if not torch.is_grad_enabled() or is_transformed() or kwargs.get("out") is not None:
             self._is_proven = False
         elif not any(are_rows):
             self._is_proven = func in _OF_CONSTANTS
@@ -129,9 +126,17 @@ class Rows:
             self._is_proven = all(map(_broadcasts, arrays, are_rows, [result] * len(arrays)))
         else:
             is_layer = func in _LAYERS and bool(args) and not any(are_rows[1:])
-            self._is_proven = is_layer and _LAYERS[func](*args, **kwargs)
+            self._is_proven = is_layer and _holds(_LAYERS[func], args, kwargs)
         if self._is_proven and isinstance(result, Tensor):
             self.add(result)
+
+
+def _holds(condition: Any, args: list[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether a call meets its condition. A keyword that the condition lacks proves nothing."""
+    try:
+        return condition(*args, **kwargs)
+    except TypeError:
+        return False
 
 
 def _broadcasts(array: Tensor, is_rows: bool, result: Tensor) -> bool:

@@ -7,9 +7,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device
 
+from nnrmt.numerics.samples import tensors_in
 from tests.devices.pretend.cards import Card, card_of
 from tests.devices.pretend.kernels import launch
-from tests.devices.pretend.rules import card_for, tensors_in
+from tests.devices.pretend.rules import card_for
 
 _SHARING = {torch.as_tensor, torch.asarray}  # on the CPU their result may be their argument
 _CONVERSIONS = {*_SHARING, torch.tensor}
@@ -75,7 +76,7 @@ class PretendGpu(TorchFunctionMode):
                 return _card_of_data(args[0]) if func in _CONVERSIONS else None
         if device is not None:
             return self.card(device)
-        return card_for(name, args, tensors_in([args, kwargs]))
+        return card_for(name, args, list(tensors_in([args, kwargs])))
 
     def _moved(self, name, tensor, *args, copy=False, **kwargs):
         source = card_of(tensor)

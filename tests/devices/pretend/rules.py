@@ -1,7 +1,6 @@
 """Which mixtures of devices torch accepts in one call. Where in doubt, these rules refuse."""
 
-from torch import Tensor
-
+from nnrmt.numerics.samples import tensors_in
 from tests.devices.pretend.cards import card_of
 
 _BINARY = """add sub mul div truediv floordiv mod remainder pow lt le gt ge eq ne and or xor
@@ -16,16 +15,6 @@ _READ_SCALARS_IN_PLACE = {
 # These answer on the device of their first argument, wherever the others are.
 _ANYWHERE = """copy_ view_as expand_as reshape_as new_tensor new_full backward grad __set__
     __deepcopy__ _has_compatible_shallow_copy_type"""
-
-
-def tensors_in(value):
-    if isinstance(value, Tensor):
-        return [value]
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        return [tensor for part in value for tensor in tensors_in(part)]
-    return []
 
 
 def card_for(name, args, tensors):

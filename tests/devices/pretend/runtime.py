@@ -10,6 +10,8 @@ import torch._dynamo  # the optimisers import it late, and it must see the true 
 from tests.devices.pretend.cards import Generator
 from tests.devices.pretend.mode import PretendGpu
 
+_STREAM = SimpleNamespace(is_capturing=lambda: False)  # under a CUDA build, Adam asks for it
+
 
 @contextlib.contextmanager
 def pretend_gpu(kind="cuda", *, memory=16e9, count=1):
@@ -18,6 +20,7 @@ def pretend_gpu(kind="cuda", *, memory=16e9, count=1):
     with (
         patch.multiple(getattr(torch, kind), **(_cuda if kind == "cuda" else _mps)(gpu)),
         patch.object(torch, "Generator", Generator),
+        patch.object(torch.accelerator, "current_stream", lambda device=None: _STREAM),
         gpu,
     ):
         yield
@@ -54,7 +57,7 @@ def _cuda(gpu):
         "current_device": lambda: gpu.current,
         "get_device_name": lambda device=None: "a pretend GPU",
         "get_device_properties": lambda device=None: SimpleNamespace(
-            total_memory=gpu.card(device).memory
+            total_memory=gpu.card(device).memory, major=8, minor=0
         ),
         "mem_get_info": mem_get_info,
         "memory_allocated": lambda device=None: gpu.card(device).allocated,
