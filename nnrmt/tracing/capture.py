@@ -56,12 +56,10 @@ class Capture:
 
     def __call__(self, batch: Batch) -> Tensor:
         """The features of a batch. Unless its samples are proven to stay apart, all are tested."""
-        if self.function.batch_statistics:
-            return self._of_one_batch(batch)
         found = self._features(batch) if len(batch) > 1 else None
         if found and found.is_rowwise:
             return found.values.reshape(len(batch), -1)
-        block = self._by_sample(batch, found.values, halves(len(batch))) if found else None
+        block = self._by_sample(batch, found.values.flatten()) if found else None
         return self.one_by_one(batch) if block is None else block
 
     def one_by_one(self, batch: Batch) -> Tensor:
@@ -79,26 +77,10 @@ class Capture:
             Capture(self.function.variant(torch.float64), self.layer).one_by_one(batch)
         return block
 
-    def _of_one_batch(self, batch: Batch) -> Tensor:
-        """The features under batch statistics, whose layout shows when the batch is shuffled."""
-        values, n = self._features(batch).values, len(batch)
-        shuffled = [row for half in halves(n)[::-1] for row in half] if n > 1 else [0]
-        block = self._by_sample(batch, values, [shuffled])
-        if block is not None:
-            return block
-        if values.dtype == torch.float64 or values.is_mps:
-            raise InputError(
-                "The layer's features do not follow their samples when the batch is shuffled. "
-                "Name a layer with features for each sample with layer=, and give sequence "
-                "layers batch_first=True."
-            )
-        wide = self.function.variant(torch.float64, self.function.attached)
-        return Capture(wide, self.layer)(batch).to(values.dtype)  # rounding may be the cause
-
-    def _by_sample(self, batch: Batch, values: Tensor, subsets: list[list[int]]) -> Tensor | None:
-        """`values` as (n, size), if some layout (outer, n, inner) explains the subsets too."""
-        n, values = len(batch), values.flatten()
-        size, parts = len(values) // n, [(rows, self._flat(batch[rows])) for rows in subsets]
+    def _by_sample(self, batch: Batch, values: Tensor) -> Tensor | None:
+        """`values` as (n, size), if some layout (outer, n, inner) explains both halves too."""
+        n = len(batch)
+        size, parts = len(values) // n, [(rows, self._flat(batch[rows])) for rows in halves(n)]
         if len(values) != n * size or any(len(part) != len(rows) * size for rows, part in parts):
             return None
         for inner in (inner for inner in range(size, 0, -1) if size % inner == 0):

@@ -156,9 +156,9 @@ class Guard(TorchFunctionMode):
         if func is F.batch_norm and kwargs["training"]:
             raise self._refusal(
                 "normalises by the statistics of the batch, which couples the samples. For the "
-                "network as it trains, pass batch_statistics=True to empirical_ntk or "
-                "empirical_ck. For running statistics that were fitted, call model.eval(): until "
-                "then they normalise nothing, and with track_running_stats=False there are none."
+                "network as it trains, pass batch_statistics=True. For running statistics that "
+                "were fitted, call model.eval(): until then they normalise nothing, and with "
+                "track_running_stats=False there are none."
             )
         if func is F.embedding or func is F.embedding_bag:
             self._check_embedding(kwargs)
