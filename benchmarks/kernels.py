@@ -14,8 +14,7 @@ from torch import Tensor
 
 from benchmarks.harness import NO_GPU, Row, gaussian_data, peak_gigabytes, seconds, warm_medians
 from nnrmt.activations import Activation
-from nnrmt.empirical.stream import Kernels, Stream
-from nnrmt.empirical.two_layer import stream_kernels
+from nnrmt.empirical.two_layer import Kernels, Stream, stream_kernels
 from nnrmt.numerics.products import available_backends, products_for
 from nnrmt.numerics.spectra import spectral_norm
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.harness import NO_PEER, Arrays, Row, ask_peer, medians, peak_gigabytes, seconds
-from nnrmt.empirical.modules import empirical_ntk
+from nnrmt.empirical.ntk import empirical_ntk
 
 CHECKED = 16  # the rows and columns that are compared with float64
 SMALL_LEAD, LARGE_LEAD = 1.5, 3  # over neural-tangents: on the problems, and at ten times their n

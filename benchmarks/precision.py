@@ -11,8 +11,7 @@ from torch import Tensor
 
 from benchmarks.harness import NO_GPU, Row, gaussian_data
 from nnrmt.activations import Activation
-from nnrmt.empirical.precision import SHARE, plan_precision
-from nnrmt.empirical.stream import Stream
+from nnrmt.empirical.two_layer import SHARE, Stream, plan_precision
 from nnrmt.numerics.spectra import eigenvalues, spectral_norm
 from nnrmt.theory.kernels import expected_ck, expected_ntk
 

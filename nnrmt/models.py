@@ -49,8 +49,17 @@ def _layer_widths(widths: Sequence[int]) -> list[int]:
     return [whole("widths", width) for width in widths]
 
 
-def _both(x: Rows, x2: Rows | None, dim: int) -> tuple[Tensor, Tensor | None]:
-    x = as_rows(x, dim=dim)
+def kernel_dtype(dtype: torch.dtype | None) -> torch.dtype | None:
+    """The argument `dtype` of a kernel function, checked. None stands for that of the samples."""
+    if dtype not in (None, torch.float32, torch.float64):
+        raise InputError(f"dtype must be torch.float32 or torch.float64, not {dtype!r}.")
+    return dtype
+
+
+def _both(
+    x: Rows, x2: Rows | None, dim: int, dtype: torch.dtype | None
+) -> tuple[Tensor, Tensor | None]:
+    x = as_rows(x, dim=dim).to(dtype=kernel_dtype(dtype))
     return x, None if x2 is None else as_rows(x2, "x2", dim).to(x)
 
 
@@ -58,7 +67,8 @@ class TwoLayerNet(nn.Module):
     """The network of the papers: one hidden layer and no biases. It knows its own CK and NTK.
 
     f(x) = aᵀσ(Wx)/√width, from (n, dim) to (n,). A narrower network with the same seed and device
-    is made of the first neurons of this one.
+    is made of the first neurons of this one. Its kernels are computed and returned in their
+    argument `dtype`, by default that of x.
 
     Args:
         dim: The number of inputs.
@@ -95,18 +105,18 @@ class TwoLayerNet(nn.Module):
         hidden = self.activation(functional.linear(x, self.W.to(x.dtype)))
         return functional.linear(hidden, self.a.to(x.dtype)) / math.sqrt(self.width)
 
-    def ck(self, x: Rows, x2: Rows | None = None) -> Tensor:
+    def ck(self, x: Rows, x2: Rows | None = None, *, dtype: torch.dtype | None = None) -> Tensor:
         """K = σ(XWᵀ)σ(X₂Wᵀ)ᵀ/width, of shape (n, n2)."""
-        x, x2 = _both(x, x2, self.dim)
+        x, x2 = _both(x, x2, self.dim, dtype)
         inputs = [x] if x2 is None else [x, x2]
         total = x.new_zeros(len(x), len(inputs[-1]))
         for w, _ in self._blocks(x):
             total += gram(*(self.activation(rows @ w.T) for rows in inputs))
         return total / self.width
 
-    def ntk(self, x: Rows, x2: Rows | None = None) -> Tensor:
+    def ntk(self, x: Rows, x2: Rows | None = None, *, dtype: torch.dtype | None = None) -> Tensor:
         """H = K + (SS₂ᵀ/width) ⊙ XX₂ᵀ with S = σ′(XWᵀ) diag(a), of shape (n, n2)."""
-        x, x2 = _both(x, x2, self.dim)
+        x, x2 = _both(x, x2, self.dim, dtype)
         calculus_of(self.activation).require_derivative()
         inputs = [x] if x2 is None else [x, x2]
         values, slopes = x.new_zeros(2, len(x), len(inputs[-1]))
@@ -127,7 +137,8 @@ class MLP(nn.Module):
     """A deep network of dense layers, from (n, dim) to (n,), that knows its own CK and NTK.
 
     With α = `weight_std` and β = `bias_std`, h_l = σ(α W_l h_{l−1} + β b_l)/√width_l from h_0 = x,
-    and f = α aᵀh_L + β b. Every parameter is drawn from N(0, 1).
+    and f = α aᵀh_L + β b. Every parameter is drawn from N(0, 1). Its kernels are computed and
+    returned in their argument `dtype`, by default that of x.
 
     Args:
         dim: The number of inputs.
@@ -177,7 +188,14 @@ class MLP(nn.Module):
             h = self.activation(self._affine(layer, w, h))
         return self._affine(len(self.W), self.a, h)
 
-    def ck(self, x: Rows, x2: Rows | None = None, layer: int | None = None) -> Tensor:
+    def ck(
+        self,
+        x: Rows,
+        x2: Rows | None = None,
+        layer: int | None = None,
+        *,
+        dtype: torch.dtype | None = None,
+    ) -> Tensor:
         """The conjugate kernel: the Gram matrix of h_layer, by default of the last, (n, n2).
 
         Examples:
@@ -188,13 +206,13 @@ class MLP(nn.Module):
         depth = len(self.widths) if layer is None else whole("layer", layer)
         if depth > len(self.widths):
             raise InputError(f"layer={layer} is past the last: give 1 to {len(self.widths)}.")
-        hidden = [rows for rows in _both(x, x2, self.dim) if rows is not None]
+        hidden = [rows for rows in _both(x, x2, self.dim, dtype) if rows is not None]
         with torch.no_grad():
             for index, w in enumerate(list(self.W)[:depth]):
                 hidden = [self.activation(self._affine(index, w, h)) for h in hidden]
         return gram(*(h / math.sqrt(self.widths[depth - 1]) for h in hidden))
 
-    def ntk(self, x: Rows, x2: Rows | None = None) -> Tensor:
+    def ntk(self, x: Rows, x2: Rows | None = None, *, dtype: torch.dtype | None = None) -> Tensor:
         """The tangent kernel, (n, n2).
 
         Each layer adds (α² · Gram of its inputs + β²) ⊙ (Gram of ∂f/∂ its outputs).
@@ -205,7 +223,7 @@ class MLP(nn.Module):
             torch.Size([3, 2])
         """
         calculus_of(self.activation).require_derivative()
-        passes = [self._factors(rows) for rows in _both(x, x2, self.dim) if rows is not None]
+        passes = [self._factors(rows) for rows in _both(x, x2, self.dim, dtype) if rows is not None]
         terms = (
             gram(*(h for h, _ in layer)).add_(self.bias_std**2) * gram(*(d for _, d in layer))
             for layer in zip(*passes, strict=True)

@@ -1,25 +1,40 @@
 """`KernelMonitor`: the kernels of a model, followed through the user's own training loop."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from nnrmt.data.labels import encode_given
-from nnrmt.empirical.measures import measures
-from nnrmt.empirical.probe import Layers, Probe
-from nnrmt.empirical.weights import weight_spectra
-from nnrmt.errors import InputError
-from nnrmt.numerics.checks import one_of, several, whole
-from nnrmt.numerics.operators import Operator, Spectrum, distance
-from nnrmt.numerics.samples import Source, labelled
-from nnrmt.tracing.parameters import Selection
+from nnrmt.empirical.batch_norm import normalisation_layers
+from nnrmt.empirical.ck import empirical_ck
+from nnrmt.empirical.measures import WeightSpectrum, measures, weight_spectra
+from nnrmt.empirical.ntk import empirical_ntk
+from nnrmt.empirical.operators import ck_operator, ntk_operator
+from nnrmt.errors import AccuracyWarning, InputError
+from nnrmt.numerics.checks import flag, one_of, several, whole
+from nnrmt.numerics.float64 import as_float64, float64_device
+from nnrmt.numerics.labels import read_labels
+from nnrmt.numerics.operators import DenseOperator, Operator, Spectrum, distance
+from nnrmt.numerics.samples import Samples, Source, labelled
+from nnrmt.numerics.tensors import fits_in_memory
+from nnrmt.tracing.function import has_unfitted_batch_norm
+from nnrmt.tracing.inputs import Inputs
+from nnrmt.tracing.parameters import Selection, chosen
 from nnrmt.tracing.selection import Select
 
 _QUANTILES = (np.arange(1000) + 0.5) / 1000  # which stand for an estimated spectrum in a histogram
+
+Layers = str | None | Sequence[str | None]
+
+_LAST_BUCKET = 1e19  # TensorBoard's histograms drop what passes 1e20, and fail if that is all
+_SQUARABLE = 1e140  # beyond this and its inverse, float64 cannot sum a kernel's squared entries
+_SPARE = 5  # matrices that a measurement holds besides the initial kernels
 
 
 class Writer(Protocol):
@@ -35,8 +50,8 @@ class KernelMonitor:
 
     Of each kernel it logs λ_min, λ_max, the effective rank, the plain and centred alignment with
     the labels, and the drift ‖K − K₀‖_F/‖K₀‖_F, where K₀ is the kernel when the monitor is made.
-    It measures in float64 and in eval mode, and leaves the model, its gradients and the random
-    state as they were.
+    It measures with dropout off, and leaves the model, its gradients and the random state as they
+    were.
 
     Args:
         x: n samples, in any form that `empirical_ntk` takes. They are copied.
@@ -47,14 +62,18 @@ class KernelMonitor:
         every: `log` measures only the steps that are multiples of this.
         layer: the layer of the CK, as in `empirical_ck`. A list gives the kernels "ck_<layer>".
         task: "classification" or "regression", if `y` should not be judged by type and values.
+        batch_statistics: whether batch norm uses the statistics of `x`, as one batch, or its
+            running ones. By default it does if those were never fitted when the monitor is made.
         parameters: those of the NTK, as in `empirical_ntk`.
         select: takes the NTK's function from what the model returns, as in `empirical_ntk`.
         weights: the matrices whose squared singular values to log beside the Marchenko–Pastur
             edge of their present entries: True for all that train, or as for `parameters`.
+        dtype: in which the kernels are made; by default `torch.float64`, if the device has it.
         matrix_free: whether the kernels are operators; by default, if matrices would not fit.
         memory: about how many bytes the making of each kernel may use.
 
     Attributes:
+        batch_statistics: whether the kernels are those under batch statistics.
         history: what `log` has returned, by step.
         eigenvalues: by step and by the name of the kernel or weight, in ascending order.
         spectra: in their place, the estimated distribution of a kernel known by products alone.
@@ -78,9 +97,11 @@ class KernelMonitor:
         every: int = 1,
         layer: Layers = None,
         task: str = "auto",
+        batch_statistics: bool | None = None,
         parameters: Selection = None,
         select: Select = None,
         weights: bool | Selection = False,
+        dtype: torch.dtype | None = None,
         matrix_free: bool | None = None,
         memory: float = 1e9,
     ) -> None:
@@ -88,7 +109,7 @@ class KernelMonitor:
             raise InputError("the third argument is the labels: pass the writer as writer=.")
         samples, paired = labelled(x)
         y = paired if y is None else y
-        self._y = None if y is None else encode_given(y, task)
+        self._y = None if y is None else read_labels(y, task).values
         if self._y is not None and len(self._y) != len(samples):
             raise InputError(
                 f"x has {len(samples)} samples and y has {len(self._y)}: make them agree."
@@ -96,15 +117,41 @@ class KernelMonitor:
         self._writer, self._every = writer, whole("every", every)
         if kernels or weights is False:
             kernels = several("kernels", kernels, partial(one_of, names=("ck", "ntk")))
-        self._probe = Probe(model, samples, kernels, layer, parameters, select, matrix_free, memory)
+        self._model, device = model, Inputs(model, samples, dtype=dtype).device
+        with torch.inference_mode(False):
+            self._x = samples.map(lambda t: t.detach().clone().requires_grad_(t.requires_grad))
+        if batch_statistics is None:
+            batch_statistics = bool(kernels) and _is_unfitted(model, self._x)
+        self.batch_statistics = flag("batch_statistics", batch_statistics)
+
+        layers = _named_layers(layer) if "ck" in kernels else {}
+        if matrix_free is None:
+            matrix_free = _needs_operators(len(samples), len(layers) + ("ntk" in kernels), device)
+        widest = torch.float64 if float64_device(device) == device else torch.float32
+        how = {"batch_statistics": batch_statistics, "dtype": dtype or widest, "memory": memory}
+        free = flag("matrix_free", matrix_free)
+        ck, ntk = (ck_operator, ntk_operator) if free else (empirical_ck, empirical_ntk)
+        self._makers: dict[str, Callable[..., Tensor | Operator]] = {}
+        for kernel in kernels:
+            if kernel == "ntk":
+                names = None if parameters is None else chosen(model, parameters)
+                self._makers["ntk"] = partial(ntk, parameters=names, select=select, **how)
+                continue
+            for name, at in layers.items():
+                picked = select if at == "" else None
+                self._makers[name] = partial(ck, layer=at, select=picked, **how)
+
         self._weights = weight_spectra(model, weights)
-        self._initial = dict(self._probe.kernels())
+        self._initial = {name: self._kernel(name) for name in self._makers}
         self.history: dict[int, dict[str, float]] = {}
         self.eigenvalues: dict[int, dict[str, np.ndarray]] = {}
         self.spectra: dict[int, dict[str, Spectrum]] = {}
 
     def log(self, step: int) -> dict[str, float]:
         """Measures the model as it is now, unless this step is skipped.
+
+        A kernel that can no longer be measured, as after training has diverged, gives a warning
+        with the cause. Its numbers are NaN, it has no spectrum, and the training goes on.
 
         Returns:
             The numbers by "<kernel>/<quantity>" and "<weight>/<quantity>", or none.
@@ -118,35 +165,93 @@ class KernelMonitor:
         if step % self._every:
             return {}
         found: dict[str, float] = {}
-        exact, estimated = {}, {}
-        for name, kernel in self._probe.kernels():
-            spectrum = kernel.spectrum()
-            if spectrum.eigenvalues is None:
-                estimated[name], values = spectrum, spectrum.quantile(_QUANTILES)
-            else:
-                exact[name] = values = spectrum.eigenvalues
-            numbers = self._numbers(kernel, spectrum, self._initial[name])
-            found |= self._written("kernels", name, values, numbers, step)
-        for name, weight in self._weights.items():
-            exact[name], numbers = weight.measure()
-            found |= self._written("weights", name, exact[name], numbers, step)
-        self.history[step], self.eigenvalues[step], self.spectra[step] = found, exact, estimated
+        spectra: dict[str, np.ndarray | Spectrum] = {}
+        for group, names in ("kernels", self._makers), ("weights", self._weights):
+            for name in names:
+                spectrum, numbers = self._measured(name)
+                self._write(f"{group}/{name}", spectrum, numbers, step)
+                found |= {f"{name}/{quantity}": value for quantity, value in numbers.items()}
+                spectra |= {} if spectrum is None else {name: spectrum}
+        self.history[step] = found
+        self.eigenvalues[step] = {k: s for k, s in spectra.items() if isinstance(s, np.ndarray)}
+        self.spectra[step] = {k: s for k, s in spectra.items() if isinstance(s, Spectrum)}
         return found
 
-    def _numbers(self, kernel: Operator, spectrum: Spectrum, initial: Operator) -> dict[str, float]:
+    def _kernel(self, name: str) -> Operator:
+        with _evaluating(self._model, self.batch_statistics), torch.no_grad():
+            kernel = self._makers[name](self._model, self._x)
+        return DenseOperator(as_float64(kernel)) if isinstance(kernel, Tensor) else kernel
+
+    def _measured(self, name: str) -> tuple[np.ndarray | Spectrum | None, dict[str, float]]:
+        """The spectrum of a kernel or weight, exact or estimated, and its numbers."""
+        is_kernel = name in self._makers
+        try:
+            return self._of_kernel(name) if is_kernel else self._weights[name].measure()
+        except InputError as error:  # the arguments passed at the start, so the model has changed
+            warnings.warn(f"{name!r} is logged as NaN. {error}", AccuracyWarning, stacklevel=3)
+        labelled = ["alignment", "centred_alignment"] if self._y is not None else []
+        quantities = ["lambda_min", "lambda_max", "effective_rank", *labelled, "drift"]
+        return None, dict.fromkeys(quantities if is_kernel else WeightSpectrum.QUANTITIES, math.nan)
+
+    def _of_kernel(self, name: str) -> tuple[np.ndarray | Spectrum, dict[str, float]]:
+        kernel, initial = self._kernel(name), self._initial[name]
+        spectrum = kernel.spectrum()
         numbers = measures(kernel, spectrum.eigenvalues, self._y)
         if self._y is not None:
             numbers["centred_alignment"] = kernel.alignment(self._y, centred=True)
         numbers["drift"] = distance(kernel, initial) / (initial.frobenius_norm() or math.nan)
-        return numbers
+        if numbers["lambda_max"] and not 1 / _SQUARABLE < numbers["lambda_max"] < _SQUARABLE:
+            numbers |= {ratio: math.nan for ratio in numbers if not ratio.startswith("lambda")}
+        return spectrum if spectrum.eigenvalues is None else spectrum.eigenvalues, numbers
 
-    def _written(
-        self, group: str, name: str, values: np.ndarray, numbers: dict[str, float], step: int
-    ) -> dict[str, float]:
-        """The numbers under their full names, once the writer has had them."""
-        tagged = {f"{name}/{quantity}": value for quantity, value in numbers.items()}
-        if self._writer is not None:
-            self._writer.add_histogram(f"{group}/{name}/eigenvalues", values, step)
-            for tag, value in tagged.items():
-                self._writer.add_scalar(f"{group}/{tag}", value, step)
-        return tagged
+    def _write(
+        self, tag: str, spectrum: np.ndarray | Spectrum | None, numbers: dict[str, float], step: int
+    ) -> None:
+        if self._writer is None:
+            return
+        if spectrum is not None:
+            values = spectrum.quantile(_QUANTILES) if isinstance(spectrum, Spectrum) else spectrum
+            shown = values[~np.isnan(values)].clip(-_LAST_BUCKET, _LAST_BUCKET)
+            if len(shown):
+                self._writer.add_histogram(f"{tag}/eigenvalues", shown, step)
+        for quantity, value in numbers.items():
+            self._writer.add_scalar(f"{tag}/{quantity}", value, step)
+
+
+def _is_unfitted(model: nn.Module, x: Samples) -> bool:
+    with _evaluating(model, batch_statistics=False):
+        return bool(normalisation_layers(model)) and has_unfitted_batch_norm(model, x)
+
+
+def _named_layers(layer: Layers) -> dict[str, str | None]:
+    if layer is None or isinstance(layer, str):
+        return {"ck": layer}
+    names = several("layer", layer, lambda key, name: name)
+    return {"ck" if name is None else f"ck_{name or 'output'}": name for name in names}
+
+
+def _needs_operators(n: int, kernels: int, device: torch.device) -> bool:
+    if not kernels or fits_in_memory(8 * n**2 * (kernels + _SPARE), float64_device(device)):
+        return False
+    warnings.warn(
+        f"the kernels of {n} samples do not fit in memory, so they are measured as operators: "
+        "some numbers are estimates, and λ_min is NaN unless the kernel has at most n features. "
+        "Pass fewer samples, or matrix_free=True to accept that.",
+        AccuracyWarning,
+        stacklevel=3,
+    )
+    return True
+
+
+@contextlib.contextmanager
+def _evaluating(model: nn.Module, batch_statistics: bool) -> Iterator[None]:
+    """Sets eval mode. Under batch statistics the norms keep their modes, as some may be frozen."""
+    kept = set(normalisation_layers(model) if batch_statistics else ())
+    modes = {module: module.training for module in model.modules() if module not in kept}
+    for module in modes:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training

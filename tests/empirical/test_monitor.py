@@ -1,5 +1,6 @@
 import copy
 import math
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -10,8 +11,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from torch.utils.tensorboard import SummaryWriter
 
 import nnrmt
-from nnrmt.empirical import probe
-from tests.empirical.modules.oracle import looped_ntk, summed
+from nnrmt.empirical import monitor as monitoring
+from tests.empirical.oracle import batch_ntk, looped_ntk, summed
 from tests.numerics.operators.contract import cosine
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -34,6 +35,7 @@ def assert_spectrum(monitor, name, kernel):
 def problem():
     torch.manual_seed(0)
     layers = nn.Linear(4, 16), nn.BatchNorm1d(16), nn.Tanh(), nn.Dropout(0.2), nn.Linear(16, 3)
+    layers[1].running_var.fill_(0.5)  # as if fitted
     return nn.Sequential(*layers), torch.randn(12, 4), torch.arange(12) % 3
 
 
@@ -70,10 +72,15 @@ def test_the_numbers_are_those_of_the_features():
     assert_allclose(monitor.eigenvalues[5]["ck"], torch.linalg.eigvalsh(k), atol=1e-13)
 
 
-def test_monitoring_logs_to_the_writer_and_leaves_the_training_as_it_was(tmp_path):
+@pytest.mark.parametrize("batch_statistics", [False, True])
+def test_monitoring_logs_to_the_writer_and_leaves_the_training_as_it_was(
+    tmp_path, batch_statistics
+):
     (watched, x, y), (plain, _, _) = problem(), problem()
     with SummaryWriter(tmp_path) as writer:
-        monitor = nnrmt.KernelMonitor(watched, x, y, writer, every=2, weights="0")
+        monitor = nnrmt.KernelMonitor(
+            watched, x, y, writer, every=2, weights="0", batch_statistics=batch_statistics
+        )
         train(watched, x, y, monitor.log)
     train(plain, x, y, lambda step: None)
     assert all(map(torch.equal, watched.state_dict().values(), plain.state_dict().values()))
@@ -86,6 +93,56 @@ def test_monitoring_logs_to_the_writer_and_leaves_the_training_as_it_was(tmp_pat
         *events.Tags()["histograms"]
     }
     assert len(events.Scalars("weights/0.weight/edge")) == 3
+
+
+@pytest.mark.parametrize("matrix_free", [False, True])
+def test_batch_norm_that_was_never_fitted_uses_the_statistics_of_the_samples(matrix_free):
+    model, x, y = problem()
+    model[1].reset_running_stats()
+    monitor = nnrmt.KernelMonitor(model, x, matrix_free=matrix_free)
+    assert not nnrmt.KernelMonitor(model, x, batch_statistics=False).batch_statistics
+    train(model, x, y, lambda step: None)  # which fits them, but must not change the kind of kernel
+    twin = in_float64(model)
+    twin[1].train()
+    assert_spectrum(monitor, "ntk", summed(batch_ntk(twin, x.double())))
+    h = twin[:4](x.double())
+    assert_spectrum(monitor, "ck", h @ h.T / 16)
+
+
+def test_the_kernels_can_be_made_in_float32():
+    model, x, _ = problem()
+    exact, narrow = (nnrmt.KernelMonitor(model, x, dtype=d).log(0) for d in (None, torch.float32))
+    assert narrow == pytest.approx(exact, rel=1e-4, abs=1e-5)
+    assert narrow != pytest.approx(exact, rel=1e-10)
+
+
+@pytest.mark.parametrize("matrix_free", [False, True])
+@pytest.mark.parametrize("scale", [0, 1e-200, 1e-100, 1e-15, 1e15, 1e30, 1e100, 1e200, math.nan])
+def test_no_size_of_the_weights_stops_the_training(scale, matrix_free, tmp_path):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 8, False), nn.Linear(8, 1, False)).double()
+    x, y = torch.randn(3, 4), [0, 1, 1]
+    is_finite = scale < 1e200
+    with SummaryWriter(tmp_path) as writer:
+        monitor = nnrmt.KernelMonitor(model, x, y, writer, weights=True, matrix_free=matrix_free)
+        before = monitor.log(0)
+        for weight in model.parameters():
+            weight.detach().mul_(scale)
+        with nullcontext() if is_finite else pytest.warns(nnrmt.AccuracyWarning, match="as NaN"):
+            after = monitor.log(1)
+    assert list(after) == list(before)
+    assert is_finite or all(map(math.isnan, after.values()))
+    events = EventAccumulator(str(tmp_path), {"histograms": 0}).Reload()
+    for name in ("ck", "ntk") if is_finite else ():
+        expected = before[f"{name}/lambda_max"] * scale**2
+        assert after[f"{name}/lambda_max"] == pytest.approx(expected, rel=1e-9, abs=0)
+        assert sum(events.Histograms(f"kernels/{name}/eigenvalues")[1].histogram_value.bucket) == 3
+        if scale in (1e-100, 1e100):
+            assert math.isnan(after[f"{name}/alignment"])
+        elif scale**2:
+            assert after[f"{name}/drift"] == pytest.approx(abs(scale**2 - 1))
+            for tag in "effective_rank", "alignment", "centred_alignment":
+                assert after[f"{name}/{tag}"] == pytest.approx(before[f"{name}/{tag}"]), tag
 
 
 def test_chosen_parameters_and_several_layers():
@@ -164,10 +221,13 @@ def test_many_class_ids_are_classes():
     for y in (ids, 7 * ids.numpy() + 100, [f"class {i}" for i in ids], torch.eye(50)[ids]):
         assert alignment_with(y) == pytest.approx(1)
     assert alignment_with(ids, task="regression") == pytest.approx(50**-0.5)
-    with pytest.warns(UserWarning, match="50 distinct whole numbers, which are read as numbers"):
-        assert alignment_with(ids.float()) == pytest.approx(50**-0.5)
-    with pytest.warns(UserWarning, match="read as classes"):
-        assert alignment_with(torch.arange(150)) == pytest.approx(3**-0.5)
+    for y, task, alignment in (
+        (ids.float(), "regression", 50**-0.5),
+        (torch.arange(150), "classification", 3**-0.5),
+    ):
+        assert alignment_with(y, task=task) == pytest.approx(alignment)
+        with pytest.raises(nnrmt.InputError, match="task='regression'"):
+            alignment_with(y)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -192,7 +252,7 @@ def test_operators_take_over_where_matrices_would_not_fit(monkeypatch, always_es
     model, x, y = problem()[0].to(device), torch.randn(600, 4), torch.arange(600) % 3
     dense = nnrmt.KernelMonitor(model, x, y, parameters="4")
     with monkeypatch.context() as patch, pytest.warns(nnrmt.AccuracyWarning, match="operators"):
-        patch.setattr(probe, "fits_in_memory", lambda size, device: size < 1e7)
+        patch.setattr(monitoring, "fits_in_memory", lambda size, device: size < 1e7)
         free = nnrmt.KernelMonitor(model, x, y, parameters="4")
     train(model, x.to(device), y.to(device), lambda step: None)
     exact, found = dense.log(5), free.log(5)

@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from nnrmt import Activation, InputError, TwoLayerNet, expected_ck, expected_ntk, stream_kernels
-from nnrmt.empirical.precision import Plan, plan_precision
-from nnrmt.empirical.stream import Stream
+from nnrmt.empirical.two_layer import PrecisionPlan, Stream, plan_precision
 from nnrmt.numerics.products import PRECISIONS
 from tests.empirical.two_layer_oracle import assert_close, data, norm, plain_kernels
 
@@ -167,8 +166,8 @@ def test_narrow_widths_keep_their_precision_in_a_mixed_pass():
 
 
 def test_a_plan_in_words():
-    assert str(Plan({8: "float32", 16: "float32"}, {})) == "float32"
-    mixed = Plan({32: "half", 4: "float64", 8: "float64", 16: "float32"}, {})
+    assert str(PrecisionPlan({8: "float32", 16: "float32"}, {})) == "float32"
+    mixed = PrecisionPlan({32: "half", 4: "float64", 8: "float64", 16: "float32"}, {})
     assert str(mixed) == "float64 to width 8, then float32 to width 16, then half"
 
 

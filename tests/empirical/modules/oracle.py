@@ -1,32 +1,3 @@
-"""The NTK from its definition: one sample, one output and one backward pass at a time."""
+"""Moved."""
 
-import torch
-
-
-def jacobian(model, x, parameters, create_graph=False):
-    rows = []
-    for sample in x:
-        outputs = model(sample[None].clone()).flatten()
-        for output in outputs:
-            gradients = torch.autograd.grad(
-                output, parameters, None, True, create_graph, materialize_grads=True
-            )
-            rows.append(torch.cat([gradient.to_dense().flatten() for gradient in gradients]))
-    return torch.stack(rows).unflatten(0, (len(x), -1))
-
-
-def looped_ntk(model, x, x2=None, parameters=None):
-    """(n, n2, k, k)."""
-    parameters = parameters or [p for p in model.parameters() if p.requires_grad]
-    left = jacobian(model, x, parameters)
-    right = left if x2 is None else jacobian(model, x2, parameters)
-    return torch.einsum("icp,jep->ijce", left, right)
-
-
-def summed(full):
-    return torch.einsum("...cc->...", full)
-
-
-def assert_matches(actual, expected, tolerance=1e-8):
-    assert actual.shape == expected.shape
-    assert (actual - expected).abs().max() <= tolerance * expected.abs().max()
+from tests.empirical.oracle import *  # noqa: F403

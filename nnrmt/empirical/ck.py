@@ -3,8 +3,10 @@
 import torch
 from torch import Tensor, nn
 
+from nnrmt.empirical.batch_norm import Coupling, normalised_by
+from nnrmt.empirical.measures import require_dense
 from nnrmt.errors import InputError
-from nnrmt.numerics.checks import positive
+from nnrmt.numerics.checks import flag, positive
 from nnrmt.numerics.gram import gram
 from nnrmt.numerics.progress import progress_bar
 from nnrmt.numerics.samples import Samples, Source
@@ -23,6 +25,7 @@ def empirical_ck(
     x2: "Source | None" = None,
     layer: str | None = None,
     *,
+    batch_statistics: bool = False,
     select: Select = None,
     dtype: torch.dtype | None = None,
     differentiable: bool = False,
@@ -34,12 +37,14 @@ def empirical_ck(
     K[i, j] = ⟨h(x_i), h(x2_j)⟩ / size(h), of shape (n, n2), for the flattened features h.
 
     Args:
-        model: Deterministic, with no batch statistics; usually in eval mode. It is not changed.
+        model: Deterministic, so with its dropout in eval mode. It is not changed.
         x: n samples, in any form that `empirical_ntk` takes.
         x2: n2 samples; by default `x`.
         layer: A name from `model.named_modules()`; h is its output, or the first item of that.
             By default h is the input of the last `nn.Linear` that runs or, without one, of the
             last `F.linear`. A layer that runs more than once is read the last time.
+        batch_statistics: Whether `x` is one batch by whose statistics every batch norm works,
+            as in training. The same statistics then normalise `x2`.
         select: In place of `layer`, takes h from what the model returns: a key, an index, or a
             function of the output, or of the output and the batch.
         dtype: `torch.float32` or `torch.float64`, for the work and the kernel.
@@ -60,25 +65,41 @@ def empirical_ck(
     inputs = Inputs(model, x, x2, dtype)
     if not differentiable:
         inputs.warn_of_detaching("Pass differentiable=True.", stacklevel=2)
+    n, n2, itemsize = len(inputs.x), len(inputs.x2), inputs.dtype.itemsize
+    name = f"The CK of {n:,} × {n2:,} samples"
+    require_dense(n * n2 * itemsize, name, "ck_operator", inputs.device)
     with plain_autograd(inputs.device):
         function = Function(model, [], inputs.dtype, select, attached=differentiable)
-        features = LayerFeatures(function, inputs, layer, memory)
+        features = LayerFeatures(function, inputs, layer, memory, batch_statistics)
+        held = n * n2 + sum(map(len, inputs.sets)) * features.size
+        require_dense(held * itemsize, name, "ck_operator", inputs.device)
         factors = [features(samples, progress) for samples in inputs.sets]
         kernel = factors[0] @ factors[-1].T if differentiable else gram(*factors)
         return inputs.result(kernel.div_(features.size))
 
 
 class LayerFeatures:
-    """h(x): n samples -> (n, size), made `batch` samples at a time."""
+    """The features h(x) of a layer, from n samples to (n, size), made `batch` samples at a time."""
 
     def __init__(
-        self, function: Function, inputs: Inputs, layer: str | None, memory: float
+        self,
+        function: Function,
+        inputs: Inputs,
+        layer: str | None,
+        memory: float,
+        batch_statistics: bool,
     ) -> None:
         if function.select is not None and layer:
             raise InputError(
                 f"layer={layer!r} and select= both say where the features are. Pass one of them: "
                 "select= takes them from what the model returns."
             )
+        if flag("batch_statistics", batch_statistics):
+            if function.attached:
+                function = normalised_by(inputs.x, function)
+            else:  # which lets go of the batch's graph
+                fixed = Coupling(function, inputs.x).fixed
+                function = Function(fixed, [], function.dtype, function.select)
         self._capture = Capture(function, layer if function.select is None else "")
         room, self.batch = positive("memory", memory) / 4, _BATCHES[1]
         for samples in inputs.sets:

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from nnrmt import InputError, empirical_ck, empirical_ntk, ntk_operator
-from tests.empirical.modules.oracle import assert_matches, looped_ntk, summed
-from tests.empirical.modules.zoo import Net, randomised, samples
+from tests.empirical.oracle import assert_matches, looped_ntk, summed
+from tests.empirical.zoo import Net, randomised, samples
 
 transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
 

@@ -1,4 +1,4 @@
-"""Samples in every form, `select=`, patterns of parameters, dtypes, back ends and progress."""
+"""What all the kernel functions share: dtypes, back ends, progress and the refusal of a huge n."""
 
 import copy
 from functools import partial
@@ -11,8 +11,8 @@ from tqdm import tqdm
 
 from nnrmt import InputError, ck_operator, empirical_ck, empirical_ntk, ntk_operator
 from nnrmt.numerics import products, progress
-from tests.empirical.modules.oracle import assert_matches, looped_ntk, summed
-from tests.empirical.modules.zoo import Net, chain, mlp, randomised, samples
+from tests.empirical.oracle import assert_matches, looped_ntk, summed
+from tests.empirical.zoo import Net, chain, mlp, randomised, samples
 
 
 def dense(operator, *args, **options):

@@ -9,10 +9,10 @@ from torch import nn
 from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
 
-from nnrmt.empirical.modules import empirical_ntk_by_layer
-from nnrmt.empirical.modules.operators import ntk_operator
-from tests.empirical.modules.oracle import assert_matches, looped_ntk, summed
-from tests.empirical.modules.zoo import Net, chain, randomised, samples
+from nnrmt.empirical.ntk import empirical_ntk_by_layer
+from nnrmt.empirical.operators import ntk_operator
+from tests.empirical.oracle import assert_matches, looped_ntk, summed
+from tests.empirical.zoo import Net, chain, randomised, samples
 
 SIZE = 4  # of every axis, the batch included, so that shapes give no hint of the layout
 

@@ -5,10 +5,10 @@ from functools import cache
 import pytest
 import torch
 
-from nnrmt.empirical.modules import empirical_ntk
-from nnrmt.empirical.modules.jacobian import Jacobians
-from tests.empirical.modules.oracle import assert_matches, looped_ntk, summed
-from tests.empirical.modules.zoo import CASES
+from nnrmt.empirical.gradients import Jacobians
+from nnrmt.empirical.ntk import empirical_ntk
+from tests.empirical.oracle import assert_matches, looped_ntk, summed
+from tests.empirical.zoo import CASES
 
 pytestmark = [
     pytest.mark.parametrize("name", CASES),

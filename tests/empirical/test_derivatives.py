@@ -1,17 +1,15 @@
-"""Models that differentiate in their forward pass, checkpoints, and kernels inside a loss."""
+"""Models that differentiate in their forward pass, and kernels inside a loss."""
 
-import copy
 import warnings
 
 import pytest
 import torch
 from torch import nn
 from torch.autograd import forward_ad
-from torch.utils.checkpoint import checkpoint
 
-from nnrmt import InputError, empirical_ck, empirical_ntk, empirical_ntk_by_layer, ntk_operator
-from tests.empirical.modules.oracle import assert_matches, jacobian, looped_ntk, summed
-from tests.empirical.modules.zoo import CASES, Net, chain, mlp, randomised, samples
+from nnrmt import empirical_ck, empirical_ntk, empirical_ntk_by_layer, ntk_operator
+from tests.empirical.oracle import assert_matches, jacobian, looped_ntk, summed
+from tests.empirical.zoo import CASES, Net, chain, mlp, randomised, samples
 
 INTERIOR = torch.linspace(0.05, 0.95, 10, dtype=torch.float64)
 POINTS = torch.cat([INTERIOR, torch.arange(10.0) % 2])[:, None]
@@ -89,41 +87,6 @@ def test_a_step_of_descent_inside_the_model():
 
     model, x = randomised(Net(forward, f=nn.Linear(4, 2))), samples(5, 4)
     assert_matches(empirical_ntk(model, x), summed(looped_ntk(model, x)))
-
-
-def checkpointed(block, reentrant, **parts):
-    def forward(m, x):
-        return m.head(checkpoint(block(m), x, use_reentrant=reentrant))
-
-    return randomised(Net(forward, f=mlp(), head=nn.Linear(3, 2), **parts))
-
-
-def with_derived_weight(m):
-    weight = m.f[0].weight[:3].sin()
-    return lambda x: x @ weight.T
-
-
-@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
-@pytest.mark.parametrize("method", ["auto", "jacobian"])
-@pytest.mark.parametrize("block", [lambda m: m.f, with_derived_weight])
-def test_a_reentrant_checkpoint_around_the_first_block_is_refused(block, method):
-    with pytest.raises(InputError, match="use_reentrant=False"):
-        empirical_ntk(checkpointed(block, True), samples(5, 4), method=method)
-
-
-@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
-def test_a_reentrant_checkpoint_around_frozen_layers_hides_nothing():
-    model, x = checkpointed(lambda m: m.f, True), samples(5, 4)
-    model.f.requires_grad_(False)
-    assert_matches(empirical_ntk(model, x), summed(looped_ntk(model, x)))
-
-
-@pytest.mark.parametrize("method", ["auto", "jacobian"])
-def test_a_checkpoint_in_a_wider_dtype_than_the_model(method):
-    model, x = checkpointed(lambda m: lambda x: m.f(x.float()), False).float(), samples(5, 4)
-    exact = looped_ntk(copy.deepcopy(chain(model.f, model.head)).double(), x)
-    assert_matches(empirical_ntk(model, x, method=method), summed(exact))
-    torch.func.grad(torch.sin)(x[0, 0])  # it fails if a hook on saved tensors was left behind
 
 
 @pytest.mark.parametrize(

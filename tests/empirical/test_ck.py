@@ -3,10 +3,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from nnrmt.empirical.modules import empirical_ck
+from nnrmt.empirical.ck import empirical_ck
 from nnrmt.errors import InputError
-from tests.empirical.modules.oracle import assert_matches
-from tests.empirical.modules.zoo import CASES, Net, chain, mlp, randomised, samples
+from tests.empirical.oracle import assert_matches
+from tests.empirical.zoo import CASES, Net, chain, mlp, randomised, samples
 
 
 def gram(features, others=None):

@@ -6,7 +6,7 @@ Nothing is assumed from a module's type. Three facts are established on every ba
   other use leaves it in the autograd graph.
 - The model does not differentiate a recorded call, which would use that copy a second time.
 - Each row of a layer belongs to the sample that it is credited to. `tracing.rowwise` proves it,
-  or else `layout` finds it from the derivatives of all the rows.
+  or else `_find_stride` finds it from the derivatives of all the rows.
 """
 
 from collections.abc import Iterable
@@ -20,19 +20,62 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 from torch.overrides import TorchFunctionMode
 
-from nnrmt.empirical.modules.calls import Call, Operand, Reading
-from nnrmt.empirical.modules.layout import by_sample, find_stride
-from nnrmt.empirical.modules.linear import linear
-from nnrmt.empirical.modules.rules import RULES, Layer
+from nnrmt.empirical.factors import linear
+from nnrmt.empirical.rules import RULES, LayerCall, input_of
 from nnrmt.tracing.function import Function
 from nnrmt.tracing.guard import BACKWARD
-from nnrmt.tracing.independence import noise
-from nnrmt.tracing.rowwise import is_transformed
+from nnrmt.tracing.independence import noise, tolerance
+from nnrmt.tracing.torch_internals import is_transformed, version_of
 
 _TRANSPOSES = {torch.t, Tensor.t, Tensor.T.__get__, Tensor.mT.__get__}  # type: ignore[attr-defined]
 _PRODUCTS = {torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__}
 _SUMS = {torch.add, Tensor.add, Tensor.__add__}
 _QUOTIENTS = {torch.div, Tensor.div, Tensor.__truediv__}
+
+
+@dataclass(frozen=True)
+class ScaledParameter:
+    """A tensor known to be `scale` times the parameter `name`, or times its transpose."""
+
+    name: str
+    scale: float = 1.0
+    transposed: bool = False
+
+
+@dataclass(frozen=True)
+class TapedCall:
+    """A layer that used a followed parameter. `tap` is a zero that was added to its output."""
+
+    layer: LayerCall
+    weight: ScaledParameter | None
+    bias: ScaledParameter | None
+    tap: Tensor
+    version: int  # of the input, as autograd counts changes in place
+
+    @property
+    def is_intact(self) -> bool:
+        return version_of(self.layer.rows) == self.version
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(operand.name for operand in (self.weight, self.bias) if operand)
+
+    @property
+    def expanded(self) -> int:
+        """How many numbers the inputs take once a convolution has cut them into patches."""
+        layer = self.layer
+        if layer.kind != "product" or layer.weight is None:
+            return 0
+        return self.tap.numel() * layer.weight.numel() * layer.groups // layer.channels**2
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A call, sorted by sample: inputs (n, rows, ...) and output gradients (n, k, rows, O, S)."""
+
+    call: TapedCall
+    inputs: Tensor
+    signals: Tensor
 
 
 class Unproven(Exception):
@@ -46,8 +89,8 @@ class Unproven(Exception):
 class _SharedLookup:
     """Embeddings that all samples share, such as those of the positions."""
 
-    layer: Layer
-    weight: Operand
+    layer: LayerCall
+    weight: ScaledParameter
     output: Tensor
     grad_fn: Any
 
@@ -57,12 +100,12 @@ class Tape(TorchFunctionMode):
 
     def __init__(self, function: Function, names: Iterable[str], n: int, backend: str) -> None:
         super().__init__()
-        self.calls: list[Call] = []
+        self.calls: list[TapedCall] = []
         self._function, self._n, self._linear = function, n, partial(linear, backend=backend)
         self._shared: dict[int, _SharedLookup] = {}
         # Holding a tensor keeps its id unique, and its grad_fn tells if it was changed in place.
-        self._known: dict[int, tuple[Operand, Tensor, Any]] = {
-            id(function.leaves[name]): (Operand(name), function.leaves[name], None)
+        self._known: dict[int, tuple[ScaledParameter, Tensor, Any]] = {
+            id(function.leaves[name]): (ScaledParameter(name), function.leaves[name], None)
             for name in names
         }
 
@@ -96,12 +139,12 @@ class Tape(TorchFunctionMode):
         if not rowwise:
             weights = noise(outputs, n, len(directions))
             probes = self._backward(outputs, weights @ directions)
-            strides = [find_stride(s, p, weights) for s, p in zip(signals, probes, strict=True)]
+            strides = [_find_stride(s, p, weights) for s, p in zip(signals, probes, strict=True)]
         readings, lost = [], list[str]()
         for call, signal, stride in zip(self.calls, signals, strides, strict=True):
             if stride and call.is_intact:
-                inputs = by_sample(call.layer.rows, n, stride)
-                signal = by_sample(signal, n, stride).transpose(1, 2)
+                inputs = _by_sample(call.layer.rows, n, stride)
+                signal = _by_sample(signal, n, stride).transpose(1, 2)
                 readings.append(
                     Reading(call, inputs, signal.unflatten(3, (call.layer.channels, -1)))
                 )
@@ -139,8 +182,8 @@ class Tape(TorchFunctionMode):
         return [gradient.reshape(size, -1) for gradient, size in zip(gradients, rows, strict=True)]
 
     def _record(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
-        place = int(func is torch.addmm)  # of the input
-        if len(args) <= place or args[place].numel() == 0 or id(args[place]) in self._known:
+        input = input_of(func, args, kwargs)
+        if input is None or input.numel() == 0 or id(input) in self._known:
             return None
         layer = RULES[func](*args, **kwargs)
         if layer is None or layer.weight is layer.bias:
@@ -150,7 +193,7 @@ class Tape(TorchFunctionMode):
         if not followed or (layer.kind == "scale" and any(op.transposed for op in followed)):
             return None
 
-        if layer.kind == "lookup" and weight and self._is_shared(args[0]):
+        if layer.kind == "lookup" and weight and self._is_shared(input):
             output = func(*args, **kwargs)
             self._shared[id(output)] = _SharedLookup(
                 replace(layer, rows=layer.rows.clone()), weight, output, output.grad_fn
@@ -181,20 +224,24 @@ class Tape(TorchFunctionMode):
         return self._tapped(total, replace(found.layer, rows=rows), found.weight, None)
 
     def _tapped(
-        self, output: Tensor, layer: Layer, weight: Operand | None, bias: Operand | None
+        self,
+        output: Tensor,
+        layer: LayerCall,
+        weight: ScaledParameter | None,
+        bias: ScaledParameter | None,
     ) -> Tensor:
         # A tap of its own keeps the gradient readable whatever is done to the output in place.
         tap = output.new_zeros(()).expand(output.shape).requires_grad_()
-        self.calls.append(Call(layer, weight, bias, tap, layer.rows._version))
+        self.calls.append(TapedCall(layer, weight, bias, tap, version_of(layer.rows)))
         return output.add_(tap)
 
-    def _operand(self, value: Any) -> Operand | None:
+    def _operand(self, value: Any) -> ScaledParameter | None:
         if id(value) not in self._known:
             return None
         operand, _, grad_fn = self._known[id(value)]
         return operand if value.grad_fn is grad_fn else None
 
-    def _derive(self, func: Any, args: Any) -> Operand | None:
+    def _derive(self, func: Any, args: Any) -> ScaledParameter | None:
         """Follows a parameter through W.T, W * number and W / number."""
         operand = self._operand(args[0])
         if operand and func in _TRANSPOSES and args[0].ndim == 2:
@@ -213,3 +260,34 @@ def _is_plain(args: list[Any]) -> bool:
         return False
     tensors = [arg for arg in args if isinstance(arg, Tensor)]
     return all(t.layout is torch.strided and unpack_dual(t).tangent is None for t in tensors)
+
+
+def _find_stride(signals: Tensor, probe: Tensor, weights: Tensor) -> int | None:
+    """The stride under which every row feeds the outputs of its own sample alone, if there is one.
+
+    The rows are taken to lie as (outer, n, stride), which covers a batch on any axis, and a batch
+    folded together with other axes. Weighting the outputs of each sample at random must then
+    weight the gradients of its rows alike (Freivalds' test). Each sample is held to its own scale,
+    however small that is.
+
+    Args:
+        signals: The gradients of k outputs at the R rows, (R, k, size).
+        probe: The gradient of the weighted sum of all outputs, (R, size).
+        weights: Those weights, (n, k).
+    """
+    (n, k), mixture = weights.shape, noise(probe, probe.shape[1])
+    sketch, found = signals @ mixture, probe @ mixture
+    norms = torch.linalg.vector_norm(signals, dim=(1, 2))
+    each = 0 if len(probe) % n else len(probe) // n
+    for stride in (size for size in range(each, 0, -1) if each % size == 0):
+        expected = (sketch.reshape(-1, n, stride, k) * weights[:, None]).sum(3)
+        gaps = (expected - found.view_as(expected)).abs().amax((0, 2))
+        # No route can cure a NaN, so it passes, and is reported with the kernel.
+        if not (gaps > tolerance(probe) * norms.view_as(expected).amax((0, 2))).any():
+            return stride
+    return None
+
+
+def _by_sample(rows: Tensor, n: int, stride: int) -> Tensor:
+    """Rows that lie as (outer, n, stride), sorted by sample: (R, ...) -> (n, R / n, ...)."""
+    return rows.unflatten(0, (-1, n, stride)).transpose(0, 1).flatten(1, 2)

@@ -7,12 +7,14 @@ import torch
 from torch import nn
 
 from nnrmt import MLP, Activation
-from nnrmt.empirical.modules import empirical_ck, empirical_ntk, empirical_ntk_by_layer, linear
+from nnrmt.empirical import factors
+from nnrmt.empirical.ck import empirical_ck
+from nnrmt.empirical.ntk import empirical_ntk, empirical_ntk_by_layer
 from nnrmt.errors import InputError
 from nnrmt.numerics import products
 from nnrmt.tracing.function import plain_autograd
-from tests.empirical.modules.oracle import assert_matches, looped_ntk, summed
-from tests.empirical.modules.zoo import CASES, Net, chain, mlp, randomised, samples
+from tests.empirical.oracle import assert_matches, looped_ntk, summed
+from tests.empirical.zoo import CASES, Net, chain, mlp, randomised, samples
 
 
 @pytest.fixture
@@ -193,7 +195,7 @@ def test_cuda_agrees_with_the_cpu(name):
 @pytest.mark.parametrize("backend", products.available_backends())
 @pytest.mark.parametrize("name", ["mlp", "conv", "transformer"])
 def test_float32_on_each_back_end(name, backend, outputs, monkeypatch):
-    monkeypatch.setattr(linear, "_WORTH_A_BACKEND", 0)
+    monkeypatch.setattr(factors, "_WORTH_A_BACKEND", 0)
     model, x = copy.deepcopy(CASES[name].model).float(), CASES[name].x
     exact = looped_ntk(CASES[name].model, x)
     kernel = empirical_ntk(model, x.float(), outputs=outputs, backend=backend)

@@ -1,10 +1,11 @@
 """The torch functions whose per-sample gradients follow from their inputs and output gradients.
 
-A rule takes the arguments of its function, and describes the call as a `Layer`, or declines with
-None. A layer acts on R rows, each of which should belong to one sample, and its output is read
-as (R, O, S): O channels, with one bias each, at S positions.
+A rule takes the arguments of its function, under torch's names for them, and describes the call as
+a `LayerCall`, or declines with None. A layer acts on R rows, each of which should belong to one
+sample, and its output is read as (R, O, S): O channels, with one bias each, at S positions.
 """
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -19,8 +20,8 @@ Sizes = int | Sequence[int]
 
 
 @dataclass(frozen=True)
-class Layer:
-    """One call. `rows` is its input with the R rows first.
+class LayerCall:
+    """One call of a layer, whose input is `rows`, with the R rows first.
 
     By `kind`, the output is weight · transform(rows), weight[rows] or weight ⊙ transform(rows).
     """
@@ -36,25 +37,27 @@ class Layer:
     padding_idx: int | None = None
 
 
-def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Layer | None:
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> LayerCall | None:
     channels = len(weight) if weight.ndim == 2 else 1
     if weight.ndim > 2 or (bias is not None and bias.shape != (channels,)):
         return None
-    return Layer("product", weight, bias, _rows(input, input.shape[-1:]), channels)
+    return LayerCall("product", weight, bias, _rows(input, input.shape[-1:]), channels)
 
 
-def _matmul(input: Tensor, other: Tensor) -> Layer | None:
+def _matmul(input: Tensor, other: Tensor) -> LayerCall | None:
     if other.ndim > 2:
         return None
     channels = other.shape[1] if other.ndim == 2 else 1
     rows = _rows(input, input.shape[-1:])
-    return Layer("product", other, None, rows, channels, transposed=other.ndim == 2)
+    return LayerCall("product", other, None, rows, channels, transposed=other.ndim == 2)
 
 
-def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, **scales: Any) -> Layer | None:
+def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, **scales: Any) -> LayerCall | None:
     if scales or input.shape != mat2.shape[1:]:
         return None
-    return Layer("product", mat2, input, _rows(mat1, mat1.shape[1:]), len(input), transposed=True)
+    return LayerCall(
+        "product", mat2, input, _rows(mat1, mat1.shape[1:]), len(input), transposed=True
+    )
 
 
 def _convolution(
@@ -65,7 +68,7 @@ def _convolution(
     padding: Sizes | str = 0,
     dilation: Sizes = 1,
     groups: int = 1,
-) -> Layer:
+) -> LayerCall:
     window = weight.shape[2:]
     strides, dilations = _per_axis(stride, len(window)), _per_axis(dilation, len(window))
     spans = [step * (size - 1) + 1 for step, size in zip(dilations, window, strict=True)]
@@ -83,13 +86,15 @@ def _convolution(
         return rows.permute(order).reshape(len(rows), groups * weight[0].numel(), -1).mT
 
     rows = _rows(input, input.shape[-1 - len(window) :])
-    return Layer("product", weight, bias, rows, len(weight), patches, groups)
+    return LayerCall("product", weight, bias, rows, len(weight), patches, groups)
 
 
-def _embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None, **_: Any) -> Layer:
+def _embedding(
+    input: Tensor, weight: Tensor, padding_idx: int | None = None, **_: Any
+) -> LayerCall:
     padding = None if padding_idx is None else padding_idx % len(weight)
     rows = _rows(input, ()).long()
-    return Layer(
+    return LayerCall(
         "lookup", weight, None, rows, weight.shape[1], transposed=True, padding_idx=padding
     )
 
@@ -101,18 +106,20 @@ def _norm(
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     **options: Any,
-) -> Layer:
+) -> LayerCall:
     """Any norm whose weight scales axis 1. Torch hands over its affine part by keyword."""
 
     def normalise(rows: Tensor) -> Tensor:
         return func(rows, *args, **options)
 
-    return Layer("scale", weight, bias, _rows(input, input.shape[1:]), input.shape[1], normalise)
+    return LayerCall(
+        "scale", weight, bias, _rows(input, input.shape[1:]), input.shape[1], normalise
+    )
 
 
 def _trailing_norm(
     func: Callable[..., Tensor], input: Tensor, shape: Sequence[int], **options: Any
-) -> Layer:
+) -> LayerCall:
     layer = _norm(func, input.reshape(-1, *shape), shape, **options)
     return replace(layer, channels=math.prod(shape))
 
@@ -126,7 +133,7 @@ def _per_axis(sizes: Sizes, axes: int) -> list[int]:
     return listed * (axes // len(listed))
 
 
-RULES: dict[Any, Callable[..., Layer | None]] = {
+RULES: dict[Any, Callable[..., LayerCall | None]] = {
     F.linear: _linear,
     F.embedding: _embedding,
     torch.addmm: _addmm,
@@ -135,3 +142,16 @@ RULES: dict[Any, Callable[..., Layer | None]] = {
     **{func: partial(_norm, func) for func in (F.batch_norm, F.group_norm, F.instance_norm)},
     **{func: partial(_trailing_norm, func) for func in (F.layer_norm, F.rms_norm)},
 }
+_SIGNATURES = {func: inspect.signature(rule) for func, rule in RULES.items()}
+
+
+def input_of(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """The input of a call of one of `RULES`, or None if the rule has no name for some argument.
+
+    Torch also takes NumPy's names, such as `x2`, and `out`. Such a call gets plain Jacobians.
+    """
+    try:
+        named = _SIGNATURES[func].bind(*args, **kwargs).arguments
+    except TypeError:
+        return None
+    return named["mat1" if func is torch.addmm else "input"]

@@ -1,21 +1,66 @@
-"""Per-sample gradients of a parameter, whole or factored, and their inner products.
+"""Per-sample gradients of a parameter, whole or factored, and their products.
 
-A feature has shape (n, r, ...), and two of them give a kernel of shape (n, r, n2, r). For the
-full kernel r is the number of outputs. For their sum r = 1, with the outputs laid side by side.
+The gradients of n samples are a feature, of shape (n, r, ...), and two features give a kernel of
+shape (n, r, n2, r). For the full kernel r is the number of outputs. For their sum r = 1, with the
+outputs laid side by side. A weight's gradient is a sum of outer products d aᵀ, of a layer's output
+gradients and its inputs, and in that form its kernel is (AAᵀ) ⊙ (DDᵀ).
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nnrmt.empirical.modules.linear import inner
 from nnrmt.numerics.gram import lower_tiles
+from nnrmt.numerics.products import Operand, products_for, resolve_backend
+
+_WORTH_A_BACKEND = 2**22  # multiply-adds in one product
 
 # An elementwise pass over memory costs about as much as this many multiply-adds in a GEMM.
 _PASS = 32
 _LEAF = 192  # a GEMM with fewer rows than this is not worth halving
+
+
+def inner(a: Tensor, b: Tensor, backend: str) -> Tensor:
+    """The product a bᵀ, on the CPU back end that the caller chooses if it is large.
+
+    oneDNN reads `b` as it lies, by rows or by columns, but `a` only by rows.
+    """
+    if not _takes_onednn(a, b, backend):
+        return a @ b.T
+    return products_for("float32", a.device, "onednn").multiply(Operand(a), Operand(b))
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, backend: str) -> Tensor:
+    """`F.linear`. With a constant weight, its products both ways may take the back end."""
+    is_plain = input.ndim > 1 and weight.ndim == 2 and not weight.requires_grad
+    if not (is_plain and _takes_onednn(input, weight, backend)):
+        return F.linear(input, weight, bias)
+    output = _ConstantWeight.apply(input, weight, backend)
+    return output if bias is None else output.add_(bias)
+
+
+def _takes_onednn(a: Tensor, b: Tensor, backend: str) -> bool:
+    is_large = a.is_cpu and a.numel() * len(b) >= _WORTH_A_BACKEND
+    is_dense = a.is_contiguous() and (b.is_contiguous() or b.T.is_contiguous())
+    is_float32 = a.dtype == b.dtype == torch.float32
+    return is_large and is_dense and is_float32 and resolve_backend(backend) == "onednn"
+
+
+class _ConstantWeight(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor, backend: str) -> Tensor:
+        ctx.save_for_backward(weight)
+        ctx.backend = backend
+        return inner(input, weight, backend).detach()  # a view could not be changed in place
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        (weight,) = ctx.saved_tensors
+        return inner(gradient, weight.T, ctx.backend), None, None
 
 
 @dataclass(frozen=True)
@@ -163,3 +208,102 @@ def _add_factored(
         product = product.view(len(product), r, t, -1, r, s).mul_(overlap[:, None, :, :, None])
         target = kernel[rows] if pairing.diagonal else kernel[rows, :, columns]
         target += product.sum((2, 5)) if t * s > 1 else product[:, :, 0, :, :, 0]
+
+
+class Collector:
+    """Joins the features of n samples as they come, so that they are never held twice."""
+
+    def __init__(self, n: int) -> None:
+        self._room: Feature | None = None
+        self._n, self._filled, self._others = n, 0, list[Feature]()
+
+    def add(self, feature: Feature) -> None:
+        count = len(_arrays(feature)[0])
+        if self._room is None and count < self._n:
+            empty = [array.new_empty(self._n, *array.shape[1:]) for array in _arrays(feature)]
+            self._room = _with_arrays(feature, empty)
+        if self._room is None or self._others or _shapes(self._room) != _shapes(feature):
+            self._others.append(feature)
+            return
+        for room, array in zip(_arrays(self._room), _arrays(feature), strict=True):
+            room[self._filled : self._filled + count] = array
+        self._filled += count
+
+    def joined(self) -> Feature:
+        first = [] if self._room is None else [take(self._room, slice(self._filled))]
+        return concatenate(first + self._others)
+
+
+def concatenate(parts: Sequence[Feature]) -> Feature:
+    """The features of several batches as one. Shorter samples get positions with no signal."""
+    outers = [part for part in parts if isinstance(part, Outer)]
+    if len(parts) == 1:
+        return parts[0]
+    if len(outers) < len(parts):
+        return torch.cat([whole(part) for part in parts])
+    if len(set(map(_shapes, outers))) > 1:
+        longest = max(part.signals.shape[2] for part in outers)
+        outers = [part.padded(longest) for part in outers]
+    return _with_arrays(outers[0], list(map(torch.cat, zip(*map(_arrays, outers), strict=True))))
+
+
+def take(feature: Feature, rows: Tensor | slice) -> Feature:
+    return _with_arrays(feature, [array[rows].contiguous() for array in _arrays(feature)])
+
+
+def _arrays(feature: Feature) -> list[Tensor]:
+    return [feature] if isinstance(feature, Tensor) else [feature.signals, feature.inputs]
+
+
+def _with_arrays(feature: Feature, arrays: list[Tensor]) -> Feature:
+    if isinstance(feature, Tensor):
+        return arrays[0]
+    return replace(feature, signals=arrays[0], inputs=arrays[1])
+
+
+def _shapes(feature: Feature) -> tuple[torch.Size, ...]:
+    return tuple(array.shape[1:] for array in _arrays(feature))
+
+
+def pull(feature: Feature, vectors: Tensor, backend: str) -> Tensor:
+    """vectors @ F, (m, n) -> (m, P), where the rows of F are the gradients. F is never formed."""
+    if isinstance(feature, Tensor):
+        return inner(vectors.contiguous(), feature[:, 0].T, backend)
+    signals = _channels_first(feature)
+    weighted = signals.new_empty(len(vectors), *signals.shape)  # by rows, as the back end needs
+    weighted = torch.mul(signals, vectors[:, None, :, None], out=weighted).flatten(2).flatten(0, 1)
+    inputs = feature.activations().flatten(0, 1)
+    if feature.expand:
+        return inner(weighted, inputs.T, backend).view(len(vectors), -1)
+    table = weighted.new_zeros(len(weighted), feature.width)
+    return table.index_add_(1, inputs, weighted).view(len(vectors), -1)
+
+
+def push(feature: Feature, tangents: Tensor, backend: str) -> Tensor:
+    """tangents @ Fᵀ, (m, P) -> (m, n), where the rows of F are the gradients."""
+    if isinstance(feature, Tensor):
+        return inner(tangents, feature[:, 0], backend)
+    signals, inputs = _channels_first(feature), feature.activations().flatten(0, 1)
+    weights = tangents.reshape(-1, feature.width)
+    changes = inner(weights, inputs, backend) if feature.expand else weights[:, inputs]
+    return changes.view(-1, *signals.shape).mul_(signals).sum((1, 3))
+
+
+def laid_out(feature: Feature) -> Feature:
+    """A feature with its memory in the order in which `pull` and `push` read it."""
+    if isinstance(feature, Tensor):
+        return feature
+    signals = _channels_first(feature).contiguous()
+    return replace(feature, signals=signals.permute(1, 2, 0)[:, None])
+
+
+def width_of(feature: Feature) -> int:
+    """The length P of a sample's gradient."""
+    if isinstance(feature, Tensor):
+        return feature.shape[2]
+    return feature.signals.shape[3] * feature.width
+
+
+def _channels_first(feature: Outer) -> Tensor:
+    """The signals as (O, n, T)."""
+    return feature.signals[:, 0].permute(2, 0, 1)

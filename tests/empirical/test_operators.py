@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from nnrmt import InputError, ck_operator, ntk_operator
-from tests.empirical.modules.oracle import assert_matches, looped_ntk, summed
-from tests.empirical.modules.zoo import CASES, Net, chain, mlp, randomised, samples
+from tests.empirical.oracle import assert_matches, looped_ntk, summed
+from tests.empirical.zoo import CASES, Net, chain, mlp, randomised, samples
 from tests.numerics.operators.contract import OperatorContract, ProductContract
 
 
