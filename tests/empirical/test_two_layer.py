@@ -195,7 +195,7 @@ def test_the_callers_mode_changes_nothing(mode, name):
         ({"x": torch.ones(3)}, "shape"),
         ({"x": torch.tensor([[1.0, torch.nan]])}, r"x\[0, 1\] is nan"),
         ({"x2": torch.ones(3, 5)}, "x2 has 5 columns"),
-        ({"x": torch.ones(3_000_000, 1)}, "n=3000000 needs"),
+        ({"x": torch.ones(3_000_000, 1)}, "n=3000000 samples needs.*ck_operator"),
     ],
 )
 def test_bad_input_is_refused_before_the_first_kernel_is_asked_for(arguments, message):
