@@ -10,8 +10,8 @@ from nnrmt.numerics.checks import whole
 from nnrmt.numerics.tensors import Rows, as_rows, warn_of_detaching
 from nnrmt.theory.chain import Chain
 from nnrmt.theory.limits import Limit
-from nnrmt.theory.limits.chains import graph_of
-from nnrmt.theory.limits.sweep import Sweep, in_dtype
+from nnrmt.theory.limits.chains import chain_graph
+from nnrmt.theory.limits.evaluation import Evaluation, in_dtype
 
 _NORMALISED = 1e-6  # a mean this near to 0 and a standard deviation this near to 1
 
@@ -69,12 +69,12 @@ def expected_ntk(
 def expected_kernels(
     activation: Activation, x: Tensor, x2: Tensor | None = None, depth: int = 1, ntk: bool = False
 ) -> ExpectedKernels:
-    terms, data = graph_of(
+    terms, data = chain_graph(
         Chain.mlp(x.shape[1], [1] * whole("depth", depth), activation), x, x2, ntk
     )
-    sweep = Sweep({name: terms[name] for name in ["ck", "psi"][: 1 + ntk]}, data)
-    kernels = sweep.kernels(len(x))
-    diagonal = sweep.diagonal(terms["ck"].node)[0 if x2 is None else len(x) :]
+    evaluation = Evaluation({name: terms[name] for name in ["ck", "psi"][: 1 + ntk]}, data)
+    kernels = evaluation.kernels(len(x))
+    diagonal = evaluation.diagonal(terms["ck"].node)[0 if x2 is None else len(x) :]
     return ExpectedKernels(kernels["ck"], kernels.get("psi"), diagonal)
 
 

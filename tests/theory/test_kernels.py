@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from nnrmt import MLP, Activation, InputError, expected_ck, expected_ntk, phi0, psi0
 from nnrmt.activations import calculus_of
-from nnrmt.theory.pairs import pair_means
+from nnrmt.theory.gaussian import pair_means
 from tests.activations.oracle import FORMULAS, Formula, clipped
 from tests.theory import oracle
 

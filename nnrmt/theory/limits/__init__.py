@@ -1,16 +1,16 @@
-"""The infinite-width kernels of a module.
+"""The infinite-width kernels of a network, from a graph of its layers.
 
-interface    `limit_kernels`
-limit        a model that has been read; `chains` recognises a row of dense layers in it
-pooling      its parameters' moments over several draws
-reading      from the torch functions that the model calls to a graph
-graph        its nodes; `rules` has a class for each kind, with its formulas
-plan         the pairs of positions that each node must hold
-sweep        the kernels of a graph, tile by tile
+limit            `limit_kernels`, and `Limit`, a graph with the samples at its leaves
+graph            the nodes, and what the rule of a node must give
+layers           a file for each family of layers, with its rule and its reader
+evaluation       the kernels of a graph, tile by tile
+tracing          from a module to its graph; `calls` has what the readers of layers see
+chains           from a row of dense layers to its graph, and the reverse
+initialisation   tests that the parameters are fresh and independent draws
+validity         tests of the whole graph
 """
 
 from nnrmt.theory.limits.chains import layer_expectations
-from nnrmt.theory.limits.interface import limit_kernels
-from nnrmt.theory.limits.limit import Limit, chain_of
+from nnrmt.theory.limits.limit import Limit, limit_kernels
 
-__all__ = ["Limit", "chain_of", "layer_expectations", "limit_kernels"]
+__all__ = ["Limit", "layer_expectations", "limit_kernels"]

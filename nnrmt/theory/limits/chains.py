@@ -1,4 +1,4 @@
-"""A graph that is a row of dense layers, as the `Chain` that the finite-width theory takes."""
+"""A row of dense layers: the graph of a `Chain`, and the `Chain` of a graph that is such a row."""
 
 from dataclasses import replace
 from functools import partial
@@ -6,18 +6,16 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from nnrmt.numerics.samples import Batch
 from nnrmt.theory.chain import Chain, Dense
-from nnrmt.theory.limits.graph import Node, ancestry
-from nnrmt.theory.limits.reading import checks
-from nnrmt.theory.limits.reading.book import Book
-from nnrmt.theory.limits.reading.formula import Formula, unwind
-from nnrmt.theory.limits.reading.network import Network
-from nnrmt.theory.limits.rules import Curves, Entrywise, Rows, Scale, Shift, Weights
-from nnrmt.theory.limits.sweep import Sweep, Term
+from nnrmt.theory.limits.evaluation import Evaluation
+from nnrmt.theory.limits.graph import Endpoint, Node, Term
+from nnrmt.theory.limits.layers.activations import Composition, Entrywise, Nonlinearity, unwind
+from nnrmt.theory.limits.layers.arithmetic import Scale, Shift
+from nnrmt.theory.limits.layers.inputs import Vectors
+from nnrmt.theory.limits.layers.linear import Weights
 
 
-def graph_of(
+def chain_graph(
     chain: Chain, x: Tensor, x2: Tensor | None, trains: bool
 ) -> tuple[dict[str, Term], dict[Node, Tensor]]:
     """The graph of a chain: every kernel that it has, by name, and the rows at its leaf.
@@ -31,11 +29,11 @@ def graph_of(
         product = Weights(h, dense.gain, trains * dense.weight_rate)
         return Shift(product, 0.0, dense.bias, trains * dense.bias_rate)
 
-    layers: list[Node] = [Rows(1, x.shape[1])]
+    layers: list[Node] = [Vectors(1, x.shape[1])]
     for dense in chain.hidden:
         assert dense.activation is not None
         u = pre_activations(dense, layers[-1])
-        layers.append(Entrywise(u, partial(Curves, dense.activation)))
+        layers.append(Entrywise(u, partial(Nonlinearity, dense.activation)))
     top, output = chain.read_out, pre_activations(chain.read_out, layers[-1])
     terms = {f"ck_{depth}": Term(h, chain.ck_scale) for depth, h in enumerate(layers)} | {
         "ck": Term(layers[-1], chain.ck_scale),
@@ -55,42 +53,47 @@ def layer_expectations(
     Each comes as its n × (n + n_test) matrix and its diagonal over all the rows, in float64 on the
     CPU. The entries are right to `tolerance` of the diagonal.
     """
-    terms, data = graph_of(chain, x, x_test, trains=False)
+    terms, data = chain_graph(chain, x, x_test, trains=False)
     nodes = [terms[f"ck_{depth}"].node for depth in range(len(chain.hidden) + 1)]
     if derivative:
         nodes = [node.slope() for node in nodes if isinstance(node, Entrywise)]
-    sweep = Sweep({str(i): Term(node) for i, node in enumerate(nodes)}, data, tolerance=tolerance)
-    matrices = list(sweep.kernels(len(x), progress=False, square=True).values())
+    evaluation = Evaluation(
+        {str(i): Term(node) for i, node in enumerate(nodes)}, data, tolerance=tolerance
+    )
+    matrices = list(evaluation.kernels(len(x), progress=False, square=True).values())
     if len(x_test):
-        crosses = sweep.kernels(len(x), progress=False).values()
+        crosses = evaluation.kernels(len(x), progress=False).values()
         matrices = [torch.cat(pair, dim=1) for pair in zip(matrices, crosses, strict=True)]
-    return [(matrix, sweep.diagonal(node)) for matrix, node in zip(matrices, nodes, strict=True)]
+    return [
+        (matrix, evaluation.diagonal(node)) for matrix, node in zip(matrices, nodes, strict=True)
+    ]
 
 
-def as_chain(network: Network, samples: Batch) -> Chain | None:
-    """The layers are found from the read-out back to the input."""
-    book, features, output = network.book, network.features(), network.output()
-    checks.require_rules(book, ancestry([output.node]))
+def as_chain(features: Endpoint, output: Endpoint) -> Chain | None:
+    """The graph as a row of dense layers on the flattened samples, or None if it is anything else.
+
+    The layers are found from the read-out back to the input.
+    """
     (last, ck_factor), h, width = _unscaled(features.node), output.node, output.size
     layers: list[Dense] = []
-    while not isinstance(h, Rows):
-        if not (found := unwind([h], book.steps, lambda node: node.centre == 0)):
+    while not isinstance(h, Vectors):
+        if not (found := unwind([h], lambda node: node.centre == 0)):
             return None
-        formula = Formula.of(*found)
-        if any(formula.trained()) or not (affine := _affine(book, found[0], width)):
+        composition = Composition.of(*found)
+        if any(composition.trained()) or not (affine := _affine(found[0], width)):
             return None
         dense, weights = affine
         if layers:
-            dense = replace(dense, activation=formula.curves().value)
-        elif formula.steps:
+            dense = replace(dense, activation=composition.nonlinearity().value)
+        elif composition.steps:
             return None
         h, factor = _unscaled(weights.inputs[0])
         if not layers and h is not last:
             return None
         gain, rate = factor * dense.gain, factor * dense.weight_rate
         layers.append(replace(dense, gain=gain, weight_rate=rate))
-        width = book.widths[weights]
-    is_chain = len(layers) > 1 and _is_whole_sample(book, h, samples)
+        width = weights.features
+    is_chain = len(layers) > 1 and h.is_sample
     return Chain(tuple(layers[:0:-1]), layers[0], ck_factor) if is_chain else None
 
 
@@ -103,7 +106,7 @@ def _unscaled(node: Node) -> tuple[Node, float]:
     return node, square
 
 
-def _affine(book: Book, node: Node, width: int) -> tuple[Dense, Weights] | None:
+def _affine(node: Node, width: int) -> tuple[Dense, Weights] | None:
     """The node as weights, followed by nothing but fixed factors and centred biases."""
     square, bias, bias_rate, cumulant = 1.0, 0.0, 0.0, 0.0
     while True:
@@ -111,22 +114,10 @@ def _affine(book: Book, node: Node, width: int) -> tuple[Dense, Weights] | None:
         square *= factor
         if isinstance(node, Weights):
             dense = Dense(width, square * node.gain, bias, square * node.rate, bias_rate)
-            return replace(dense, kurtosis=_kurtosis(book, node), bias_cumulant=cumulant), node
+            return replace(dense, kurtosis=node.kurtosis, bias_cumulant=cumulant), node
         if not isinstance(node, Shift) or node.offset or node.classes is not None:
             return None
         bias, bias_rate = bias + square * node.variance, bias_rate + square * node.rate
         if node.variance:
-            cumulant += (square * node.variance) ** 2 * (_kurtosis(book, node) - 3)
+            cumulant += (square * node.variance) ** 2 * (node.kurtosis - 3)
         (node,) = node.inputs
-
-
-def _kurtosis(book: Book, node: Weights | Shift) -> float:
-    """One draw counts as Gaussian unless it shows otherwise."""
-    (use,) = book.uses[node]
-    return book.pooling.kurtosis(use.fixed.name) or 3 + book.laws[node].excess
-
-
-def _is_whole_sample(book: Book, leaf: Node, samples: Batch) -> bool:
-    feed, (x, *others) = book.feeds[leaf], samples.tensors
-    every = torch.arange(x[0].numel(), device="cpu")[None]
-    return not others and feed.origin.function is None and feed.entries.sort().values.equal(every)

@@ -1,26 +1,31 @@
 """A network at infinite width, as a graph with a node for each hidden tensor.
 
-The features of a hidden tensor h are alike and independent, so a few means over them describe it.
-For two samples, at a position of each,
+The features of a hidden tensor h are independent and identically distributed, so a few means over
+them describe it. For two samples, at a position (a pixel or a token) of each,
 
     C = mean of h·h′,    T = mean of ⟨∇θh, ∇θh′⟩,
 
-and for one sample at one position μ = mean of h. A node's rule gives these from its inputs'.
+and for one sample at one position μ = mean of h. The rule of a node gives these from those of its
+inputs. The rules are in `layers`, and the CK, the NTK and the NNGP kernel are `Term`s of the graph.
 """
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from nnrmt.theory.pairs import Parallel, Tile
+from nnrmt.theory.gaussian import PairTile, Parallel
 
 _SERIALS = itertools.count()
 
 
-class Moments(NamedTuple):
+class NoRule(Exception):
+    """A call that has no rule. The text continues a sentence whose subject is the layer."""
+
+
+class SecondMoments(NamedTuple):
     """C and T on a tile. T is None where it is 0."""
 
     c: Tensor
@@ -55,6 +60,36 @@ class Marginals:
         return self.means[node]
 
 
+@dataclass(frozen=True)
+class Constant:
+    """A tensor whose entries all have this value. If it trains, it has a `rate` and `classes`."""
+
+    value: float
+    rate: float = 0.0
+    classes: Tensor | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One entrywise call. Its tensors are nodes or slots, and constants."""
+
+    name: str
+    function: Callable[..., Tensor]
+    args: tuple[Any, ...]
+    kwargs: tuple[tuple[str, Any], ...] = ()
+
+    def operands(self, kind: type) -> list[Any]:
+        return [arg for arg in (*self.args, *dict(self.kwargs).values()) if isinstance(arg, kind)]
+
+    def mapped(self, change: Callable[[Any], Any]) -> "Step":
+        kwargs = tuple((key, change(value)) for key, value in self.kwargs)
+        return Step(self.name, self.function, tuple(map(change, self.args)), kwargs)
+
+    def __call__(self, value_of: Callable[[Any], Any]) -> Tensor:
+        step = self.mapped(value_of)
+        return step.function(*step.args, **dict(step.kwargs))
+
+
 class Node:
     """A hidden tensor. A subclass is one rule: it sets these attributes and writes two methods.
 
@@ -69,6 +104,7 @@ class Node:
         is_centred: Whether μ = 0.
         is_shared: Whether all features are equal, as those of a mask or a norm's scale are.
         trains: Whether T differs from 0.
+        step: The entrywise call that made the node, if one did. A later one may extend it.
         nanoseconds: Roughly what one entry of a tile costs on a CPU.
     """
 
@@ -81,6 +117,7 @@ class Node:
         self.sources: frozenset[object] = frozenset().union(*(node.sources for node in inputs))
         self.centre: float | None = None
         self.is_centred = False
+        self.step: Step | None = None
         self.is_shared: bool = bool(inputs) and all(node.is_shared for node in inputs)
         self.trains: bool = any(node.trains for node in inputs)
 
@@ -88,13 +125,37 @@ class Node:
         """μ, of shape (positions, samples). A centred node is not asked."""
         raise NotImplementedError
 
-    def moments(self, tile: Tile, known: Marginals, inputs: Sequence[Moments]) -> Moments:
+    def moments(
+        self, tile: PairTile, known: Marginals, inputs: Sequence[SecondMoments]
+    ) -> SecondMoments:
         """C and T on the tile. The inputs may have other readers, and must be left as they are."""
         raise NotImplementedError
 
     def needs(self) -> tuple["Node", ...]:
         """The nodes that must come before this one."""
         return self.inputs + self.measures
+
+
+class Term(NamedTuple):
+    """A kernel: `factor` times C, or T if `is_tangent`, of a node with one position."""
+
+    node: Node
+    factor: float = 1.0
+    is_tangent: bool = False
+
+    def of(self, moments: SecondMoments) -> Tensor | float:
+        tile = moments.t if self.is_tangent else moments.c
+        return 0.0 if tile is None else self.factor * tile[0]
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """A tensor whose kernel is wanted: a node of one position, with a sample's `size` entries as
+    its features. They hold `width` different ones."""
+
+    node: Node
+    size: int
+    width: int
 
 
 def ancestry(nodes: Iterable[Node]) -> list[Node]:
@@ -114,7 +175,7 @@ def total(*terms: Tensor | None) -> Tensor | None:
     return sum(present[1:], start=present[0]) if present else None
 
 
-def sharing(tile: Tile, classes: Tensor | None) -> Tensor | float:
+def sharing(tile: PairTile, classes: Tensor | None) -> Tensor | float:
     """1 at the pairs of positions that are of one class, and else 0. With None, all are."""
     if classes is None:
         return 1.0

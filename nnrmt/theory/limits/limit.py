@@ -1,22 +1,32 @@
-"""`Limit`: a model that has been read, with the samples at the leaves of its graph."""
+"""`limit_kernels`, and `Limit`: the graph of a network with the samples at its leaves."""
 
-from collections.abc import Iterable, Sequence
+import contextlib
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from nnrmt.errors import InputError
+from nnrmt.errors import AccuracyWarning, InputError
 from nnrmt.numerics.checks import one_of, several
 from nnrmt.numerics.float64 import as_float64
 from nnrmt.numerics.samples import Batch, Samples, Source
+from nnrmt.numerics.tensors import warn_of_detaching
 from nnrmt.theory.chain import Chain
-from nnrmt.theory.limits.chains import as_chain, graph_of
-from nnrmt.theory.limits.graph import Node, ancestry
-from nnrmt.theory.limits.pooling import Pooling
-from nnrmt.theory.limits.reading import checks
-from nnrmt.theory.limits.reading.network import Network
-from nnrmt.theory.limits.sweep import Sweep, Term
+from nnrmt.theory.limits.chains import as_chain, chain_graph
+from nnrmt.theory.limits.evaluation import Evaluation, in_dtype
+from nnrmt.theory.limits.graph import Node, Term, ancestry
+from nnrmt.theory.limits.initialisation import PooledMoments
+from nnrmt.theory.limits.tracing import ForwardPass
+from nnrmt.theory.limits.validity import (
+    caveats,
+    require_linear_end,
+    require_rules,
+    roughness,
+    settle_output_bias,
+)
 from nnrmt.tracing.capture import Capture
 from nnrmt.tracing.function import Function, plain_autograd
 from nnrmt.tracing.inputs import Inputs
@@ -26,16 +36,105 @@ from nnrmt.tracing.selection import Select
 KERNELS = ("ck", "ntk", "nngp")
 
 
-class Limit:
-    """The infinite-width limit of a model on x and x2. It raises `InputError` if there is none.
+@dataclass(frozen=True, eq=False, repr=False)
+class LimitKernels:
+    """A model's kernels at infinite width, each (n, n2), or None if it was not asked for.
 
-    The arguments are those of `limit_kernels`. `draws` are other initialisations of the same model.
-    Each variance is then the mean over them all, and carries that much less of one draw's noise.
+    Attributes:
+        ck: The limit of `empirical_ck`.
+        ntk: The limit of `empirical_ntk`, summed over the outputs.
+        nngp: E f(x)f(x′) of one output, over the initialisations.
+        account: What was read: the layer, the name and the numbers of each operation.
+    """
+
+    ck: Tensor | None
+    ntk: Tensor | None
+    nngp: Tensor | None
+    account: Sequence[tuple[str, str, str]]
+
+    def __repr__(self) -> str:
+        held = {name: kernel for name in KERNELS if (kernel := getattr(self, name)) is not None}
+        shape = tuple(next(iter(held.values())).shape)
+        wide = [max((len(line[column]) for line in self.account), default=0) for column in (0, 1)]
+        table = [f"  {a:{wide[0]}}  {b:{wide[1]}}  {c}".rstrip() for a, b, c in self.account]
+        return "\n".join([f"Infinite-width {', '.join(held)} of shape {shape}, from", *table])
+
+
+def limit_kernels(
+    model: nn.Module,
+    x: Source,
+    x2: "Source | None" = None,
+    layer: str | None = None,
+    *,
+    kernels: Sequence[str] = KERNELS,
+    select: Select = None,
+    parameters: Selection = None,
+    memory: float = 1e9,
+) -> LimitKernels:
+    """The CK, the NTK and the NNGP kernel of your own model at infinite width.
+
+    It follows the operations that the model calls, and takes each tensor of weights or biases for
+    independent centred Gaussians whose variance is its mean square. A linear layer of fan-in F then
+    maps a covariance C to F·v_w·C + v_b, and an activation σ maps it to E σ(u)σ(u′). Each F keeps
+    its real value, so the results compare directly with `empirical_ck` and `empirical_ntk`.
+    docs/limits.md lists the layers.
+
+    Args:
+        model: As it was initialised, and in eval mode. It is not changed.
+        x: n samples, in any form that `empirical_ntk` takes. The kernels have its device and dtype.
+        x2: n2 samples of the same shape; by default `x`.
+        layer: The module whose output gives the CK; by default the last linear layer's input does.
+        kernels: Those to compute. The CK alone needs no derivative, and no rule for later layers.
+        select: Picks the tensor from what the model returns.
+        parameters: Those that train; by default all that require grad.
+        memory: About how many bytes to use, besides the results and a few numbers for each layer,
+            sample and position.
+
+    Returns:
+        An object with the (n, n2) tensors `ck`, `ntk` and `nngp`. Printed, it shows what was read.
+
+    Raises:
+        InputError: If the rules do not hold, as for tied or trained weights, max pooling or
+            attention. The message names the layer and the remedy.
+
+    Warns:
+        AccuracyWarning: If they hold only roughly, as for uniform weights on one or two inputs.
+
+    Examples:
+        >>> import torch, nnrmt
+        >>> from torch import nn
+        >>> model = nn.Sequential(nn.Linear(20, 4000), nn.Tanh(), nn.Linear(4000, 1))
+        >>> x = torch.randn(5, 20)
+        >>> limit, drawn = nnrmt.limit_kernels(model, x).ntk, nnrmt.empirical_ntk(model, x)
+        >>> bool((drawn - limit).norm() < 0.1 * limit.norm())
+        True
+    """
+    limit = Limit(model, x, x2, layer, kernels=kernels, select=select, parameters=parameters)
+    sets = zip(("x", "x2"), limit.inputs.sets, strict=False)
+    warn_of_detaching("the kernel", **{name: samples.parts[0].tensors for name, samples in sets})
+    for caveat in limit.caveats:
+        warnings.warn(caveat, AccuracyWarning, stacklevel=2)
+    found, dtype, device = (
+        limit.cross(memory),
+        limit.inputs.result_dtype,
+        limit.inputs.result_device,
+    )
+    ck, ntk, nngp = (in_dtype(found.pop(k), dtype, device) if k in found else None for k in KERNELS)
+    return LimitKernels(ck, ntk, nngp, limit.account)
+
+
+class Limit:
+    """The infinite-width limit of a network on x and x2: its graph, with the samples at the leaves.
+
+    The arguments are those of `limit_kernels`, and a model without a limit raises `InputError`.
+    `draws` are other initialisations of the same model. Each variance is then the mean over them
+    all, and carries that much less of one draw's noise. A limit holds on to none of the models.
 
     Attributes:
         caveats: Sentences that say why the limit may describe the model only roughly.
         roughness: The excess kurtosis of the first pre-activations, which the limit takes for 0.
         account: For each operation that matters, its layer, its name and the numbers read.
+        unavailable: The kernels that were asked for but cannot be given, each with the cause.
     """
 
     def __init__(
@@ -50,25 +149,40 @@ class Limit:
         parameters: Selection = None,
         draws: Iterable[nn.Module] = (),
     ) -> None:
-        self.inputs = Inputs(model, x, x2)
-        self._n = len(self.inputs.x)
-        self._chain = lambda: as_chain(self._network, self._samples)
-        self._wanted = several("kernels", kernels, partial(one_of, names=KERNELS))
-        self._layer, self._select = layer, select
+        self.inputs = inputs = Inputs(model, x, x2)
+        self._n, wanted = len(inputs.x), several("kernels", kernels, partial(one_of, names=KERNELS))
         trains = parameters is not None or any(p.requires_grad for p in model.parameters())
-        trained = chosen(model, parameters) if trains and "ntk" in self._wanted else []
-        with plain_autograd(self.inputs.device):
-            self._samples = _joined(self.inputs)
-            # Flat rows are cheap, and more of them show better whether the weights are trained.
-            count = 8 if all(tensor.ndim <= 2 for tensor in self._samples.tensors) else 2
-            self._probe = self._samples[[row % len(self._samples) for row in range(count)]]
-            pooling, other = self._pooled(model, draws)
-            self._read(Function(model, trained, self.inputs.dtype, select), pooling)
+        trained = chosen(model, parameters) if trains and "ntk" in wanted else []
+        with plain_autograd(inputs.device):
+            samples = _joined(inputs)
+            probe, pooling, other = _probe(samples), PooledMoments(model), None
+            for draw in draws:
+                pooling.add(draw)
+                other = other or Limit(
+                    draw, Samples([probe]), None, layer, kernels=wanted, select=select
+                )
+            function = Function(model, trained, inputs.dtype, select)
+            capture = Capture(function, layer or "")
+            forward = ForwardPass(function, probe, layer, pooling)
+            self._read(forward, wanted)
+            # This refuses what the calls cannot show, such as a division by the size of the batch.
+            (capture if wanted == ("ck",) else Capture(function, ""))(probe)
+            trace, nodes = forward.trace, ancestry(term.node for term in self._terms.values())
+            self._data = {
+                leaf: as_float64(trace.preprocessing[leaf](samples.tensors, len(probe)))
+                for leaf in nodes
+                if leaf in trace.preprocessing
+            }
         if other and not _agree(self._data, other._data):
             raise InputError(
                 "The model applies random numbers of its own to x before its first weights, so "
                 "each draw has another limit. Fix those numbers, or make them a layer's weights."
             )
+        self.caveats = caveats(
+            trace, nodes, self._data, forward.features if "ck" in wanted else None
+        )
+        self.roughness = roughness(trace, nodes, self._data)
+        self.account = [trace.lines[node] for node in nodes if node in trace.lines]
 
     @classmethod
     def of_chain(
@@ -78,84 +192,64 @@ class Limit:
         x2: Tensor | None = None,
         kernels: Sequence[str] = ("ck", "ntk"),
     ) -> "Limit":
-        """The limit of a row of dense layers, with no module. `graph_of` lists its kernels."""
-        terms, data = graph_of(chain, x, x2, trains=not {"ntk", "psi"}.isdisjoint(kernels))
+        """The limit of a row of dense layers, with no module. `chain_graph` lists its kernels."""
+        terms, data = chain_graph(chain, x, x2, trains=not {"ntk", "psi"}.isdisjoint(kernels))
         limit = cls.__new__(cls)
         limit._terms, limit._data = {name: terms[name] for name in kernels}, data
         limit._n, limit._chain = len(x), lambda: chain
-        limit.caveats, limit.roughness, limit.account = [], 0.0, []
+        limit.caveats, limit.roughness, limit.account, limit.unavailable = [], 0.0, [], {}
         return limit
 
     def square(self, memory: float = 1e9, progress: bool = True) -> dict[str, Tensor]:
         """The kernels of x by name, (n, n), in float64."""
-        return self._sweep(False, memory).kernels(self._n, progress)
+        return self._evaluation(False, memory).kernels(self._n, progress)
 
     def cross(self, memory: float = 1e9, progress: bool = True) -> dict[str, Tensor]:
         """The kernels between x and x2 by name, (n, n2), in float64."""
-        return self._sweep(True, memory).kernels(self._n, progress)
+        return self._evaluation(True, memory).kernels(self._n, progress)
 
     def seconds(self, cross: bool = False) -> float:
         """Roughly how long `square`, or `cross`, takes on a CPU."""
-        return self._sweep(cross, 1e9).seconds(self._n)
+        return self._evaluation(cross, 1e9).seconds(self._n)
 
     def chain(self) -> Chain | None:
-        """The model as a row of dense layers on the flattened samples, if it is one."""
+        """The network as a row of dense layers on the flattened samples, if it is one."""
         try:
             return self._chain()
-        except InputError:  # an end that the wanted kernels did not need has no rule
+        except InputError:  # an activation that the kernels did not need cannot be analysed
             return None
 
-    def _sweep(self, cross: bool, memory: float) -> Sweep:
-        count = None if cross else self._n
-        return Sweep(self._terms, {leaf: x[:, :count] for leaf, x in self._data.items()}, memory)
+    def _evaluation(self, cross: bool, memory: float) -> Evaluation:
+        data = {leaf: x if cross else x[:, : self._n] for leaf, x in self._data.items()}
+        return Evaluation(self._terms, data, memory)
 
-    def _read(self, function: Function, pooling: Pooling) -> None:
-        capture = Capture(function, self._layer or "")
-        self._network = network = Network(function, self._probe, self._layer, pooling)
-        book, terms = network.book, {}
-        features = network.features() if "ck" in self._wanted else None
-        output = network.output() if self._wanted != ("ck",) else None
-        if features:
-            terms["ck"] = Term(features.node)
-        if output:
+    def _read(self, forward: ForwardPass, wanted: Sequence[str]) -> None:
+        """Takes the wanted kernels from the traced graph, once the rules are shown to hold."""
+        trace, terms = forward.trace, {}
+        if "ck" in wanted:
+            terms["ck"] = Term(forward.features.node)
+        if wanted != ("ck",):
+            output = forward.output
             terms |= {"ntk": Term(output.node, output.size, True), "nngp": Term(output.node)}
-        self._terms = {name: terms[name] for name in self._wanted}
-        nodes = ancestry(term.node for term in terms.values())
-        checks.require_rules(book, nodes)
-        if output:
-            checks.require_linear_end(book, output)
-        # This refuses what the calls cannot show, such as a division by the size of the batch.
-        (Capture(function, "") if output else capture)(self._probe)
-        self._data = {
-            leaf: as_float64(book.feeds[leaf].values(self._samples.tensors, len(self._probe)))
-            for leaf in nodes
-            if leaf in book.feeds
-        }
-        self.caveats = checks.caveats(book, nodes, self._data, features)
-        self.roughness = checks.roughness(book, nodes, self._data)
-        self.account = [book.lines[node] for node in nodes if node in book.lines]
-
-    def _pooled(
-        self, model: nn.Module, draws: Iterable[nn.Module]
-    ) -> tuple[Pooling, "Limit | None"]:
-        """The moments over the draws, and the first draw's limit on the probe."""
-        pooling, other, probe = Pooling(model), None, Samples([self._probe])
-        for draw in draws:
-            pooling.add(draw)
-            other = other or Limit(
-                draw, probe, layer=self._layer, kernels=self._wanted, select=self._select
-            )
-        return pooling, other
+        require_rules(trace, ancestry(term.node for term in terms.values()))
+        if "ntk" in terms:
+            require_linear_end(trace, output)
+        cause = settle_output_bias(trace, output) if "nngp" in wanted else None
+        self.unavailable = {"nngp": cause} if cause else {}
+        self._terms = {name: terms[name] for name in wanted if name not in self.unavailable}
+        if not self._terms:
+            raise InputError(cause)
+        self._chain: Callable[[], Chain | None] = lambda: None
+        with contextlib.suppress(InputError):  # an end that no wanted kernel needs may have no rule
+            if "ntk" not in terms:
+                require_rules(trace, ancestry([forward.output.node]))
+            self._chain = partial(as_chain, forward.features, forward.output)
 
 
-def chain_of(
-    model: nn.Module, x: Source, layer: str | None = None, draws: Iterable[nn.Module] = ()
-) -> Chain | None:
-    """The model as a row of dense layers, or None if it is anything else or has no limit."""
-    try:
-        return Limit(model, x, layer=layer, draws=draws).chain()
-    except InputError:
-        return None
+def _probe(samples: Batch) -> Batch:
+    """The samples to trace. Flat rows are cheap, and more of them show trained weights better."""
+    count = 8 if all(tensor.ndim <= 2 for tensor in samples.tensors) else 2
+    return samples[[row % len(samples) for row in range(count)]]
 
 
 def _joined(inputs: Inputs) -> Batch:

@@ -5,8 +5,7 @@ from torch.testing import assert_close
 
 import nnrmt
 from nnrmt.theory.chain import Chain
-from nnrmt.theory.kernels import chain_kernels
-from nnrmt.theory.limits import Limit, chain_of, layer_expectations
+from nnrmt.theory.limits import Limit, layer_expectations
 from tests.theory.limits.zoo import CASES, IMAGES, ROWS, Net, dense, filled
 
 X = ROWS.double()
@@ -15,6 +14,14 @@ X = ROWS.double()
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+def chain_of(model, x, **options):
+    return Limit(model, x, **options).chain()
+
+
+def chain_kernels(chain, *rows, **options):
+    return Limit.of_chain(chain, *rows, **options).cross()
 
 
 def scaled():
@@ -41,7 +48,7 @@ def test_a_chain_has_the_kernels_of_its_model(build, x, widths):
     assert [dense.width for dense in (*chain.hidden, chain.read_out)] == widths
     assert_close(chain_kernels(chain, x.flatten(1)), limit.square())
     assert_close(chain_kernels(chain, x.flatten(1), x.flatten(1)[1:3]), limit.cross())
-    assert list(chain_kernels(chain, x.flatten(1), ntk=False)) == ["ck"]
+    assert list(chain_kernels(chain, x.flatten(1), kernels=["ck"])) == ["ck"]
 
 
 def test_the_chain_of_an_mlp_tends_to_its_expected_kernels():
@@ -96,12 +103,17 @@ def row(*layers):
         lambda: row(filled(dense(6, 32), "bias", 0.5), nn.ReLU()),
         lambda: row(nn.Tanh(), dense(6, 32), nn.ReLU()),
         lambda: row(Net(lambda m, x: x[:, :4]), dense(4, 32), nn.ReLU()),
-        lambda: row(dense(6, 32), nn.Softmax(1)),
         lambda: dense(6, 1),
     ],
 )
 def test_any_other_model_is_no_chain(build):
     assert chain_of(build(), X) is None
+
+
+def test_an_end_without_a_rule_leaves_the_ck_but_no_chain():
+    model = row(dense(6, 32), nn.ReLU())
+    assert chain_of(model, X, kernels=["ck"]) is not None
+    assert chain_of(model.append(nn.Softmax(1)), X, kernels=["ck"]) is None
 
 
 def test_a_chain_has_the_ck_of_its_last_hidden_layer_only():

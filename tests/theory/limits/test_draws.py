@@ -8,10 +8,14 @@ import pytest
 import torch
 
 from nnrmt import empirical_ck, empirical_ntk
-from nnrmt.theory.limits import Limit, rules
-from nnrmt.theory.limits.graph import Moments
-from nnrmt.theory.limits.reading.operations import layers
-from nnrmt.theory.limits.reading.operations.registry import COMPOSITES
+from nnrmt.theory.limits import Limit
+from nnrmt.theory.limits.calls import COMPOSITES
+from nnrmt.theory.limits.graph import SecondMoments
+from nnrmt.theory.limits.layers.arithmetic import Product, Shift, Sum
+from nnrmt.theory.limits.layers.inputs import Tokens
+from nnrmt.theory.limits.layers.linear import Weights
+from nnrmt.theory.limits.layers.normalisation import rms_norm
+from nnrmt.theory.limits.layers.pooling import Concatenation, Patches, Pooling
 from tests.theory.limits.zoo import CASES
 
 NARROW, WIDE, DRAWS = 8, 200, 10
@@ -74,12 +78,12 @@ def without(kind, **attributes):
 
 def uncorrelated_sum(self, tile, known, inputs):
     first, second = inputs
-    return Moments(first.c + second.c, first.t + second.t)
+    return SecondMoments(first.c + second.c, first.t + second.t)
 
 
 def one_sided_product(self, tile, known, inputs):
     first, second = inputs
-    return Moments(first.c * second.c, first.t * second.c)
+    return SecondMoments(first.c * second.c, first.t * second.c)
 
 
 def equal_positions_only(self, p, q):
@@ -92,7 +96,7 @@ def last_part_only(self, tile, known, inputs):
 
 def no_padding_index(self, tile, known, inputs):
     left, right = tile.sides(known.data[self][:, :, 0])
-    return Moments((left == right).double() / self.vocabulary)
+    return SecondMoments((left == right).double() / self.vocabulary)
 
 
 def ignoring_the_padding(self, p, q):
@@ -101,22 +105,22 @@ def ignoring_the_padding(self, p, q):
 
 
 def uncentred(input, shape, weight=None, bias=None, eps=1e-5):
-    return layers.rms_norm(input, shape, weight, eps) + bias
+    return rms_norm(input, shape, weight, eps) + bias
 
 
 WRONG = [
-    ("a_different_activation_in_each_layer", *without(rules.Weights, gain=1.5)),
-    ("a_hidden_layer_and_frozen_weights", *without(rules.Weights, rate=WIDE)),
-    ("the_built_in_mlp", *without(rules.Shift, variance=1.0)),
-    ("a_formula_and_a_constant_bias", *without(rules.Shift, offset=0.0)),
-    ("residual_sums", rules.Sum, "moments", uncorrelated_sum),
-    ("a_gate", rules.Product, "moments", one_sided_product),
-    ("concatenation", rules.Blend, "moments", last_part_only),
+    ("a_different_activation_in_each_layer", *without(Weights, gain=1.5)),
+    ("a_hidden_layer_and_frozen_weights", *without(Weights, rate=WIDE)),
+    ("the_built_in_mlp", *without(Shift, variance=1.0)),
+    ("a_formula_and_a_constant_bias", *without(Shift, offset=0.0)),
+    ("residual_sums", Sum, "moments", uncorrelated_sum),
+    ("a_gate", Product, "moments", one_sided_product),
+    ("concatenation", Concatenation, "moments", last_part_only),
     ("norms_before_and_after_activations", COMPOSITES, "layer_norm", uncentred),
-    ("stride_dilation_and_zero_padding", rules.Taps, "old_pairs", ignoring_the_padding),
-    ("circular_padding_and_global_pooling", rules.Pool, "old_pairs", equal_positions_only),
-    ("embeddings_and_a_masked_mean", rules.Tokens, "moments", no_padding_index),
-    ("embeddings_and_a_masked_mean", *without(rules.Shift, classes=None)),
+    ("stride_dilation_and_zero_padding", Patches, "old_pairs", ignoring_the_padding),
+    ("circular_padding_and_global_pooling", Pooling, "old_pairs", equal_positions_only),
+    ("embeddings_and_a_masked_mean", Tokens, "moments", no_padding_index),
+    ("embeddings_and_a_masked_mean", *without(Shift, classes=None)),
 ]
 
 

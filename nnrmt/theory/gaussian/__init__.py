@@ -5,8 +5,16 @@ with as many terms as a bound on its tail demands, and the few pairs that are to
 for the series take a two-dimensional quadrature.
 """
 
-from nnrmt.theory.pairs.geometry import Pairs, Parallel, Tile, row_products
-from nnrmt.theory.pairs.integrals import Integrals, integrals_of
-from nnrmt.theory.pairs.matrix import pair_means
+from nnrmt.theory.gaussian.integrals import HalfLines, Integrals, integrals_of, pair_means
+from nnrmt.theory.gaussian.pairs import Pairs, PairTile, Parallel, row_products
 
-__all__ = ["Integrals", "Pairs", "Parallel", "Tile", "integrals_of", "pair_means", "row_products"]
+__all__ = [
+    "HalfLines",
+    "Integrals",
+    "PairTile",
+    "Pairs",
+    "Parallel",
+    "integrals_of",
+    "pair_means",
+    "row_products",
+]

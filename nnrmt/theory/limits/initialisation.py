@@ -1,18 +1,20 @@
-"""The law of a drawn tensor's entries, and the evidence that it is no fresh, independent draw.
+"""The law of a parameter's entries, and the evidence that it is not a fresh, independent draw.
 
-The tests must pass every fresh draw, however small, so each allows six standard deviations or the
-like. For weights near their initial values none has any power, but there the rules nearly hold.
+Every fresh draw must pass these tests, however small it is, so each allows six standard deviations
+or has a false-alarm rate near 1e-9. None has any power on weights that have hardly moved from their
+initial values, but there the rules nearly hold.
 """
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from nnrmt.numerics.float64 import as_float64
 from nnrmt.numerics.seeds import gaussian
-from nnrmt.theory.limits.reading.values import Refusal
+from nnrmt.theory.limits.graph import NoRule
 
 _DEVIATIONS = 6
 _MOST_KURTOSIS = 20
@@ -21,12 +23,39 @@ _LEAST_TO_TELL = 256
 
 
 @dataclass(frozen=True)
-class Law:
+class EntryLaw:
     """`excess` is the kurtosis less 3, or 0 where the tensor is too small to tell."""
 
     mean: float
     variance: float
     excess: float = 0.0
+
+
+class PooledMoments:
+    """It starts from the model that is read. Parameters go by their names."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._moments: dict[str, list[tuple[float, float]]] = defaultdict(list)
+
+    def add(self, draw: nn.Module) -> None:
+        for model in [draw] if self._moments else [self._model, draw]:
+            for name, parameter in model.named_parameters():
+                squares = as_float64(parameter.detach()).square()
+                self._moments[name].append((float(squares.mean()), float(squares.square_().mean())))
+
+    def moments(self, name: str, law: EntryLaw) -> tuple[float, float]:
+        """The variance and the kurtosis over the draws, of a tensor that has this law in the first.
+
+        The tensor may be a multiple of the parameter. A single draw is Gaussian unless it shows
+        otherwise.
+        """
+        draws = self._moments.get(name, [])
+        second, fourth = (sum(pair[order] for pair in draws) for order in (0, 1))
+        if not second:
+            return law.variance, 3 + law.excess
+        ratio = second / (len(draws) * draws[0][0]) if draws[0][0] else 1.0
+        return law.variance * ratio, len(draws) * fourth / second**2
 
 
 def constant_of(tensor: Tensor | float) -> float | None:
@@ -37,22 +66,22 @@ def constant_of(tensor: Tensor | float) -> float | None:
     return float(first.detach()) if (tensor == first).all() else None
 
 
-def bias_law(bias: Tensor) -> Law:
+def bias_law(bias: Tensor) -> EntryLaw:
     """A bias is centred, unless its mean is beyond doubt."""
     b = _finite(bias)
     mean = float(b.mean()) if _has_a_mean(b) else 0.0
     variance, kurtosis = _moments(b - mean)
-    return Law(mean, variance, _excess(kurtosis, b.numel()))
+    return EntryLaw(mean, variance, _excess(kurtosis, b.numel()))
 
 
-def weight_law(weight: Tensor, inputs: Tensor | None = None) -> Law:
+def weight_law(weight: Tensor, inputs: Tensor | None = None) -> EntryLaw:
     """The law of a weight of shape (outputs, inputs, ...), which met these rows of `inputs`."""
     w = _finite(weight)
     variance, kurtosis = _moments(w)
     if not variance:
-        return Law(0.0, 0.0)
+        return EntryLaw(0.0, 0.0)
     if _has_a_mean(w) or (w.numel() >= 20 and constant_of(w) is not None):
-        raise Refusal(
+        raise NoRule(
             f"has weights of mean {w.mean():.3g} and standard deviation {w.std():.3g}, but the "
             "limit needs centred ones. Draw them with mean 0."
         )
@@ -66,7 +95,7 @@ def weight_law(weight: Tensor, inputs: Tensor | None = None) -> Law:
         raise _not_fresh("their variance differs between rows, columns or taps")
     if inputs is not None and _is_aligned(matrix, as_float64(inputs.detach())):
         raise _not_fresh("they are aligned with their inputs")
-    return Law(0.0, variance, _excess(kurtosis, w.numel()))
+    return EntryLaw(0.0, variance, _excess(kurtosis, w.numel()))
 
 
 def looks_drawn(tensor: Tensor) -> bool:
@@ -75,7 +104,7 @@ def looks_drawn(tensor: Tensor) -> bool:
         return False
     try:
         weight_law(tensor)
-    except Refusal:
+    except NoRule:
         return False
     matrix = _finite(tensor).flatten(1)
     matrix = matrix if len(matrix) <= matrix.shape[1] else matrix.T
@@ -88,12 +117,12 @@ def looks_drawn(tensor: Tensor) -> bool:
 def _finite(tensor: Tensor) -> Tensor:
     values = as_float64(tensor.detach())
     if not values.sum().isfinite():
-        raise Refusal("holds NaN or infinite parameters. Initialise the model again.")
+        raise NoRule("holds NaN or infinite parameters. Initialise the model again.")
     return values
 
 
-def _not_fresh(evidence: str) -> Refusal:
-    return Refusal(
+def _not_fresh(evidence: str) -> NoRule:
+    return NoRule(
         f"has weights that look trained or structured: {evidence}. The limit is that of "
         "independent random weights, so pass the model as it was initialised, or use "
         "empirical_ck and empirical_ntk."

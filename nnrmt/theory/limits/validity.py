@@ -5,36 +5,30 @@ from collections.abc import Iterator, Sequence
 from torch import Tensor
 
 from nnrmt.errors import InputError
-from nnrmt.theory.limits.graph import Node
-from nnrmt.theory.limits.reading.book import Book, Use
-from nnrmt.theory.limits.reading.network import End
-from nnrmt.theory.limits.rules import (
-    Entrywise,
-    Gather,
-    Product,
-    Rows,
-    Scale,
-    Shift,
-    Statistic,
-    Tokens,
-    Weights,
-)
+from nnrmt.theory.limits.calls import Trace, Use
+from nnrmt.theory.limits.graph import Endpoint, Node
+from nnrmt.theory.limits.layers.activations import Entrywise
+from nnrmt.theory.limits.layers.arithmetic import Product, Scale, Shift
+from nnrmt.theory.limits.layers.inputs import Tokens, Vectors
+from nnrmt.theory.limits.layers.linear import Weights
+from nnrmt.theory.limits.layers.normalisation import Statistic
+from nnrmt.theory.limits.layers.pooling import Gather
 
 _FEW = 16  # features: a mean over fewer is no limit
 _MOST_EXCESS = 0.5  # of the kurtosis of a pre-activation; at 1.2 a kernel errs by some 4%
 _LARGE_BIAS = 0.25  # a variance that spreads the neurons over the bends of the usual activations
 
 
-def require_rules(book: Book, nodes: Sequence[Node]) -> None:
+def require_rules(trace: Trace, nodes: Sequence[Node]) -> None:
     """Refuses a node that has no rule, and a tensor of weights that serves twice."""
     first: dict[int, Use] = {}
     for node in nodes:
-        if node in book.refusals:
-            raise InputError(book.refusals[node])
-        for use in book.uses.get(node, ()):
-            for origin in use.fixed.origins:
+        if node in trace.refusals:
+            raise InputError(trace.refusals[node])
+        for use in trace.uses.get(node, ()):
+            for origin in use.static.origins:
                 if first.setdefault(origin, use) is not use:
-                    name = repr(use.fixed.name) if use.fixed.name else "a tensor"
+                    name = repr(use.static.name) if use.static.name else "a tensor"
                     raise InputError(
                         f"{use.place.described} uses {name} for a second time, after "
                         f"{first[origin].place.described.replace('Layer', 'layer', 1)}. Tied or "
@@ -43,7 +37,7 @@ def require_rules(book: Book, nodes: Sequence[Node]) -> None:
                     )
 
 
-def require_linear_end(book: Book, output: End) -> None:
+def require_linear_end(trace: Trace, output: Endpoint) -> None:
     """A few outputs stay random at any width, and so does a gradient that depends on them."""
     waiting = [output.node] if output.width < _FEW else []
     while waiting:
@@ -51,7 +45,7 @@ def require_linear_end(book: Book, output: End) -> None:
         if isinstance(node, Weights):
             continue
         if _is_nonlinear(node):
-            subject = book.places[node].described if node in book.places else "The model"
+            subject = trace.places[node].described if node in trace.places else "The model"
             raise InputError(
                 f"{subject} is not linear in the model's {output.width} random output(s), so the "
                 "NTK stays random at any width. End the model with its linear read-out, or ask "
@@ -61,15 +55,15 @@ def require_linear_end(book: Book, output: End) -> None:
 
 
 def caveats(
-    book: Book, nodes: Sequence[Node], data: dict[Node, Tensor], ck: End | None
+    trace: Trace, nodes: Sequence[Node], data: dict[Node, Tensor], ck: Endpoint | None
 ) -> list[str]:
     """Why the limit may describe this model only roughly."""
-    return [*_bottlenecks(book, nodes, ck), *_rough_layers(book, nodes, data)]
+    return [*_bottlenecks(trace, nodes, ck), *_rough_layers(trace, nodes, data)]
 
 
-def roughness(book: Book, nodes: Sequence[Node], data: dict[Node, Tensor]) -> float:
+def roughness(trace: Trace, nodes: Sequence[Node], data: dict[Node, Tensor]) -> float:
     """The largest excess kurtosis that a first layer's weights pass on to an activation."""
-    return max((_passed_on(book, node, data) for node in _not_gaussian(book, nodes)), default=0.0)
+    return max((_passed_on(trace, node, data) for node in _not_gaussian(trace, nodes)), default=0.0)
 
 
 def _is_random(node: Node) -> bool:
@@ -84,11 +78,11 @@ def _is_nonlinear(node: Node) -> bool:
     return False
 
 
-def _bottlenecks(book: Book, nodes: Sequence[Node], ck: End | None) -> Iterator[str]:
+def _bottlenecks(trace: Trace, nodes: Sequence[Node], ck: Endpoint | None) -> Iterator[str]:
     widths = [
-        (book.widths[node], book.places[node].described)
+        (trace.widths[node], trace.places[node].described)
         for node in nodes
-        if node in book.widths and _is_random(node.needs()[0])
+        if node in trace.widths and _is_random(node.needs()[0])
     ]
     widths += [(ck.width, "The CK")] if ck and _is_random(ck.node) else []
     (least, subject), most = min(widths, default=(0, "")), max(widths, default=(0, ""))[0]
@@ -99,28 +93,28 @@ def _bottlenecks(book: Book, nodes: Sequence[Node], ck: End | None) -> Iterator[
         )
 
 
-def _not_gaussian(book: Book, nodes: Sequence[Node]) -> list[Node]:
+def _not_gaussian(trace: Trace, nodes: Sequence[Node]) -> list[Node]:
     """The weights and biases that are not Gaussian, and that reach an activation."""
     bent = frozenset().union(*(node.sources for node in nodes if isinstance(node, Entrywise)))
-    return [node for node in nodes if node.serial in bent and book.laws[node].excess]
+    return [node for node in nodes if node.serial in bent and trace.laws[node].excess]
 
 
-def _passed_on(book: Book, node: Node, data: dict[Node, Tensor]) -> float:
+def _passed_on(trace: Trace, node: Node, data: dict[Node, Tensor]) -> float:
     if isinstance(node, Shift) or _is_random(node.inputs[0]):
         return 0.0
-    return abs(book.laws[node].excess) * _concentration(node.inputs[0], data)
+    return abs(trace.laws[node].excess) * _concentration(node.inputs[0], data)
 
 
-def _rough_layers(book: Book, nodes: Sequence[Node], data: dict[Node, Tensor]) -> Iterator[str]:
-    for node in _not_gaussian(book, nodes):
+def _rough_layers(trace: Trace, nodes: Sequence[Node], data: dict[Node, Tensor]) -> Iterator[str]:
+    for node in _not_gaussian(trace, nodes):
         if isinstance(node, Shift):
             cause = "a large bias that is" if node.variance >= _LARGE_BIAS else ""
         else:
-            is_rough = _passed_on(book, node, data) > _MOST_EXCESS
+            is_rough = _passed_on(trace, node, data) > _MOST_EXCESS
             cause = "few effective inputs, and weights that are" if is_rough else ""
         if cause:
             yield (
-                f"{book.places[node].described} has {cause} not Gaussian, but the limit takes its "
+                f"{trace.places[node].described} has {cause} not Gaussian, but the limit takes its "
                 "outputs to be. The kernels may be off by several percent at any width: draw "
                 "these parameters with nn.init.normal_."
             )
@@ -133,10 +127,14 @@ def _concentration(node: Node, data: dict[Node, Tensor]) -> float:
     while node.inputs:
         gathers += [node] if isinstance(node, Gather) else []
         node = node.inputs[0]
-    if not isinstance(node, Rows):
+    if not isinstance(node, Vectors):
         return float(isinstance(node, Tokens))
     squares = data[node][:, :256].square()
     second, fourth = squares.sum(2), squares.square().sum(2)
     for gather in reversed(gathers):
         second, fourth = gather.mix(second), gather.mix(fourth, power=2)
     return float(fourth.sum() / second.square().sum())
+
+
+def settle_output_bias(trace: Trace, output: Endpoint) -> str | None:
+    return None

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from nnrmt.numerics.gram import gram
-from nnrmt.theory.pairs import fast
 
 # An angle is the root of 1 − cosine, so a rounding error in the cosine of two equal variables
 # would grow from layer to layer. A cosine this near to ±1 is therefore taken for it.
@@ -17,7 +17,7 @@ _NEARLY_PARALLEL = 1 - 1e-7
 
 
 @dataclass(frozen=True)
-class Tile:
+class PairTile:
     """K pairs of positions (p, q), for each pair of samples in `rows` × `columns`: (K, a, b).
 
     Without `columns` each sample meets only itself, and b = 1.
@@ -66,7 +66,7 @@ class Pairs:
     standard deviations. What several functions of one pair need is computed once."""
 
     def __init__(
-        self, covariances: Tensor, scales: Tensor, tile: Tile, parallel: Parallel | None = None
+        self, covariances: Tensor, scales: Tensor, tile: PairTile, parallel: Parallel | None = None
     ) -> None:
         self.covariances, self.tile, self._parallel = covariances, tile, parallel
         self.left, self.right = tile.sides(scales)
@@ -77,13 +77,13 @@ class Pairs:
     @cached_property
     def sines(self) -> Tensor:
         one = self.cosines.new_ones(())
-        sines = fast.sqrt(torch.addcmul(one, self.cosines, self.cosines, value=-1))
+        sines = sqrt(torch.addcmul(one, self.cosines, self.cosines, value=-1))
         return sines if self._parallel is None else sines.index_put_(*self._parallel)
 
     @cached_property
     def arcsines(self) -> Tensor:
         """The arcsines of the cosines: π/2 less the angles."""
-        arcsines = fast.arcsin(self.cosines)
+        arcsines = arcsin(self.cosines)
         if self._parallel is not None:
             index, sines = self._parallel
             arcsines[index] = self.cosines[index].sign() * sines.acos()
@@ -98,3 +98,11 @@ class Pairs:
 
     def scales_at(self, index: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
         return self.left.expand_as(self.cosines)[index], self.right.expand_as(self.cosines)[index]
+
+
+def arcsin(values: Tensor) -> Tensor:
+    return torch.from_numpy(np.arcsin(values.numpy())) if values.is_cpu else values.asin()
+
+
+def sqrt(values: Tensor) -> Tensor:
+    return torch.from_numpy(np.sqrt(values.numpy())) if values.is_cpu else values.sqrt()

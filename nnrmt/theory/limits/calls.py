@@ -1,0 +1,331 @@
+"""A call of a torch function as the reader of a layer sees it, and the tables of those readers.
+
+Every tensor of the forward pass is `Static` (it does not depend on x), `Data` (it depends on x
+alone), `Hidden` (it depends on x and on random weights) or `Unreadable`.
+
+Each entry of a hidden tensor has a label: its part, sample, position and feature, in one integer.
+A function that only moves entries is simply applied to the labels, and one that combines entries
+reads from the labels what it combines. So no rule needs to know the axes of a tensor. A *site* is
+a label without its feature, and −1 is the label of zero padding.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nnrmt.errors import InputError
+from nnrmt.numerics.samples import tensors_in
+from nnrmt.numerics.seeds import generator
+from nnrmt.theory.limits.graph import Node, NoRule
+from nnrmt.theory.limits.initialisation import EntryLaw, PooledMoments
+from nnrmt.tracing.function import SHAPE_ERRORS
+
+Move = Callable[[Tensor], Tensor]
+PADDING = -1
+MIXES_SAMPLES = (
+    "mixes different samples, as a mean over the batch or a graph layer does, so a sample has no "
+    "kernel of its own. Keep the batch on the first axis, and its samples apart."
+)
+F = TypeVar("F", bound=Callable[..., Any])
+# Called with the `TorchCall` and then its own arguments. It returns the value of each result.
+PRIMITIVES: dict[str, Callable[..., Any]] = {}
+# Called in place of the function, and read in turn. NotImplemented leaves the call as it is.
+COMPOSITES: dict[str, Callable[..., Any]] = {}
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """Where a tensor's entries come from: a tensor of `shape`, rearranged by the `moves`."""
+
+    shape: torch.Size
+    moves: tuple[Move, ...] = ()
+
+    def moved(self, move: Move) -> "Arrangement":
+        return replace(self, moves=(*self.moves, move))
+
+    def indices(self) -> Tensor:
+        """For each entry, its flat index in the tensor that it comes from."""
+        indices = torch.arange(self.shape.numel(), device="cpu").view(self.shape)
+        for move in self.moves:
+            indices = move(indices)
+        return indices
+
+
+@dataclass(frozen=True, eq=False)
+class Static:
+    """A tensor that does not depend on x: a parameter, a buffer, or a function of those.
+
+    Attributes:
+        origins: The `id` of each tensor that it was made from.
+        name: That of the parameter, if there is one.
+        rate: If it trains, the square of its derivative with respect to the parameter. Else 0.
+        is_whole: Whether it holds each of the original entries exactly once.
+    """
+
+    origins: frozenset[int]
+    entries: Arrangement
+    name: str = ""
+    rate: float = 0.0
+    is_whole: bool = True
+
+    @property
+    def trains(self) -> bool:
+        return self.rate > 0
+
+
+@dataclass(frozen=True, eq=False)
+class Expression:
+    """The output number `index` of `function`, whose arguments hold further expressions.
+
+    Without a function it is the tensor number `index` of the samples.
+    """
+
+    index: int
+    function: Callable[..., Any] | None = None
+    arguments: tuple[Any, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Data:
+    """A function of x alone. `expression` gives it, and it holds the `entries` of `origin`."""
+
+    expression: Expression
+    origin: Expression
+    entries: Arrangement
+    trains = False
+
+
+@dataclass(frozen=True, eq=False)
+class Hidden:
+    """A tensor that depends on random weights. `labels` say which of the `parts` is where."""
+
+    parts: tuple[Node, ...]
+    labels: Tensor
+
+    @property
+    def trains(self) -> bool:
+        return any(part.trains for part in self.parts)
+
+
+@dataclass(frozen=True, eq=False)
+class Unreadable:
+    """The result of a call that has no rule. That matters only if a kernel depends on it."""
+
+    reason: str
+    trains = False
+
+
+Value: TypeAlias = Static | Data | Hidden | Unreadable
+
+
+V = TypeVar("V", bound=Value)
+
+
+@dataclass(frozen=True)
+class LabelField:
+    """Some bits of a label."""
+
+    shift: int
+    bits: int
+
+    def of(self, labels: Tensor) -> Tensor:
+        return (labels >> self.shift) & (2**self.bits - 1)
+
+    def put(self, values: Tensor) -> Tensor:
+        return values << self.shift
+
+    def cleared(self, labels: Tensor) -> Tensor:
+        """The labels with 0 in this field. Padding stays."""
+        return labels & (~((2**self.bits - 1) << self.shift) | (labels >> 63))
+
+
+FEATURE, POSITION, SAMPLE, PART = (
+    LabelField(0, 24),
+    LabelField(24, 23),
+    LabelField(47, 5),
+    LabelField(52, 11),
+)
+
+
+def with_features(sites: Tensor, count: int, axis: int = -1) -> Tensor:
+    """The labels of a tensor that has `count` features at each site, along a new axis."""
+    return (sites[..., None] | torch.arange(count, device="cpu")).movedim(-1, axis)
+
+
+def in_rows(labels: Tensor, axes: Sequence[int]) -> tuple[Tensor, torch.Size]:
+    """A matrix whose rows run along the axes, and the shape of the other axes."""
+    moved = labels.movedim(tuple(axes), tuple(range(-len(axes), 0)))
+    others = moved.shape[: moved.ndim - len(axes)]
+    return moved.reshape(others.numel(), -1), others
+
+
+def distinct_rows(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """The distinct rows in the order in which they first come, and each row's place among them.
+
+    That order keeps neighbouring pixels close in memory.
+    """
+    # Sorting one random hash a row is many times faster than comparing the rows.
+    factors = torch.randint(2**62, matrix.shape[1:], generator=generator(0, "rows"), device="cpu")
+    hashes = ((matrix ^ (matrix >> 24)) * (2 * factors + 1)).sum(1)
+    _, firsts, kinds = np.unique(hashes.numpy(), return_index=True, return_inverse=True)
+    rows, places = torch.from_numpy(firsts[kinds]).unique(return_inverse=True)
+    return matrix[rows], places
+
+
+def as_table(keys: Tensor, values: Tensor, size: int = 0) -> Tensor | None:
+    """A vector with table[keys] = values, or None if one key has two values."""
+    keys, values = keys.flatten(), values.flatten()
+    table = values.new_zeros(size or int(keys.max()) + 1).scatter_(0, keys, values)
+    return table if table[keys].equal(values) else None
+
+
+def features_along(labels: Tensor, axes: Sequence[int]) -> tuple[int, bool]:
+    """How many different features lie along the axes, and whether always the same ones."""
+    features = SAMPLE.cleared(POSITION.cleared(in_rows(labels, axes)[0]))
+    named = features.amax(0)
+    is_aligned = bool(((features == named) | (features == PADDING)).all())
+    return len(named[named != PADDING].unique_consecutive().unique()), is_aligned
+
+
+def require_no_padding(h: Hidden) -> None:
+    if h.labels.min() == PADDING:
+        raise NoRule("works on zero padding. Pad just before convolving or pooling.")
+
+
+@dataclass(frozen=True)
+class Place:
+    """A module, by its name and as a message names it."""
+
+    name: str
+    described: str
+
+
+@dataclass(frozen=True, eq=False)
+class Use:
+    """One use of a parameter or of drawn numbers."""
+
+    place: Place
+    static: Static
+    tensor: Tensor
+
+
+@dataclass
+class Trace:
+    """The notes on a pass over `samples` samples. Many nodes turn out not to matter.
+
+    Attributes:
+        pooling: The parameters' moments over other draws, if there are any.
+        steps: The entrywise call that made a node.
+        laws: Those of the weights and the biases.
+        widths: How many features a node has, where a mean over them stands for their limit.
+        refusals: Why a node has no rule.
+        lines: The account of a node: its layer, its operation and the numbers that were read.
+        latest_input: That of the last weights.
+    """
+
+    samples: int
+    sample_size: int
+    pooling: PooledMoments
+    preprocessing: dict[Node, Callable[[Sequence[Tensor], int], Tensor]] = field(
+        default_factory=dict
+    )
+    laws: dict[Node, EntryLaw] = field(default_factory=dict)
+    uses: dict[Node, list[Use]] = field(default_factory=lambda: defaultdict(list))
+    widths: dict[Node, int] = field(default_factory=dict)
+    places: dict[Node, Place] = field(default_factory=dict)
+    refusals: dict[Node, str] = field(default_factory=dict)
+    lines: dict[Node, tuple[str, str, str]] = field(default_factory=dict)
+    latest_input: Hidden | None = None
+
+
+@dataclass
+class TorchCall:
+    """A call of a torch function, with its result and with the values of its tensors."""
+
+    trace: Trace
+    place: Place
+    name: str
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    values: dict[int, Value]
+    result: Any = None
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """The operands: those arguments whose values matter."""
+        return [t for t in tensors_in((self.args, self.kwargs)) if id(t) in self.values]
+
+    @property
+    def results(self) -> list[Tensor]:
+        return list(tensors_in(self.result))
+
+    def operands(self, kind: type[V]) -> list[V]:
+        return [value for value in self.values.values() if isinstance(value, kind)]
+
+    def through(self, rule: Callable[..., Any], *first: Any) -> Any:
+        """What a rule makes of the call's arguments. One that it cannot take has no rule."""
+        try:
+            return rule(*first, *self.args, **self.kwargs)
+        except InputError:
+            raise
+        except (TypeError, *SHAPE_ERRORS) as error:
+            raise self.unknown() from error
+
+    def value(self, arg: Any) -> Value | None:
+        return self.values.get(id(arg)) if isinstance(arg, Tensor) else None
+
+    def traced(self, arg: Any) -> Data | Hidden:
+        value = self.value(arg)
+        if not isinstance(value, Data | Hidden):
+            raise self.unknown()
+        return value
+
+    def static(self, arg: Any) -> Static:
+        value = self.value(arg)
+        if not isinstance(value, Static):
+            raise NoRule(
+                f"calls {self.name} on two tensors that both depend on x, as attention does. That "
+                "has no deterministic limit here: use empirical_ck and empirical_ntk."
+            )
+        return value
+
+    def note(self, node: Node, operation: str, numbers: str = "", name: str = "") -> None:
+        self.trace.places[node] = self.place
+        self.trace.lines[node] = name or self.place.name or "forward", operation, numbers
+
+    def unknown(self) -> NoRule:
+        return NoRule(
+            f"calls {self.name}, for which there is no infinite-width rule with these arguments. "
+            "Write the layer with operations that have one, or use empirical_ck and empirical_ntk."
+        )
+
+
+def primitive(names: str) -> Callable[[F], F]:
+    return _entered_in(PRIMITIVES, names)
+
+
+def composite(names: str) -> Callable[[F], F]:
+    return _entered_in(COMPOSITES, names)
+
+
+def _entered_in(table: dict[str, Callable[..., Any]], names: str) -> Callable[[F], F]:
+    def enter(function: F) -> F:
+        table.update(dict.fromkeys(names.split(), function))
+        return function
+
+    return enter
+
+
+def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
+    """`value` with `change(leaf)` for each leaf of its lists, tuples and dicts."""
+    if type(value) in (list, tuple):
+        return type(value)(map_leaves(change, item) for item in value)
+    if type(value) is dict:
+        return {key: map_leaves(change, item) for key, item in value.items()}
+    return change(value)

@@ -1,0 +1,1 @@
+from nnrmt.theory.gaussian import pair_means as pair_means
