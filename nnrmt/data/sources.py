@@ -14,9 +14,9 @@ from torch.utils.data import IterableDataset, Subset
 from nnrmt.errors import InputError
 from nnrmt.numerics.checks import non_negative, whole
 from nnrmt.numerics.entries import Entries, Neurons
-from nnrmt.numerics.labels import as_labels
+from nnrmt.numerics.labels import ROW, as_labels
 from nnrmt.numerics.seeds import derive, gaussian, seeded_globals
-from nnrmt.numerics.tensors import as_real
+from nnrmt.numerics.tensors import as_real, require_memory
 
 _BLOCK = 2**20  # values
 
@@ -136,12 +136,15 @@ class Recorded:
 
     labels: all the labels, where they are at hand without loading every sample.
     classes: if given, only the samples with one of these labels count.
+    first_index: for a libsvm file, the index there of the first column. Such a file leaves out
+        zeros, and so does not say how many columns there are.
     """
 
     samples: Any
     labels: np.ndarray | None = None
     classes: Sequence[object] | None = None
     notes: tuple[str, ...] = ()
+    first_index: int | None = None
 
     def __post_init__(self) -> None:
         if self.labels is not None:
@@ -183,6 +186,18 @@ class Recorded:
         while isinstance(dataset, Subset):
             dataset = dataset.dataset
         return self.classes is not None or bool(np.size(getattr(dataset, "classes", ())) > 1)
+
+    def widened_like(self, other: "Recorded") -> "Recorded":
+        """Of two libsvm files, this one with zeros in the columns that only the other uses."""
+        if self.first_index is None or other.first_index is None:
+            return self
+        end, other_end = (each.samples.shape[1] + (each.first_index or 0) for each in (self, other))
+        before, after = max(self.first_index - other.first_index, 0), max(other_end - end, 0)
+        if not before and not after:
+            return self
+        require_memory(8 * len(self.samples) * (end + after), "the pair of libsvm files")
+        samples = np.pad(self.samples, [(0, 0), (before, after)])
+        return replace(self, samples=samples, first_index=self.first_index - before)
 
     def count(self, key: str, most: int | None = None) -> int:
         """How many samples to take where the size `key` does not say: all, or up to `most`."""
@@ -226,7 +241,7 @@ class Recorded:
         y = None
         if any(label is not None for label in labels):
             given = [label if label is None or label.ndim else label[()] for label in labels]
-            y = as_labels(given, "the data", positions)
+            y = as_labels(given, "the data", lambda row: ROW.format(positions[row]))
         return Selection(np.array(positions), np.stack(samples), np.arange(len(taken)), y)
 
     def _order(self, seed: int) -> np.ndarray:

@@ -111,6 +111,9 @@ class Recipe:
         one_of("data.target", self.target, TARGETS)
         one_of("data.task", self.task, TASKS)
         Teacher(self.signal, self.noise, self.link)
+        if self.test and isinstance(self.source, Recorded):
+            object.__setattr__(self, "source", self.source.widened_like(self.test))
+            object.__setattr__(self, "test", self.test.widened_like(self.source))
 
     def sizes(self, n: int | None, n_test: int | None) -> tuple[int, int]:
         """Bounds on the numbers of training and test rows, found without loading any."""

@@ -12,7 +12,7 @@ Labels in doubt are refused until `task` says what they are.
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +25,7 @@ from nnrmt.numerics.checks import one_of
 from nnrmt.numerics.tensors import as_real
 
 TASKS = ("auto", "classification", "regression")
+ROW = "row {} (counted from 0)"
 _MOST_CLASSES = 1000
 _USUAL_CLASSES = 10  # A batch of this many classes may be too small to repeat a label.
 _FEW_VALUES = 20
@@ -82,10 +83,10 @@ def accuracy(outputs: Tensor, labels: Tensor) -> float:
     return float((outputs.argmax(-1) == labels.argmax(-1)).double().mean())
 
 
-def as_labels(y: Any, where: str = "y", rows: Sequence[int] | None = None) -> np.ndarray:
+def as_labels(y: Any, where: str = "y", place: Callable[[int], str] = ROW.format) -> np.ndarray:
     """Labels as an array of real numbers or of text, with no text missing or spelled in two ways.
 
-    `rows` gives each label's row in its source, where that is not its position in `y`.
+    `place` says where a row of `y` lies in its source, for the messages.
     """
     if isinstance(y, Tensor):
         y = y.detach().cpu()
@@ -94,7 +95,7 @@ def as_labels(y: Any, where: str = "y", rows: Sequence[int] | None = None) -> np
     if not labels.ndim or not labels.size:
         raise InputError(f"{where} has shape {labels.shape}: pass one label for each sample.")
     if labels.dtype.kind in "OSUT":
-        _check_text(labels, where, range(len(labels)) if rows is None else rows)
+        _check_text(labels, where, place)
     if labels.dtype.kind in "OT":
         labels = np.array(labels.tolist())
     if labels.dtype.kind not in "biufSU":
@@ -180,30 +181,29 @@ def _is_one_hot(labels: np.ndarray) -> bool:
     return bool(is_binary and (labels.sum(1) == 1).all())
 
 
-def _check_text(labels: np.ndarray, where: str, rows: Sequence[int]) -> None:
+def _check_text(labels: np.ndarray, where: str, place: Callable[[int], str]) -> None:
     """Refuse a missing label, and two that differ only in case, spaces or Unicode form."""
     width = labels.size // len(labels)
     seen: set[str] = set()
-    spellings: dict[str, tuple[str, int]] = {}
+    spellings: dict[str, tuple[str, str]] = {}
     for position, label in enumerate(labels.ravel().tolist()):
         text = label.decode(errors="backslashreplace") if isinstance(label, bytes) else str(label)
         if label is not None and text in seen:
             continue
         seen.add(text)
-        row = rows[position // width]
+        row = place(position // width)
         if label is None or _MISSING.fullmatch(text.strip()):
             raise InputError(
-                f"{where}, row {row} (counted from 0): the label is missing ({label!r}). "
-                "Fill it in, or remove the row."
+                f"{where}, {row}: the label is missing ({label!r}). Fill it in, or remove the row."
             )
         first, first_row = spellings.setdefault(_folded(text), (text, row))
         if first != text:
             look_alike = unicodedata.normalize("NFKC", first) == unicodedata.normalize("NFKC", text)
             show = ascii if look_alike else repr
             raise InputError(
-                f"{where} has the labels {show(first)} (row {first_row}, counted from 0) and "
-                f"{show(text)} (row {row}), which differ only in case, spaces or Unicode form. "
-                "Spell them alike or, if they are two classes, rename one."
+                f"{where} has the labels {show(first)} in {first_row} and {show(text)} in {row}, "
+                "which differ only in case, spaces or Unicode form. Spell them alike or, if they "
+                "are two classes, rename one."
             )
 
 

@@ -11,18 +11,18 @@ from nnrmt.data.files import read_file, read_frame
 from nnrmt.errors import InputError
 
 RNG = np.random.default_rng(0)
-X = RNG.normal(size=(60, 2))
+X = RNG.normal(size=(60, 2)).round(12)  # A workbook is written with 16 digits.
 Y = np.repeat(["a", "b", "c"], 20)
 FRAME = pd.DataFrame(X, columns=["length", "width"]).assign(species=Y)
 SPARSE = np.sort(RNG.choice(10**6, 60, replace=False))
 
 
-@pytest.fixture(params=["csv", "parquet", "frame"])
+@pytest.fixture(params=["csv", "parquet", "excel", "frame"])
 def read(request, tmp_path):
     def read(frame, **keys):
         if request.param == "frame":
             return read_frame(frame, **keys)
-        path = tmp_path / f"table.{request.param}"
+        path = tmp_path / f"table.{request.param.replace('excel', 'xlsx')}"
         getattr(frame, f"to_{request.param}")(path, index=False)
         return read_file(path, **keys)
 

@@ -1,17 +1,27 @@
-"""Binary formats, label files, and files that cannot be read."""
+"""Files as other programs write them, label files, and files that cannot be read."""
 
+import csv
+import gzip
+import sys
 from fractions import Fraction
+from importlib.resources import files
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_array_equal
+from scipy import sparse
+from scipy.io import savemat
+from sklearn.datasets import dump_svmlight_file, load_digits
 
+from nnrmt.data import arrays
 from nnrmt.data.files import read_file
+from nnrmt.data.sources import Recorded
+from nnrmt.data.task import Recipe
 from nnrmt.errors import InputError
 
-X = np.array([[1.5, -2.0], [0.25, 8.0], [3.0, 0.5], [-1.0, 4.0]])
+X = np.array([[1.5, -2.0], [0.0, 8.0], [3.0, 0.5], [-1.0, 4.0]])
 Y = np.array([0, 1, 1, 0])
 
 
@@ -130,7 +140,8 @@ def test_a_bad_label_file_is_refused(save, name, content, message):
     ("name", "content", "message"),
     [
         ("x.npy", "", "is empty"),
-        ("x.xlsx", "1", "unknown suffix"),
+        ("x.json", "1", "unknown suffix"),
+        ("x.xlsx", "1", "not an Excel file"),
         ("x.npy", "1,2\n", "not a NumPy file"),
         ("x.pt", "1,2\n", "damaged"),
         ("x.npy", np.array([{}, {}]), "pickled objects"),
@@ -190,3 +201,164 @@ def test_a_path_that_is_not_a_file_is_refused(tmp_path):
 def test_an_option_that_cannot_apply_is_refused(save, name, options, message):
     with pytest.raises(InputError, match=message):
         read_file(save(name, X if name == "x.npy" else "1,5,2,5\n"), **options)
+
+
+FRAME = pd.DataFrame(X, columns=["a, cm", "größe"]).assign(y=Y)
+
+
+def _csv(**options):
+    return lambda path: FRAME.to_csv(path, index=False, **options)
+
+
+def _libsvm(path):
+    dump_svmlight_file(X, Y, str(path), zero_based=False)
+
+
+BY_NAME = {"label_column": "y"}
+WRITERS = [
+    *((f"t.{end}", _csv(), BY_NAME) for end in ("csv.gz", "csv.bz2", "data.xz", "dat.zip", "data")),
+    ("t.csv", _csv(encoding="cp1252"), BY_NAME | {"encoding": "cp1252"}),
+    ("t.txt", _csv(encoding="utf-16", sep="\t"), BY_NAME | {"encoding": "utf-16"}),
+    ("t.csv", _csv(quotechar="'", quoting=csv.QUOTE_NONNUMERIC), BY_NAME),
+    ("t.csv", _csv(quotechar="'", quoting=csv.QUOTE_ALL), BY_NAME),
+    ("t.tsv", _csv(quotechar="'", quoting=csv.QUOTE_NONNUMERIC, sep="\t"), BY_NAME),
+    ("t.txt", lambda path: FRAME.to_csv(path, sep=" ", index_label=False, quoting=2), BY_NAME),
+    ("t.csv", lambda path: FRAME.set_axis(list("pqrs")).to_csv(path, index_label=False), BY_NAME),
+    ("train", _csv(), BY_NAME | {"format": "table"}),
+    ("t.parquet", lambda path: FRAME.set_axis([9, 3, 5, 1]).to_parquet(path), BY_NAME),
+    ("t.mat", lambda path: savemat(path, {"X": X, "y": Y}), {}),
+    ("t.mat", lambda path: savemat(path, {"X": sparse.csc_array(X), "Y": Y[:, None]}), {}),
+    ("t.libsvm", _libsvm, {}),
+    ("heart_scale", _libsvm, {"format": "libsvm"}),
+    ("t.npz", lambda path: np.savez(path, x=X, y=Y, about=np.array([{}])), {}),
+    (
+        "t.npy",
+        lambda path: np.save(path, np.c_[np.arange(4), X, Y]),
+        {"label_column": -1, "drop_columns": [0]},
+    ),
+]
+
+
+@pytest.mark.parametrize(("name", "write", "keys"), WRITERS)
+def test_each_file_gives_the_same_samples_and_labels(tmp_path, name, write, keys):
+    write(tmp_path / name)
+    data = read_file(tmp_path / name, **keys)
+    assert_array_equal(data.x, X, strict=True)
+    assert_array_equal(data.y, Y)
+
+
+@pytest.mark.parametrize(
+    ("name", "write", "keys"), [w for w in WRITERS if w[0].endswith(("z", "2", "p", "et", "mat"))]
+)
+def test_a_file_that_is_cut_short_is_refused(tmp_path, name, write, keys):
+    write(path := tmp_path / name)
+    path.write_bytes(path.read_bytes()[:-20])
+    with pytest.raises(InputError, match="Save it again"):
+        read_file(path, **keys)
+
+
+def test_the_digits_of_scikit_learn_read_as_it_reads_them():
+    data = read_file(files("sklearn.datasets.data") / "digits.csv.gz", label_column=-1)
+    x, y = load_digits(return_X_y=True)
+    assert_array_equal(data.x, x, strict=True)
+    assert_array_equal(data.y, y)
+
+
+def test_labels_from_parquet_and_from_a_compressed_file(tmp_path):
+    np.save(tmp_path / "x.npy", X)
+    pd.DataFrame({"kind": list("abba")}).to_parquet(tmp_path / "y.parquet")
+    (tmp_path / "y.txt.gz").write_bytes(gzip.compress(b"a\nb\nb\na\n"))
+    for name in ("y.parquet", "y.txt.gz"):
+        assert read_file(tmp_path / "x.npy", label_path=tmp_path / name).y.tolist() == list("abba")
+
+
+def test_libsvm_names_its_key_and_its_extra(tmp_path, monkeypatch):
+    (path := tmp_path / "t.txt").write_text("1 1:0.5 2:1\n-1 1:2 2:3\n")
+    with pytest.raises(InputError, match=r"data\.format=libsvm"):
+        read_file(path)
+    monkeypatch.setitem(sys.modules, "sklearn.datasets", None)
+    with pytest.raises(InputError, match=r"nnrmt\[libsvm\]"):
+        read_file(path, format="libsvm")
+
+
+def test_a_sparse_matrix_too_large_to_fill_in_is_refused(tmp_path):
+    (path := tmp_path / "t.svm").write_text("1 2000000000:1\n" * 1000)
+    with pytest.raises(InputError, match="GB of memory"):
+        read_file(path)
+
+
+def test_a_large_array_is_converted_only_where_it_is_used(tmp_path, monkeypatch):
+    pixels = np.arange(60, dtype=np.uint8).reshape(20, 3)
+    np.savez_compressed(tmp_path / "x.npz", x=pixels)
+    monkeypatch.setattr(arrays, "_MOST_VALUES_WIDENED", 50)
+    x = read_file(tmp_path / "x.npz").x
+    assert x.nbytes == 60
+    task = Recipe(Recorded(x)).make(5, 0, None, seed=0)
+    expected = pixels[task.positions["train_rows"]].astype(float)
+    assert_array_equal(task.x.numpy(), expected, strict=True)
+
+
+@pytest.mark.parametrize("name", ["t.parquet.gz", "t.parquet.gzip"])
+def test_parquet_is_read_whether_it_is_compressed_within_or_as_a_whole(tmp_path, name):
+    FRAME.to_parquet(tmp_path / name, compression="gzip")
+    (tmp_path / "whole.parquet.gz").write_bytes(gzip.compress(FRAME.to_parquet()))
+    for each in (name, "whole.parquet.gz"):
+        assert_array_equal(read_file(tmp_path / each, **BY_NAME).x, X, strict=True)
+
+
+def test_a_sheet_is_read_as_a_text_table_is(tmp_path):
+    frame = FRAME.assign(
+        y=list("abba"), flag=Y == 1, small=[1e-30 / 4, 0.1234567890123456, 1e22, 3]
+    )
+    with pd.ExcelWriter(path := tmp_path / "t.xlsx") as book:
+        frame.rename(columns={"flag": "two\nlines"}).to_excel(
+            book, sheet_name="a", startrow=2, startcol=1
+        )
+        book.sheets["a"]["B1"] = "Measurements"
+        frame.mask(frame == 8).to_excel(book, sheet_name="gap", index=False, startrow=1)
+        frame[["y"]].to_excel(book, sheet_name="labels", index=False)
+        pd.DataFrame(X).to_excel(book, sheet_name="bare", header=False, index=False)
+    data = read_file(path, key="a", **BY_NAME)
+    assert_array_equal(data.x, frame.drop(columns="y").to_numpy(float), strict=True)
+    assert data.y.tolist() == list("abba")
+    assert all(word in str(data.notes) for word in ("title", "header", "row index", "gap, labels"))
+    bare = read_file(path, key="bare", label_path=path)
+    assert (bare.x.tolist(), bare.y.tolist()) == (X.tolist(), list("abba"))
+    with pytest.raises(InputError, match=r"'gap'\], line 4, column 1 .*empty"):
+        read_file(path, key="gap", **BY_NAME)
+    with pytest.raises(InputError, match=r"data\.key to one of: a, gap"):
+        read_file(path)
+
+
+@pytest.mark.parametrize("zero_based", [False, True])
+@pytest.mark.parametrize("unused", [0, -1])
+@pytest.mark.parametrize("part", [0, 1])
+def test_a_libsvm_pair_shares_its_columns(tmp_path, zero_based, unused, part):
+    pair, sources = [np.c_[X, Y + 1], np.c_[-X, Y + 2]], []
+    pair[part][:, unused] = 0
+    for x in pair:
+        dump_svmlight_file(x, Y, str(tmp_path / "t.svm"), zero_based=zero_based)
+        data = read_file(tmp_path / "t.svm")
+        sources.append(Recorded(data.x, data.y, first_index=data.first_index))
+    task = Recipe(sources[0], test=sources[1]).make(None, None, None, 0)
+    assert_array_equal([task.x, task.x_test], pair)
+    assert task.is_classification
+
+
+@pytest.mark.parametrize(
+    ("saved", "labels", "read"),
+    [((4, 1, 3, 1), 4, (4, 1, 3, 1)), ((1, 3), 1, (1, 3)), ((4,), 4, (4, 1)), ((4, 1), 4, (4, 1))],
+)
+def test_matlab_keeps_axes_of_length_one(tmp_path, saved, labels, read):
+    savemat(tmp_path / "t.mat", {"x": np.ones(saved), "y": Y[:labels]})
+    assert read_file(tmp_path / "t.mat").x.shape == read
+
+
+@pytest.mark.parametrize("kind", [str, object], ids=["matrix of characters", "cell array"])
+def test_matlab_text_loses_its_padding(tmp_path, kind):
+    names = ["cat", "big dog", "cat", "ox"]
+    savemat(tmp_path / "t.mat", {"x": X, "y": np.array(names, kind)})
+    assert read_file(tmp_path / "t.mat").y.tolist() == names
+    savemat(tmp_path / "t.mat", {"x": X, "y": np.array([*names[:3], ""], kind)})
+    with pytest.raises(InputError, match=r"row 3 .* missing"):
+        read_file(tmp_path / "t.mat")

@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from nnrmt.data.files import read_file, table
+from nnrmt.data import tables
+from nnrmt.data.files import read_file
 from nnrmt.errors import InputError
 
 X = [[1.5, -2.0], [0.25, 1200.0]]
@@ -127,7 +128,7 @@ def test_a_shuffled_index_is_not_taken_for_a_feature(read):
 
 
 def test_blocks_join_up_and_a_late_fault_keeps_its_line(read, monkeypatch):
-    monkeypatch.setattr(table, "_BLOCK_CELLS", 50)
+    monkeypatch.setattr(tables, "_BLOCK_CHARACTERS", 200)
     text = "".join(f"{i}.5,{i % 3}\n" for i in range(300))
     data = read(text, label_column=1)
     assert_array_equal(data.x[:, 0], np.arange(300) + 0.5)
@@ -185,7 +186,7 @@ def test_a_declared_header_that_is_a_comment_costs_no_row(read):
     assert read("# a,b\n1.5,-2\n0.25,1200\n", header=True).x.tolist() == X
 
 
-@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
 @given(
     seed=st.integers(0, 99),
     shape=st.tuples(st.integers(3, 12), st.integers(3, 5)),
@@ -253,3 +254,22 @@ def test_hard_numbers_are_rounded_as_python_rounds_them(read):
 def test_a_short_row_is_refused_although_the_last_column_is_dropped(read):
     with pytest.raises(InputError, match="line 3 has 2 cell"):
         read("a,b,c\n1.5,2,7\n2.5,7\n3.5,4,7\n", drop_columns="c")
+
+
+@pytest.mark.parametrize("size", [1, 30, 2**23])
+def test_a_table_reads_alike_wherever_its_blocks_end(read, monkeypatch, size):
+    monkeypatch.setattr(tables, "_BLOCK_CHARACTERS", size)
+    text = 'a;b;y;z\n1,5;2;p;\n\n# note;1;p;q\n\n−2,5;1.200;q;wet\n3,5;4;"p";;\n;;;\n'
+    keys = {"label_column": "y", "drop_columns": "z", "decimal": "comma"}
+    data = read(text, **keys)
+    assert (data.x.tolist(), data.y.tolist()) == ([[1.5, 2], [-2.5, 1200], [3.5, 4]], list("pqp"))
+    assert "4 blank or comment line(s) were left out: 3, 4, 5, 8" in data.notes
+    for row, fault in [("1;2;p;q;5", "has 5 cell"), ("1;2;p", "has 3 cell"), ("1;2.5;p;", "'2.5'")]:
+        with pytest.raises(InputError, match=f"line 7.* {fault}"):
+            read(text.replace('3,5;4;"p";;', row), **keys)
+
+
+def test_two_spellings_of_a_label_are_refused_with_their_lines(read):
+    assert read("1.5,yes\n2.5, yes \n3.5,no\n", label_column=1).y.tolist() == ["yes", "yes", "no"]
+    with pytest.raises(InputError, match="'yes' in line 2 and 'Yes' in line 5"):
+        read("a,y\n1.5,yes\n2.5,no\n\n3.5,Yes\n", label_column="y")

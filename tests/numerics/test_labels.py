@@ -94,7 +94,7 @@ def test_a_missing_label_is_refused_with_its_row(missing, holder):
 @pytest.mark.parametrize(
     ("first", "second", "shown"),
     [
-        ("yes", "Yes", "'yes' .*'Yes' .row 3"),
+        ("yes", "Yes", "'yes' .*'Yes' in row 3"),
         ("yes", "yes ", "'yes' .*'yes '"),
         ("yes", "yes\u200b", r"'yes' .*'yes\\u200b'"),
         ("caf\u00e9", "cafe\u0301", r"'caf\\xe9' .*'cafe\\u0301'"),

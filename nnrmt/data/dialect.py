@@ -1,22 +1,60 @@
-"""How a text table spells its cells: the delimiter, the quotes and the decimal mark."""
+"""How a text table spells its cells: numbers, the delimiter, the quotes and the decimal mark."""
 
 import csv
 import math
 import re
 from dataclasses import dataclass, replace
 
-from nnrmt.data.files.cells import GAPS, GROUPED, PLAIN, decimal_marks, is_missing, is_number
-from nnrmt.data.files.lines import Lines
 from nnrmt.errors import InputError
+
+Lines = dict[int, str]  # by line number, from 1
 
 # In order of precedence. Each can be given by name, which spares the quoting on a command line.
 _DELIMITERS = {"tab": "\t", "semicolon": ";", "pipe": "|", "comma": ",", "space": " "}
 _DECIMALS = {"point": ".", "comma": ","}
+_GAPS = {".": ",' \u00a0\u202f", ",": ".' \u00a0\u202f"}  # thousands separators, by decimal mark
+_PLAIN = {
+    mark: re.compile(rf"[-+−]?(\d+[{mark}]?\d*|[{mark}]\d+)([eE][-+]?\d+)?", re.ASCII)
+    for mark in _GAPS
+}
+_GROUPED = {
+    mark: re.compile(rf"[-+−]?[1-9]\d?\d?([{gaps}]\d\d\d)+([{mark}]\d+)?", re.ASCII)
+    for mark, gaps in _GAPS.items()
+}
+_INTEGER = re.compile(r"[-+−]?\d{1,18}", re.ASCII)
+_MISSING = re.compile(r"|[-+]?(nan|inf|infinity)|n/?a|<na>|null|\?|#n/a|#.+[!?]", re.IGNORECASE)
+
+
+def _decimal_marks(cell: str) -> str:
+    """The decimal marks under which the cell is a number: both of them for 12 and for 1,234."""
+    return "".join(m for m in _GAPS if _PLAIN[m].fullmatch(cell) or _GROUPED[m].fullmatch(cell))
+
+
+def is_number(cell: str) -> bool:
+    return bool(_decimal_marks(cell))
+
+
+def is_integer(cell: str) -> bool:
+    """Whether the cell is written as a whole number that fits in int64."""
+    return bool(_INTEGER.fullmatch(cell))
+
+
+def is_truth(cell: str) -> bool:
+    return cell.lower() in ("true", "false")
+
+
+def is_missing(cell: str) -> bool:
+    return bool(_MISSING.fullmatch(cell))
+
+
+def is_name(cell: str) -> bool:
+    """Text that is neither a missing value nor a mistyped number, such as 1.5x."""
+    return bool(re.match(r"(?![-+.]?\d).*[^\W\d]", cell)) and not is_missing(cell)
 
 
 @dataclass(frozen=True)
 class Dialect:
-    """pandas reads a table by it. The methods are for the few lines that need a closer look."""
+    """The marks by which pandas reads a table. The methods look at single lines and cells."""
 
     delimiter: str
     quote: str = '"'
@@ -31,24 +69,44 @@ class Dialect:
             cells = next(csv.reader([line + "\n"], **style))  # type: ignore[arg-type]
         except csv.Error:  # A cell of over 128 kB.
             return []
-        return [] if cells[-1].endswith("\n") else [cell.strip() for cell in cells]
+        return [] if cells[-1].endswith("\n") else list(map(str.strip, cells))
+
+    def plain(self, cell: str) -> str:
+        """A number without its thousands separators and typographic minus, or any other cell."""
+        # pandas would drop a separator wherever it stood, and read 1,5 as 15.
+        if self.thousands and _GROUPED[self.decimal].fullmatch(cell):
+            cell = re.sub(f"[{_GAPS[self.decimal]}]", "", cell)
+        return cell.replace("−", "-") if "−" in cell and is_number(cell) else cell
+
+    def line(self, cells: list[str]) -> str:
+        """Cells as a line that pandas reads, with every one plain and quoted."""
+        quote = self.quote
+        quoted = (quote + self.plain(cell).replace(quote, 2 * quote) + quote for cell in cells)
+        return self.delimiter.join(quoted)
+
+    def is_tidy(self, line: str, width: int) -> bool:
+        """Whether a line surely has `width` cells, none of which `line` would need to rewrite."""
+        if not line.isascii() or self.quote in line:
+            return False
+        if self.thousands and any(gap in line for gap in _GAPS[self.decimal]):
+            return False
+        if self.delimiter == " ":
+            return len(line.split()) == width
+        return " " not in line and line.count(self.delimiter) == width - 1
 
     def number(self, cell: str) -> float:
-        """The value of a cell, or NaN. Unlike pandas, it takes "1,5" for no thousand."""
-        if self.thousands and GROUPED[self.decimal].fullmatch(cell):
-            cell = re.sub(f"[{GAPS[self.decimal]}]", "", cell)
-        if not PLAIN[self.decimal].fullmatch(cell):
-            return math.nan
-        return float(cell.replace(",", ".").replace("−", "-"))
+        """The value of one cell, or NaN."""
+        cell = self.plain(cell)
+        return float(cell.replace(",", ".")) if _PLAIN[self.decimal].fullmatch(cell) else math.nan
 
     def fault(self, cell: str) -> str | None:
         """Why a cell that is meant as a number is not one, with the remedy. None for plain text."""
         name = "point" if self.decimal == "." else "comma"
         if not cell:
             return "the cell is empty. Fill it in, or remove the row."
-        if is_missing(cell) or PLAIN[self.decimal].fullmatch(cell):
+        if is_missing(cell) or _PLAIN[self.decimal].fullmatch(cell):
             return f"{cell!r} is not a finite number. Fill in a value, or remove the row."
-        if GROUPED[self.decimal].fullmatch(cell):
+        if _GROUPED[self.decimal].fullmatch(cell):
             return f"{cell!r} seems to have thousands separators. If so, set data.decimal={name}."
         if is_number(cell):
             return (
@@ -129,8 +187,10 @@ def _find_decimal(name: str, lines: Lines, dialect: Dialect) -> str:
     european = dialect.delimiter == ";" and any(";" in line for line in lines.values())
     doubt = None
     for number, line in lines.items():
+        if dialect.quote not in line and not re.search("[.,]", line.replace(dialect.delimiter, "")):
+            continue
         for cell in filter(re.compile("[.,]").search, dialect.cells(line)):
-            if len(marks := decimal_marks(cell)) == 1:
+            if len(marks := _decimal_marks(cell)) == 1:
                 return marks
             if marks and (european or "," in cell):
                 doubt = doubt or f"line {number}: {cell!r}"

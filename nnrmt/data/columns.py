@@ -1,4 +1,8 @@
-"""The part that each column of a table plays: an index, the labels, left out, or a feature."""
+"""The part that each column of a table plays: an index, the labels, left out, or a feature.
+
+Tables are often sorted by class, so a kernel can read the label off a column that tells which
+sample a row is. Such an identifier is refused as a feature, until the user keeps it by name.
+"""
 
 import re
 from collections.abc import Sequence
@@ -6,13 +10,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nnrmt.data.files.cells import is_integer
-from nnrmt.data.files.identifiers import find_identifier, is_named_as_labels
+from nnrmt.data.dialect import is_integer
 from nnrmt.errors import InputError
 from nnrmt.numerics.checks import several
 
 Column = str | int  # a name, or a position from 0
 _UNNAMED = re.compile(r"|Unnamed: 0(\.\d+)*")
+_ENOUGH_ROWS = 8  # Fewer whole numbers are too often distinct by chance.
+_FEW_CATEGORIES = 20
+_ID = re.compile(r"(.* )?(id|ids|uid|identifier)( .*)?")
+_NUMBERING = re.compile(
+    r"(.* )?(index|idx|no|nr|num|number|key|code|row|rowid|rownames?)"
+    r"|sample|subject|patient|case|record|obs|(level|unnamed) \d+"
+)
+_BY_R = re.compile(r"X(\.\d+)?|\.\.\.\d+")  # R's names for a column that had none
 
 
 @dataclass(frozen=True)
@@ -30,12 +41,8 @@ class Columns:
     """The positions of a table's `index`, `label` and `features`. `names` may be empty."""
 
     def __init__(self, where: str, names: Sequence[str], width: int, roles: Roles) -> None:
-        self.where, self.names, self.width, self.roles = (
-            where,
-            list(map(_unquoted, names)),
-            width,
-            roles,
-        )
+        self.where, self.width, self.roles = where, width, roles
+        self.names = list(map(_unquoted, names))
         self.index = self._index()
         self.label = self._positions("data.label_column", roles.label_column)
         dropped = self._positions("data.drop_columns", roles.drop_columns)
@@ -81,12 +88,12 @@ class Columns:
     def check_features(self, x: np.ndarray) -> None:
         """Refuse a feature that would give the labels away, unless the user has kept it."""
         doubted = {k: j for k, j in enumerate(self.features) if j not in self.kept}
-        k = find_identifier(x, {k: self.name(j) for k, j in doubted.items()})
+        k = _find_identifier(x, {k: self.name(j) for k, j in doubted.items()})
         if k is not None and self.width > 1:
             values = ", ".join(f"{value:.0f}" for value in x[:3, k])
             raise self._doubt(doubted[k], f"({values}, ...) looks like an identifier")
         for j in doubted.values():
-            if not is_named_as_labels(self.name(j)):
+            if self.name(j).lower() not in ("label", "labels", "target", "targets"):
                 continue
             if self.label or self.roles.labelled:
                 raise self._doubt(j, "is named like the labels")
@@ -114,7 +121,7 @@ class Columns:
         return f"data.{key}=[{','.join(shown)}]"
 
     def _index(self) -> list[int]:
-        """Every round trip through pandas can add an index, so there may be several."""
+        """The columns of the row index. Every round trip through pandas can add one."""
         if self.roles.index_column is False:
             return []
         index = [0] if self.roles.index_column else []
@@ -147,6 +154,34 @@ class Columns:
             raise InputError(f"{where} has no header. Give the column by position, as 0 or -1.")
         shown = self.names if self.width <= 12 else [*self.names[:6], "...", *self.names[-6:]]
         raise InputError(f"{where} has no such column. It has {', '.join(shown)}.")
+
+
+def are_row_numbers(cells: Sequence[str], any_order: bool) -> bool:
+    """Whether the cells count the rows from 0 or 1; with `any_order`, those of a filtered table."""
+    if not all(map(str.isdecimal, cells)) or not len(set(cells)) == len(cells) > 0:
+        return False
+    low, high = min(map(int, cells)), max(map(int, cells))
+    counting = low <= 1 and high - low + 1 == len(cells) > low + 1
+    return counting or (any_order and len(cells) >= _ENOUGH_ROWS)
+
+
+def _find_identifier(x: np.ndarray, names: dict[int, str]) -> int | None:
+    """The first of the given columns of x that identifies its rows, by name or by counting them."""
+    may_count = (x[0] % 1 == 0) & (np.abs(x[-1] - x[0]) < len(x))
+    if may_count.any():
+        may_count &= np.ptp(x, axis=0) == len(x) - 1
+    for k, name in names.items():
+        words = " ".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", name)).lower()
+        is_id = _ID.fullmatch(words)
+        suspect = is_id or may_count[k] or _NUMBERING.fullmatch(words) or _BY_R.fullmatch(name)
+        if not suspect or (x[:, k] % 1).any():
+            continue
+        distinct = len(np.unique(x[:, k]))
+        if distinct == len(x) >= _ENOUGH_ROWS:
+            return k
+        if is_id and distinct > min(_FEW_CATEGORIES, len(x) / 2):  # A subject may have many rows.
+            return k
+    return None
 
 
 def _unquoted(name: str) -> str:
