@@ -1,4 +1,7 @@
-"""`Activation`: a function σ, normalised, with its derivative and its Hermite coefficients."""
+"""`Activation`: a function σ, normalised, with its derivative and its Hermite coefficients.
+
+The keyword arguments of the activations that have a name are their config keys.
+"""
 
 import functools
 import math
@@ -8,16 +11,50 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from nnrmt.activations.builtin import BUILTIN
-from nnrmt.activations.calculus import Calculus
-from nnrmt.activations.custom import CustomFunction
+from nnrmt.activations.calculus import Calculus, CustomFunction
 from nnrmt.errors import InputError
 from nnrmt.numerics.checks import finite, flag, one_of, whole
 from nnrmt.numerics.quadrature import hermite_coefficients
 from nnrmt.numerics.tensors import CPU
 
 ActivationLike = str | Callable[..., Any]
+
+
+def leaky_relu(z: Tensor, negative_slope: float = 0.01) -> Tensor:
+    return functional.leaky_relu(z, negative_slope)
+
+
+def cos(z: Tensor, frequency: float = 1.0) -> Tensor:
+    return torch.cos(z if frequency == 1 else frequency * z)
+
+
+def softplus(z: Tensor) -> Tensor:
+    # At the default threshold of 20, torch's switch to the identity is a jump of 2e-9.
+    return functional.softplus(z, threshold=40)
+
+
+def elu(z: Tensor, alpha: float = 1.0) -> Tensor:
+    return functional.elu(z, alpha)
+
+
+BUILTIN: dict[str, Callable[..., Tensor]] = {
+    "relu": torch.relu,
+    "leaky_relu": leaky_relu,
+    "abs": torch.abs,
+    "tanh": torch.tanh,
+    "sigmoid": torch.sigmoid,
+    "arctan": torch.atan,
+    "erf": torch.erf,
+    "cos": cos,
+    "gelu": functional.gelu,
+    "silu": functional.silu,
+    "softplus": softplus,
+    "elu": elu,
+    "linear": torch.clone,
+    "quadratic": torch.square,
+}
 
 
 class Activation(nn.Module):
@@ -72,9 +109,13 @@ class Activation(nn.Module):
         return self._calculus.value(as_floating(z))
 
     def derivative(self, z: Tensor) -> Tensor:
-        """σ′(z), by autograd. Refused if σ jumps, since σ′ is then not a function."""
+        """σ′(z), by autograd, and itself differentiable in z. A σ that jumps is refused."""
         self._calculus.require_derivative()
-        return self._calculus.slope(as_floating(z))
+        z = as_floating(z)
+        if z.requires_grad and torch.is_grad_enabled() and (values := self(z)).requires_grad:
+            total = values.sum()
+            return torch.autograd.grad(total, z, create_graph=True, materialize_grads=True)[0]
+        return self._calculus.slope(z)
 
     def hermite(self, degree: int) -> Tensor:
         """ζ_0, …, ζ_degree in float64, where ζ_k = E σ(ξ)He_k(ξ)/√k!."""
@@ -84,12 +125,12 @@ class Activation(nn.Module):
 
     @property
     def b(self) -> float:
-        """ζ_1, which is E σ′(ξ)."""
+        """The first Hermite coefficient ζ_1 = E σ′(ξ), which Wang and Zhu call b_σ."""
         return float(self.hermite(1)[1])
 
     @property
     def a(self) -> float:
-        """E σ′(ξ)²."""
+        """The mean square slope E σ′(ξ)², which Wang and Zhu call a_σ."""
         one = torch.ones(1, dtype=torch.float64, device=CPU)
         return float(hermite_coefficients(self._calculus.piecewise(derivative=True), one, 1)[1])
 
@@ -109,7 +150,7 @@ def as_activation(activation: ActivationLike) -> Activation:
 
 
 def calculus_of(activation: Activation) -> Calculus:
-    """What the kernels and the theory need of σ, beyond its public face."""
+    """The slopes and smooth pieces of σ, which the kernels and the theory work with."""
     return activation._calculus
 
 

@@ -1,1 +1,1 @@
-"""Numerical tools that know nothing of networks: checks, seeds, quadrature and Gram products."""
+"""Numerical tools that know nothing of networks: checks, randomness, quadrature, operators."""

@@ -1,4 +1,4 @@
-"""How much more memory this process may take."""
+"""How much more memory this process may take, and the refusal of work that needs more."""
 
 import math
 import os
@@ -8,11 +8,29 @@ from pathlib import Path
 
 import torch
 
+from nnrmt.errors import InputError
+
 _PROCESS, _GROUPS = Path("/proc/self"), Path("/sys/fs/cgroup")
+_CPU = torch.device("cpu")
+_TRIFLE = 1e6  # bytes, which are quicker to take than to ask for
+
+
+def require_memory(size: float, cause: str, device: torch.device = _CPU) -> None:
+    """Refuse work of `size` more bytes that cannot fit. `cause` gives the sizes, as in "n=1000"."""
+    if not fits_in_memory(size, device):
+        raise InputError(
+            f"{cause} needs about {size / 1e9:,.1f} GB of memory and {device} has "
+            f"{free_memory(device) / 1e9:,.1f} GB left: choose a smaller size."
+        )
+
+
+def fits_in_memory(size: float, device: torch.device = _CPU) -> bool:
+    """Whether `require_memory` would allow work of `size` bytes."""
+    return size <= _TRIFLE or size <= free_memory(device)
 
 
 def free_memory(device: torch.device) -> float:
-    """In bytes: what is free on a GPU, or else what the tightest limit on the process leaves.
+    """The bytes that are free on a GPU, or else that the tightest limit on the process leaves.
 
     On the CPU other processes do not count, so that a run takes the same route on a busy machine.
     """
@@ -30,7 +48,7 @@ def free_memory(device: torch.device) -> float:
 
 
 def _address_limit() -> float:
-    """That of `ulimit -v`."""
+    """The limit on the address space, which `ulimit -v` sets."""
     import resource  # which Windows lacks
 
     limit = resource.getrlimit(resource.RLIMIT_AS)[0]
@@ -38,7 +56,7 @@ def _address_limit() -> float:
 
 
 def _group_limits() -> Iterator[int]:
-    """Those of its control group and of each one above, where Slurm and containers set theirs."""
+    """The memory limits of the control group and its parents, which Slurm and containers set."""
     for line in _text(_PROCESS / "cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
         if not controllers:

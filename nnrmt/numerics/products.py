@@ -1,9 +1,12 @@
-"""Matrix products A Bᵀ at each precision, on the back end that is fast on this machine."""
+"""Matrix products A Bᵀ at each precision and on each back end, and Gram matrices built of them.
+
+A Gram matrix costs half of a general product, since only one triangle is computed.
+"""
 
 import functools
 import math
 import random
-import time
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -11,16 +14,16 @@ from torch import Tensor
 
 from nnrmt.errors import InputError
 from nnrmt.numerics.checks import one_of
+from nnrmt.numerics.tensors import float64_device
 
 PRECISIONS = ("float64", "float32", "half")  # from the most accurate to the least
 BACKENDS = ("auto", "torch", "onednn")
 
-# oneDNN must win by this factor, so that the choice and the rounding are steady when it is level.
-_LEAD = 1.35
+_BLOCKS_BETWEEN_FLUSHES = 16
 
 
 class Operand(NamedTuple):
-    """A matrix ready to be multiplied. It stands for values / scale."""
+    """A matrix ready to be multiplied, which stands for values / scale."""
 
     values: Tensor
     scale: Tensor | None = None
@@ -51,7 +54,7 @@ class Products:
 
 
 class OneDnnProducts(Products):
-    """float32 products by oneDNN, which on AMD processors is twice as fast as torch's MKL."""
+    """float32 products by oneDNN, twice as fast as MKL on AMD processors with AVX-512."""
 
     def multiply(self, a: Operand, b: Operand) -> Tensor:
         return self._linear(a, b, "none")
@@ -115,7 +118,7 @@ def products_for(precision: str, device: torch.device, backend: str = "torch") -
 def resolve_backend(backend: str) -> str:
     """The CPU back end for float32: "torch" or "onednn"."""
     if one_of("backend", backend, BACKENDS) == "auto":
-        return "onednn" if "onednn" in available_backends() and _speedup() > _LEAD else "torch"
+        return "onednn" if _favours_onednn() and "onednn" in available_backends() else "torch"
     if backend != "torch" and backend not in available_backends():
         raise InputError("backend=onednn is missing from this build of torch: use backend=auto.")
     return backend
@@ -132,17 +135,101 @@ def available_backends() -> tuple[str, ...]:
 
 
 @functools.cache
-def _speedup() -> float:
-    """oneDNN's rate over plain torch's, as timed here and now."""
-    # Large enough to outlast a time slice of the scheduler, in case the cores are shared.
-    matrix = Operand(torch.ones(1024, 1024, dtype=torch.float32, device="cpu"))
+def _favours_onednn() -> bool:
+    """Whether torch multiplies by MKL on an AMD processor with AVX-512, which MKL leaves unused.
 
-    def seconds(products: Products) -> float:
-        start = time.perf_counter()
-        products.multiply(matrix, matrix)
-        return time.perf_counter() - start
+    The choice is never timed, so that a result's rounding does not depend on the machine's load.
+    """
+    is_amd = "AMD" in str(torch.cpu.get_capabilities().get("cpu_name"))
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return is_amd and has_avx512 and torch.backends.mkl.is_available()
 
-    plain, onednn = Products(torch.float32), OneDnnProducts(torch.float32)
-    with torch.autocast("cpu", enabled=False):
-        rounds = [(seconds(plain), seconds(onednn)) for _ in range(6)]
-    return min(first for first, _ in rounds) / min(second for _, second in rounds)
+
+def lower_tiles(start: int, stop: int, leaf: int, panel: int = 64) -> Iterator[tuple[slice, slice]]:
+    """Rectangles, as large as can be, that cover a lower triangle. Diagonal ones are ≤ `leaf`.
+
+    Cuts fall on whole panels of a GEMM kernel, of `panel` ≤ `leaf` rows.
+    """
+    if stop - start <= leaf:
+        yield slice(start, stop), slice(start, stop)
+        return
+    middle = start + ((stop - start) // 2 + panel // 2) // panel * panel
+    yield from lower_tiles(start, middle, leaf, panel)
+    yield slice(middle, stop), slice(start, middle)
+    yield from lower_tiles(middle, stop, leaf, panel)
+
+
+def mirror_(matrix: Tensor) -> Tensor:
+    """Copy the lower triangle over the upper one, in strips that stay in cache."""
+    height = 2 * _leaf(matrix.device)
+    for top in range(0, len(matrix), height):
+        strip = slice(top, top + height)
+        square = matrix[strip, strip]
+        square.copy_(square.tril() + square.tril(-1).T)
+        matrix[:top, strip] = matrix[strip, :top].T
+    return matrix
+
+
+def gram(features: Tensor, others: Tensor | None = None) -> Tensor:
+    """features · othersᵀ, or the exactly symmetric features · featuresᵀ."""
+    if others is not None:
+        return features @ others.T
+    out = features.new_empty(len(features), len(features))
+    for rows, columns in lower_tiles(0, len(out), _leaf(out.device)):
+        out[rows, columns].addmm_(features[rows], features[columns].T, beta=0)
+    return mirror_(out)
+
+
+class GramSum:
+    """The running sum of F F[:n]ᵀ over blocks of columns F, each of shape (rows, any).
+
+    A few blocks at a time are summed in the working precision and then moved to a float64
+    total, so the error does not grow with the number of blocks. That total, and any block in
+    float64, is on the `float64_device`.
+    """
+
+    def __init__(self, rows: int, n: int, device: torch.device) -> None:
+        self._total = torch.zeros(rows, n, dtype=torch.float64, device=float64_device(device))
+        self._tiles = [*lower_tiles(0, n, _leaf(device)), (slice(n, rows), slice(0, n))]
+        # In float32 the products are so fast that their number counts, and so does the layout
+        # of what they are added to. Hence a few strips, each with a contiguous sum.
+        self._recent = [
+            (strip, torch.zeros(self._total[strip].shape, dtype=torch.float32, device=device))
+            for strip in _lower_strips(n, device)
+        ]
+        self._pending = 0
+
+    def add(self, block: Operand, products: Products) -> None:
+        wide = products.dtype == torch.float64
+        sums = [(tile, self._total[tile]) for tile in self._tiles] if wide else self._recent
+        for (rows, columns), out in sums:
+            products.accumulate(out, block.rows(rows), block.rows(columns))
+        self._pending += not wide
+        if self._pending == _BLOCKS_BETWEEN_FLUSHES:
+            self._flush()
+
+    def mean(self, count: int) -> Tensor:
+        """The sum over `count`, as a new float64 tensor of shape (rows, n)."""
+        self._flush()
+        mean = self._total / count
+        mirror_(mean[: mean.shape[1]])
+        return mean
+
+    def _flush(self) -> None:
+        if self._pending:
+            for strip, recent in self._recent:
+                self._total[strip].add_(recent.to(self._total.device))
+                recent.zero_()
+            self._pending = 0
+
+
+def _lower_strips(n: int, device: torch.device) -> Iterator[tuple[slice, slice]]:
+    """At most 16 strips of columns, each from the diagonal down to the last row."""
+    breadth = max(_leaf(device), 128 * math.ceil(n / 2048))
+    for left in range(0, n, breadth):
+        yield slice(left, None), slice(left, min(left + breadth, n))
+
+
+def _leaf(device: torch.device) -> int:
+    # Smaller tiles waste less above the diagonal; a GPU needs large ones to stay busy.
+    return 128 if device.type == "cpu" else 1024

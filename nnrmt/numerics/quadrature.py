@@ -1,13 +1,34 @@
-"""Gaussian integrals of piecewise smooth functions, by Gauss–Legendre rules between the breaks."""
+"""Gaussian integrals of a black-box function, by Gauss–Legendre rules between its kinks and jumps.
+
+`find_breaks` finds the pieces on which the function is smooth. A piece is *resolved* if a
+polynomial of degree 15 matches the function on it. Unresolved pieces are halved until they are
+resolved or vanish, and neighbours are then joined again wherever one polynomial serves both. What
+is left are the breaks that a quadrature rule must respect.
+"""
 
 import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.polynomial import chebyshev
 from torch import Tensor
 
-from nnrmt.numerics.piecewise import Piecewise
+from nnrmt.errors import InputError
 from nnrmt.numerics.tensors import CPU
+
+Function = Callable[[Tensor], Tensor]
+
+_POINTS = -np.cos(np.linspace(0, np.pi, 33))
+_BASIS = chebyshev.chebvander(_POINTS, 15)
+_FIT = np.linalg.pinv(_BASIS)
+_TOLERANCES = (1e-12, 1e-9, 1e-6, 1e-3, 1e-2)  # the later ones are for rounding noise
+_NARROWEST = 2.0**-46
+_MOST_UNRESOLVED = 2**14
+_MOST_JUMPS = 2**9  # any more are the steps of a low precision, and count as noise
+_LEAST_RADIUS = 8.5
+_LARGEST_SCALE = 1e140  # beyond it, squares soon overflow float64
 
 _ORDER = 16
 _NODES, _WEIGHTS = map(torch.from_numpy, np.polynomial.legendre.leggauss(_ORDER))
@@ -16,6 +37,189 @@ _HERMITE_NODES, _HERMITE_WEIGHTS = map(torch.from_numpy, np.polynomial.hermite_e
 _MOMENTS_TO_VALUES = (torch.arange(_ORDER, device=CPU)[:, None] + 0.5) * torch.from_numpy(
     np.polynomial.legendre.legvander(_NODES.numpy(), _ORDER - 1).T
 )
+
+
+@dataclass(frozen=True)
+class Piecewise:
+    """A function f with what it takes to integrate f(sξ) against the Gaussian density.
+
+    breaks: the sorted ends of the resolved pieces.
+    spans: for each break, the length of a resolved interval around it; 0 at a kink or a jump.
+    radius: the |ξ| beyond which f(sξ)² carries no Gaussian mass.
+    error: the estimated relative error of the integrals.
+    """
+
+    function: Function
+    breaks: Tensor
+    spans: Tensor
+    radius: float
+    error: float
+
+
+def gaussian_radius(function: Function, scale: float, name: str) -> float:
+    """The |ξ| beyond which f(scale·ξ)² exp(−ξ²/2) is lost in rounding."""
+    if not scale <= _LARGEST_SCALE:
+        raise InputError(
+            f"{name} gets inputs of norm {scale:.3g}, above the {_LARGEST_SCALE:g} that can be "
+            "integrated in float64: scale the data down, or use fewer layers."
+        )
+    xi = np.arange(-38, 38, 0.125) + 0.0617  # off the points where formulas tend to be 0/0
+    values = _evaluate(function, scale * xi)
+    usable = np.isfinite(values)
+    with np.errstate(divide="ignore"):
+        mass = np.where(usable, 2 * np.log(np.abs(values)) - xi**2 / 2, -np.inf)
+    radius = np.abs(xi[mass > mass.max() - 37]).max(initial=_LEAST_RADIUS)
+    broken = xi[~usable & (np.abs(xi) < radius + 1)]
+    if radius > 37 or (broken.size and radius > np.abs(broken).min() - 1 > _LEAST_RADIUS):
+        raise InputError(
+            f"{name} grows too fast to have a finite Gaussian variance on inputs of norm "
+            f"{scale:.3g}: use a function that grows more slowly, or scale the data down."
+        )
+    if broken.size:
+        raise _not_finite(name, scale * broken[np.abs(broken).argmin()])
+    return float(radius)
+
+
+def find_breaks(
+    function: Function, reach: float, hints: Sequence[float], name: str
+) -> tuple[Tensor, Tensor, float]:
+    """The `breaks`, `spans` and `error` of `function` on [−reach, reach]."""
+    for tolerance in _TOLERANCES:
+        resolver = _Resolver(function, tolerance, name)
+        edges = resolver.split(_first_edges(reach, hints))
+        if edges is not None:
+            edges = resolver.join(edges)
+            breaks, spans = torch.from_numpy(edges[1:-1]), torch.from_numpy(resolver.spans(edges))
+            return breaks, spans, max(tolerance, resolver.lost_mass)
+    raise InputError(
+        f"{name} is too rough to integrate on ±{reach:g}: it has thousands of kinks or "
+        "oscillations there, or rounding noise above 1e-2. Smooth it, or scale the data down."
+    )
+
+
+def _first_edges(reach: float, hints: Sequence[float]) -> np.ndarray:
+    """The starting grid, in which only a bump under 0.002 wide can hide near the origin.
+
+    Its steps are 1/32 up to 8, and from there on 16 to the octave.
+    """
+    octaves = 2.0 ** np.arange(3, math.ceil(math.log2(reach)))
+    right = np.r_[np.linspace(0, 8, 257), np.outer(octaves, np.linspace(1, 2, 17)).ravel()]
+    return np.unique(np.r_[-right, right, [hint for hint in hints if abs(hint) < reach]]) + 0.0
+
+
+def _evaluate(function: Function, z: np.ndarray) -> np.ndarray:
+    return function(torch.from_numpy(z)).numpy()
+
+
+def _not_finite(name: str, z: float) -> InputError:
+    return InputError(
+        f"{name} is NaN or infinite at z = {z:.3g}, so it has no finite Gaussian variance: "
+        "define it on the whole real line."
+    )
+
+
+class _Resolver:
+    def __init__(self, function: Function, tolerance: float, name: str) -> None:
+        self._function, self._tolerance, self._name = function, tolerance, name
+        z = np.linspace(-8, 8, 128)
+        self._size = np.abs(_evaluate(function, z) * np.exp(-(z**2) / 8)).max()
+        self.lost_mass = 0.0
+
+    def split(self, edges: np.ndarray) -> np.ndarray | None:
+        """Edges between which every piece is resolved or negligible; None if too many."""
+        found, low, high = [edges], edges[:-1], edges[1:]
+        while low.size:
+            if low.size > _MOST_UNRESOLVED:
+                return None
+            # A narrow peak comes into view only now, and its rounding noise with it.
+            mass = self._mass(low, high) * np.exp(-(low**2) / 4)
+            self._size = max(self._size, math.sqrt(mass.max()))
+            rough = ~self._resolved(low, high)
+            vanished = rough & (high - low <= _NARROWEST * np.maximum(1, np.abs(low)))
+            if vanished.any():
+                self._write_off(low[vanished], high[vanished])
+            low, high = low[rough & ~vanished], high[rough & ~vanished]
+            middle = (low + high) / 2
+            found.append(middle)
+            low, high = np.r_[low, middle], np.r_[middle, high]
+        edges = np.unique(np.concatenate(found))
+        return edges if self._count_jumps(edges) <= _MOST_JUMPS else None
+
+    def join(self, edges: np.ndarray) -> np.ndarray:
+        """The fewest of `edges` that keep each piece resolved, at every point sampled so far."""
+        z, values = self._sample(edges[:-1], edges[1:])
+
+        def one_piece(first: int, last: int) -> bool:
+            low, high = edges[first], edges[last]
+            whole = self._sample(np.array([low]), np.array([high]))[1][0]
+            fit = chebyshev.chebval((2 * z[first:last] - low - high) / (high - low), _FIT @ whole)
+            return bool(np.abs(fit - values[first:last]).max() <= self._allowance(whole))
+
+        kept = [0]
+        while kept[-1] < len(edges) - 1:
+            good, bad = kept[-1] + 1, len(edges)
+            while bad - good > 1:  # gallop, then bisect
+                trial = min(2 * good - kept[-1], (good + bad) // 2)
+                good, bad = (trial, bad) if one_piece(kept[-1], trial) else (good, trial)
+            kept.append(good)
+        joined = edges[kept]
+        # A vanished piece holds a jump, for which one break is enough.
+        distinct = np.diff(joined) > 2 * _NARROWEST * np.maximum(1, np.abs(joined[1:]))
+        return joined[np.r_[True, distinct]]
+
+    def spans(self, edges: np.ndarray) -> np.ndarray:
+        breaks, lengths = edges[1:-1], np.diff(edges)
+        spans = np.zeros_like(breaks)
+        for shrink in (4, 2, 1):
+            span = np.minimum(lengths[:-1], lengths[1:]) / shrink
+            spans = np.where(self._resolved(breaks - span / 2, breaks + span / 2), span, spans)
+        return spans
+
+    def _sample(self, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        z = ((low + high) / 2)[:, None] + ((high - low) / 2)[:, None] * _POINTS
+        # Just inside the ends, so that a jump on an edge belongs to neither side.
+        z[:, 0] = np.nextafter(low + 1e-15 * (high - low), high)
+        z[:, -1] = np.nextafter(high - 1e-15 * (high - low), low)
+        values = _evaluate(self._function, z)
+        # One bad point, such as the 0/0 of sin(z)/z, has no mass: step off it.
+        if not np.isfinite(values).all():
+            aside = _evaluate(self._function, z + 1e-15 * (np.abs(z) + (high - low)[:, None]))
+            values = np.where(np.isfinite(values), values, aside)
+        if not np.isfinite(values).all():
+            bad = z[~np.isfinite(values)]
+            raise _not_finite(self._name, bad[np.abs(bad).argmin()])
+        return z, values
+
+    def _allowance(self, values: np.ndarray) -> np.ndarray:
+        return self._tolerance * np.maximum(self._size, np.abs(values).max(axis=-1))
+
+    def _resolved(self, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+        values = self._sample(low, high)[1]
+        misfit = np.abs(values @ _FIT.T @ _BASIS.T - values).max(axis=1)
+        # Rounding the points themselves moves a steep function by this much.
+        blur = 4 * np.ptp(values, axis=1) * np.spacing(np.abs(low)) / (high - low)
+        return misfit <= self._allowance(values) + np.minimum(blur, 1e-3 * np.ptp(values, axis=1))
+
+    def _count_jumps(self, edges: np.ndarray) -> int:
+        """The number of jumps, both on the edges and inside the pieces that have vanished."""
+        values = self._sample(edges[:-1], edges[1:])[1]
+        on_edges = np.abs(values[1:, 0] - values[:-1, -1]) > self._allowance(values[1:])
+        return int(on_edges.sum() + (~self._resolved(edges[:-1], edges[1:])).sum())
+
+    def _mass(self, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+        """Roughly ∫ f² on each piece, short of overflow."""
+        typical = np.median(np.abs(self._sample(low, high)[1]), axis=1)
+        return typical.clip(0, 1e80) ** 2 * (high - low)
+
+    def _write_off(self, low: np.ndarray, high: np.ndarray) -> None:
+        """Count the share of E f² on pieces too narrow to split. It is large only at a pole."""
+        mass = self._mass(low, high)
+        self.lost_mass += mass.sum() / self._size**2 if self._size else 0.0
+        if self.lost_mass > 1e-3:
+            raise InputError(
+                f"{self._name} has a pole near z = {low[mass.argmax()]:.3g}, so it has no finite "
+                "Gaussian variance: use a function that is bounded there."
+            )
 
 
 def legendre_rule(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:

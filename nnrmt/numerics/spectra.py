@@ -1,18 +1,19 @@
 """Eigenvalues of symmetric matrices, always in float64."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from nnrmt.errors import InputError
-from nnrmt.numerics.float64 import as_float64
-from nnrmt.numerics.seeds import gaussian
+from nnrmt.numerics.randomness import gaussian
+from nnrmt.numerics.tensors import as_float64
 
 
 def eigenvalues(matrix: Tensor) -> np.ndarray:
-    """In ascending order."""
+    """The eigenvalues of a symmetric matrix, in ascending order."""
     return torch.linalg.eigvalsh(as_float64(matrix)).cpu().numpy()
 
 
@@ -20,12 +21,21 @@ def spectral_norm(matrix: Tensor) -> float:
     return float(np.abs(eigenvalues(matrix)).max())
 
 
+def power_iteration(times: Callable[[Tensor], Tensor], start: Tensor, steps: int) -> Tensor:
+    """The image of the unit vector that `steps` products with a symmetric matrix lead to.
+
+    Its direction tends to the top eigenvector, and its length to the spectral norm, from below.
+    """
+    vector = start
+    for _ in range(steps):
+        vector = times(torch.nn.functional.normalize(vector, dim=0, eps=1e-300))
+    return vector
+
+
 def rough_norm(matrix: Tensor) -> float:
-    """The spectral norm to a few per cent, from below, by 30 steps of power iteration."""
-    vector = gaussian((len(matrix),), 0, "power iteration").to(matrix)
-    for _ in range(30):
-        vector = matrix @ torch.nn.functional.normalize(vector, dim=0, eps=1e-300)
-    return float(vector.norm())
+    """The spectral norm of a symmetric matrix, to a few per cent and from below."""
+    start = gaussian((len(matrix),), 0, "power iteration").to(matrix)
+    return float(power_iteration(matrix.mv, start, 30).norm())
 
 
 def rounding_floor(largest: float, n: int, eps: float = math.ulp(1.0)) -> float:

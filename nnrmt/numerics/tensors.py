@@ -1,4 +1,4 @@
-"""Checks of the tensors that users pass in, and of the memory that work on them will take."""
+"""The tensors that users pass in: their checks, their gradients, and float64 on any device."""
 
 import inspect
 import warnings
@@ -9,11 +9,11 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from nnrmt.errors import InputError
-from nnrmt.numerics.capacity import free_memory
+from nnrmt.numerics.capacity import fits_in_memory as fits_in_memory
+from nnrmt.numerics.capacity import require_memory as require_memory
 
 Rows = Tensor | ArrayLike
 CPU = torch.device("cpu")
-_TRIFLE = 1e6  # bytes, which are quicker to take than to ask for
 
 
 def as_real(values: Rows, name: str) -> Tensor:
@@ -73,15 +73,11 @@ def as_rows(x: Rows, name: str = "x", dim: int | None = None) -> Tensor:
     return rows
 
 
-def require_memory(size: float, cause: str, device: torch.device = CPU) -> None:
-    """Refuse work of `size` more bytes that cannot fit. `cause` gives the sizes, as in "n=1000"."""
-    if not fits_in_memory(size, device):
-        raise InputError(
-            f"{cause} needs about {size / 1e9:,.1f} GB of memory and {device} has "
-            f"{free_memory(device) / 1e9:,.1f} GB left: choose a smaller size."
-        )
+def float64_device(device: torch.device) -> torch.device:
+    """The device itself, or the CPU for Apple's mps, which has no float64."""
+    return CPU if device.type == "mps" else device
 
 
-def fits_in_memory(size: float, device: torch.device = CPU) -> bool:
-    """Whether `require_memory` would allow work of `size` bytes."""
-    return size <= _TRIFLE or size <= free_memory(device)
+def as_float64(tensor: Tensor, device: torch.device | None = None) -> Tensor:
+    """`tensor` in float64, on the `float64_device` of `device`, which is by default its own."""
+    return tensor.to(float64_device(device or tensor.device)).double()

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from nnrmt.errors import AccuracyError, InputError
-from nnrmt.numerics.float64 import as_float64, float64_device
 from nnrmt.numerics.operators import WORKSPACE, FactorOperator, Operator
 from nnrmt.numerics.progress import progress_bar
-from nnrmt.numerics.seeds import generator
+from nnrmt.numerics.randomness import generator
+from nnrmt.numerics.tensors import as_float64, float64_device
 from nnrmt.ridge.rounding import IN_FLOAT64, Rounding, entry_error
 from nnrmt.ridge.solver import SampleBlocks, Solver
 

@@ -14,9 +14,9 @@ from scipy.optimize import minimize_scalar
 from torch import Tensor
 
 from nnrmt.errors import InputError
-from nnrmt.numerics.float64 import as_float64
+from nnrmt.numerics.capacity import require_memory
 from nnrmt.numerics.spectra import require_gram, rounding_floor
-from nnrmt.numerics.tensors import require_memory
+from nnrmt.numerics.tensors import as_float64
 from nnrmt.ridge.rounding import CLEAR, EPS32, EPS64, Rounding, working_eps
 from nnrmt.ridge.solver import SampleBlocks, Solver
 

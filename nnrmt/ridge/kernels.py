@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from nnrmt.errors import InputError
-from nnrmt.numerics.float64 import as_float64
+from nnrmt.numerics.capacity import require_memory
 from nnrmt.numerics.operators import SMALL, DenseOperator, FactorOperator, Operator
-from nnrmt.numerics.tensors import Rows, as_real, require_memory
+from nnrmt.numerics.tensors import Rows, as_float64, as_real
 from nnrmt.ridge.conjugate_gradients import ConjugateGradients
 from nnrmt.ridge.direct import dense_solver, factor_solver
 from nnrmt.ridge.rounding import EPS64, working_eps

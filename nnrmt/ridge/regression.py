@@ -11,8 +11,7 @@ from torch import Tensor
 
 from nnrmt.errors import AccuracyError, InputError
 from nnrmt.numerics.checks import flag, non_negative, one_of, positive, several, whole
-from nnrmt.numerics.float64 import as_float64
-from nnrmt.numerics.tensors import Rows, as_rows, warn_of_detaching
+from nnrmt.numerics.tensors import Rows, as_float64, as_rows, warn_of_detaching
 from nnrmt.ridge.direct import dense_solver
 from nnrmt.ridge.kernels import (
     Kernel,

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from nnrmt.errors import AccuracyError, AccuracyWarning, InputError
+from nnrmt.numerics.capacity import require_memory
 from nnrmt.numerics.checks import non_negative, whole
-from nnrmt.numerics.float64 import as_float64
 from nnrmt.numerics.spectra import require_gram, rounding_floor
-from nnrmt.numerics.tensors import Rows, as_rows, require_memory, warn_of_detaching
+from nnrmt.numerics.tensors import Rows, as_float64, as_rows, warn_of_detaching
 from nnrmt.ridge.rounding import EPS64, Rounding, working_eps
 from nnrmt.ridge.solver import SampleBlocks
 from nnrmt.ridge.targets import Targets

@@ -1,4 +1,4 @@
-"""Each precision and back end against NumPy in float64, and the choice among the back ends."""
+"""Products and Gram matrices against NumPy in float64, and the choice among the back ends."""
 
 import numpy as np
 import pytest
@@ -8,10 +8,14 @@ from nnrmt.errors import InputError
 from nnrmt.numerics import products as module
 from nnrmt.numerics.products import (
     PRECISIONS,
+    GramSum,
     HalfProducts,
     OneDnnProducts,
     Products,
     available_backends,
+    gram,
+    lower_tiles,
+    mirror_,
     products_for,
     resolve_backend,
 )
@@ -67,10 +71,21 @@ def test_half_passes_on_what_is_not_finite():
         assert not products.multiply(a, a).isfinite().any()
 
 
-@pytest.mark.parametrize(("speedup", "chosen"), [(0.5, "torch"), (1.1, "torch"), (2, "onednn")])
-def test_auto_takes_onednn_only_with_a_clear_lead(speedup, chosen, monkeypatch):
+@pytest.mark.parametrize(
+    ("processor", "vectors", "has_mkl", "chosen"),
+    [
+        ("AMD EPYC 9654", "AVX512", True, "onednn"),
+        ("AMD EPYC 7763", "AVX2", True, "torch"),
+        ("AMD EPYC 9654", "AVX512", False, "torch"),
+        ("Intel Xeon Gold 6430", "AVX512", True, "torch"),
+    ],
+)
+def test_auto_follows_the_processor_and_the_build(processor, vectors, has_mkl, chosen, monkeypatch):
     monkeypatch.setattr(module, "available_backends", lambda: ("torch", "onednn"))
-    monkeypatch.setattr(module, "_speedup", lambda: speedup)
+    monkeypatch.setattr(module, "_favours_onednn", module._favours_onednn.__wrapped__)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": processor})
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: vectors)
+    monkeypatch.setattr(torch.backends.mkl, "is_available", lambda: has_mkl)
     assert resolve_backend("auto") == chosen
 
 
@@ -102,3 +117,59 @@ def test_unknown_names_are_refused():
         resolve_backend("mkl")
     with pytest.raises(InputError, match=r"tf32.*float64, float32, half"):
         products_for("tf32", CPU)
+
+
+def features(*shape, seed=0):
+    return torch.from_numpy(np.random.default_rng(seed).standard_normal(shape))
+
+
+@pytest.mark.parametrize("n", [1, 64, 65, 128, 129, 1001])
+@pytest.mark.parametrize(("leaf", "panel"), [(64, 64), (128, 64), (1, 1), (19, 1)])
+def test_tiles_cover_the_lower_triangle_once(n, leaf, panel):
+    count = np.zeros((n, n), int)
+    for rows, columns in lower_tiles(0, n, leaf, panel):
+        count[rows, columns] += 1
+    assert (count[np.tril_indices(n)] == 1).all()
+    assert not np.triu(count, leaf).any()
+
+
+@pytest.mark.parametrize("n", [1, 5, 301])
+def test_mirror_ignores_what_was_above_the_diagonal(n):
+    lower = np.tril(features(n, n).numpy())
+    matrix = torch.from_numpy(lower + np.triu(np.full((n, n), np.nan), 1))
+    assert np.array_equal(mirror_(matrix), lower + np.tril(lower, -1).T)
+
+
+@pytest.mark.parametrize("n", [1, 17, 301])
+def test_gram(n):
+    f, others = features(n, 9), features(4, 9, seed=1)
+    square = gram(f)
+    assert torch.equal(square, square.T)
+    np.testing.assert_allclose(square, f.numpy() @ f.numpy().T, rtol=0, atol=1e-13)
+    np.testing.assert_allclose(gram(f, others), f.numpy() @ others.numpy().T, rtol=0, atol=1e-13)
+
+
+@pytest.mark.parametrize(("rows", "n"), [(1, 1), (301, 301), (320, 301), (200, 3)])
+@pytest.mark.parametrize(
+    ("precisions", "tolerance"),
+    [(["float64"], 1e-14), (["float32"], 2e-6), (["float64", "float32", "half"], 2e-3)],
+)
+def test_a_sum_can_be_read_at_any_point(rows, n, precisions, tolerance):
+    f, total = features(rows, 200), GramSum(rows, n, CPU)
+    for index, block in enumerate(f.split(5, dim=1)):
+        products = products_for(precisions[index % len(precisions)], CPU)
+        total.add(products.operand(block), products)
+        if (count := 5 * (index + 1)) in (5, 15, 200):
+            seen = f.numpy()[:, :count]
+            expected, mean = seen @ seen[:n].T / count, total.mean(count)
+            assert mean.dtype == torch.float64 and torch.equal(mean[:n], mean[:n].T)
+            np.testing.assert_allclose(mean, expected, rtol=0, atol=tolerance * expected.max())
+
+
+def test_the_error_of_a_float32_sum_does_not_grow_with_its_length():
+    """Summed in float32 alone, these equal terms would be off by 4e-5."""
+    total, products = GramSum(1, 1, CPU), products_for("float32", CPU)
+    block = products.operand(torch.tensor([[0.1]]))
+    for _ in range(5000):
+        total.add(block, products)
+    assert float(total.mean(5000)) == pytest.approx(0.01, rel=16 * 2**-24)

@@ -5,16 +5,16 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike
 
 from nnrmt.numerics.spectra import require_gram
+from nnrmt.numerics.tensors import as_array, warn_of_detaching
 
 _HEAVY = 0.005  # the mass from which an eigenvalue is listed as an atom
 _BINS = 50
 
 
-class Rule(NamedTuple):
+class GaussRule(NamedTuple):
     """A quadrature rule for the spectrum. `settled` marks the nodes that are eigenvalues."""
 
     nodes: np.ndarray
@@ -105,7 +105,9 @@ def exact_spectrum(eigenvalues: np.ndarray, resolution: float) -> Spectrum:
     return Spectrum(atoms, 0.0, resolution, eigenvalues, rest.repeat(2), steps)
 
 
-def estimated_spectrum(rules: Sequence[Rule], resolution: float, error: float = 0.0) -> Spectrum:
+def estimated_spectrum(
+    rules: Sequence[GaussRule], resolution: float, error: float = 0.0
+) -> Spectrum:
     """The mean of the distributions that the rules stand for."""
     nodes, weights, settled = (np.concatenate(part) for part in zip(*rules, strict=True))
     nodes = _resolved(nodes, resolution)
@@ -148,4 +150,5 @@ def _resolved(values: np.ndarray, resolution: float) -> np.ndarray:
 
 
 def _points(t: ArrayLike) -> np.ndarray:
-    return np.asarray(t.detach().cpu().double() if isinstance(t, torch.Tensor) else t, float)
+    warn_of_detaching("a spectrum's value", **{"the argument": t})
+    return as_array(t, float)

@@ -1,4 +1,4 @@
-"""What every law offers."""
+"""What every spectral law offers, and the Kolmogorov distance to a law."""
 
 import itertools
 from abc import ABC, abstractmethod
@@ -9,10 +9,11 @@ import torch
 from numpy.typing import ArrayLike
 
 from nnrmt.errors import AccuracyError, InputError
-from nnrmt.numerics.checks import finite, whole
+from nnrmt.numerics.checks import finite, non_negative, whole
 from nnrmt.numerics.quadrature import legendre_rule
-from nnrmt.numerics.tensors import as_array
-from nnrmt.theory.laws.population import Atoms, Population, Shifted
+from nnrmt.numerics.spectra import rounding_floor
+from nnrmt.numerics.tensors import as_array, as_real, warn_of_detaching
+from nnrmt.theory.laws.population import AffinePopulation, Atoms, Population
 
 Interval = tuple[float, float]
 
@@ -32,14 +33,17 @@ class Law(ABC):
 
     def pdf(self, t: ArrayLike) -> np.ndarray:
         """The density of the continuous part. With the atoms, its mass is 1."""
+        warn_of_detaching("the density", t=t)
         return self._pdf(as_array(t, float))[()]
 
     def cdf(self, t: ArrayLike) -> np.ndarray:
-        """P(x ≤ t), atoms included."""
+        """The distribution function P(x ≤ t), atoms included."""
+        warn_of_detaching("the distribution function", t=t)
         return self._cdf(as_array(t, float))[()]
 
     def stieltjes(self, z: ArrayLike) -> np.ndarray:
-        """m(z) = ∫ dμ(x)/(x − z). On the real line, its limit from above."""
+        """The Stieltjes transform ∫ dμ(x)/(x − z), and on the real line its limit from above."""
+        warn_of_detaching("the Stieltjes transform", z=z)
         return self._stieltjes(as_array(z, complex))[()]
 
     @abstractmethod
@@ -60,7 +64,7 @@ class Law(ABC):
         return min(points), max(points)
 
     def moment(self, k: int) -> float:
-        """∫ x^k dμ, as a contour integral of the Stieltjes transform."""
+        """The moment ∫ x^k dμ, as a contour integral of the Stieltjes transform."""
         k = whole("k", k, least=0)
         radius, count = np.abs(self.extremes()).max() * (1 + 1 / (k + 1)), 32 * (k + 1)
         z = radius * np.exp(1j * np.pi * (np.arange(count) + 0.5) / count)
@@ -70,7 +74,7 @@ class Law(ABC):
         """The law of scale·x + shift."""
         if not finite("scale", scale):
             raise InputError("scale=0 leaves a single point: pass [shift] as the population.")
-        return _Affine(self, float(scale), finite("shift", shift))
+        return _AffineLaw(self, float(scale), finite("shift", shift))
 
     def quadrature(self) -> tuple[np.ndarray, np.ndarray]:
         """Sorted nodes, and weights with which a sum over them is the integral under this law."""
@@ -85,7 +89,10 @@ class Law(ABC):
         return nodes[order], weights[order] / weights.sum()
 
     def _rule_on(self, left: float, right: float) -> np.ndarray:
-        """Nodes over weights, on panels that are halved until that no longer changes their mass."""
+        """A quadrature rule for the density on one piece, as a row of nodes and a row of weights.
+
+        Its panels are halved until that no longer changes their mass.
+        """
 
         def rule(low: np.ndarray, high: np.ndarray) -> np.ndarray:
             # Under x = −cos θ, a square-root edge is smooth.
@@ -124,7 +131,9 @@ class Law(ABC):
 
 
 @dataclass(frozen=True)
-class _Affine(Law):
+class _AffineLaw(Law):
+    """The law of scale·x + shift, for x drawn from `base`."""
+
     base: Law
     scale: float
     shift: float
@@ -155,7 +164,9 @@ class _Affine(Law):
         return sorted(map(self._forth, self.base.pieces()))
 
     def _as_population(self) -> Population:
-        return Shifted(self.base._as_population(), self.scale, self.shift, self.extremes()[1])
+        return AffinePopulation(
+            self.base._as_population(), self.scale, self.shift, self.extremes()[1]
+        )
 
     def _back(self, t: np.ndarray) -> np.ndarray:
         return (t - self.shift) / self.scale
@@ -166,4 +177,49 @@ class _Affine(Law):
 
 
 def mass_up_to(t: np.ndarray, atoms: Atoms) -> np.ndarray:
+    """The mass of the atoms that lie at or below each t."""
     return sum((mass * (t >= x) for x, mass in atoms), start=np.zeros(np.shape(t)))
+
+
+def ks_distance(eigenvalues: ArrayLike, law: Law, resolution: float = 0.0) -> float:
+    """The Kolmogorov distance between the empirical law of `eigenvalues` and `law`.
+
+    An eigenvalue counts as on an atom if it is within rounding of it, or within `resolution`.
+    So does whatever mass the law has that near to the atom.
+
+    Examples:
+        >>> import torch, nnrmt
+        >>> x = torch.randn(200, 400, generator=torch.Generator().manual_seed(0)) / 400**0.5
+        >>> nnrmt.ks_distance(torch.linalg.eigvalsh(x @ x.T), nnrmt.MarchenkoPastur(0.5)) < 0.03
+        True
+    """
+    warn_of_detaching("the distance", eigenvalues=eigenvalues)
+    given = as_real(eigenvalues, "eigenvalues").cpu()
+    if not given.numel():
+        raise InputError("eigenvalues=[] is not allowed: give at least one.")
+    values = np.sort(given.double().numpy().ravel())
+    rounding = rounding_floor(np.abs(values).max(), len(values), torch.finfo(given.dtype).eps)
+    blur = max(non_negative("resolution", resolution), rounding)
+    upper = law.cdf(values)
+    lower = upper.copy()
+    for location, _ in law.atoms:
+        near = np.abs(values - location) <= blur
+        values[near] = location
+        window = np.nextafter(location - blur, -np.inf), location + blur
+        lower[near], upper[near] = law.cdf(window)
+    at_most = np.searchsorted(values, values, side="right") / len(values)
+    below = np.searchsorted(values, values, side="left") / len(values)
+    return float(max(np.abs(at_most - upper).max(), np.abs(below - lower).max()))
+
+
+def distance_between(law: Law, other: Law) -> float:
+    """The Kolmogorov distance between two laws, on a grid."""
+    return float(distances_when_shifted(law, other, np.zeros(1))[0])
+
+
+def distances_when_shifted(law: Law, other: Law, shifts: np.ndarray) -> np.ndarray:
+    """The Kolmogorov distance from `law`, moved by each of the shifts, to `other`."""
+    t = np.concatenate([np.linspace(*each.extremes(), 101) for each in (law, other)])
+    t = np.unique(np.r_[t, t / 16, t / 256])  # the bulk is near 0 if there are far outliers
+    own, others = law.cdf(t), other.cdf(t)
+    return np.array([np.abs(np.interp(t - shift, t, own) - others).max() for shift in shifts])

@@ -1,4 +1,4 @@
-"""MP(γ) ⊠ ν: the spectrum of a sample covariance matrix whose population has the spectrum ν."""
+"""The Marchenko–Pastur law, and its deformation MP(γ) ⊠ ν by a population with the spectrum ν."""
 
 import math
 from dataclasses import dataclass
@@ -9,14 +9,13 @@ from numpy.typing import ArrayLike
 
 from nnrmt.numerics.checks import finite, positive
 from nnrmt.numerics.roots import bisect
-from nnrmt.theory.laws.deformed import DeformedLaw
-from nnrmt.theory.laws.edges import Stable, stable_intervals
+from nnrmt.theory.laws.deformed import DeformedLaw, StableIntervals, stable_intervals
 from nnrmt.theory.laws.law import Interval, Law
-from nnrmt.theory.laws.population import Atoms, Point, Population
+from nnrmt.theory.laws.population import Atoms, Population, Transforms
 
 
 class DeformedMarchenkoPastur(DeformedLaw):
-    """The law of the raw kernel K, for the population spec Φ and the ratio γ = n/width.
+    """The spectral law of a kernel K, for the spectrum ν of its mean Φ and the ratio γ = n/width.
 
     It solves z = s·e with e = 1 + γ ∫ x dν/(s − x), the equation of Marchenko and Pastur (1967).
     Louart, Liao and Couillet (2018) prove it for a CK. `population` is a list of eigenvalues, or
@@ -41,13 +40,17 @@ class DeformedMarchenkoPastur(DeformedLaw):
 
     @property
     def threshold(self) -> float:
-        """The spike α above which an eigenvalue leaves the bulk: 1/∫ dν/(s* − x)."""
+        """The additive spike α above which an eigenvalue leaves the bulk.
+
+        It is 1/∫ dν/(s* − x), where s* is the point that z(s) maps to the right edge.
+        """
         return float(-1 / self._nu.at(self._right_edge).m.real[0])
 
     def outlier(self, spike: float) -> float | None:
         """Where an additive rank-one spike α puts its eigenvalue, or None if it stays in the bulk.
 
-        It is z(s) at the s > s* with α ∫ dν/(s − x) = 1: the D-transform rule of [BP].
+        The outlier is z(s) at the s > s* with α ∫ dν/(s − x) = 1. This is the D-transform rule
+        that Benigni and Péché use.
         """
         if finite("spike", spike) <= self.threshold:
             return None
@@ -55,13 +58,13 @@ class DeformedMarchenkoPastur(DeformedLaw):
         w = bisect(lambda w: -spike * self._nu.at(w).m.real > 1, self._right_edge, far)
         return float(self._image(w).z.real[0])
 
-    def _factor(self, s: Point) -> tuple[np.ndarray, np.ndarray]:
+    def _factor(self, s: Transforms) -> tuple[np.ndarray, np.ndarray]:
         return 1 + self.ratio * s.g, self.ratio * s.dg
 
     def _excess_phase(self, e: np.ndarray) -> np.ndarray:
         return (e.imag - np.angle(e)) / self.ratio  # h(e) = (e − 1 − log e)/γ
 
-    def _is_physical(self, s: Point, z: np.ndarray, dz: np.ndarray) -> np.ndarray:
+    def _is_physical(self, s: Transforms, z: np.ndarray, dz: np.ndarray) -> np.ndarray:
         # z and s lie on one side of the axis; on the axis itself, z grows with s.
         return np.where(s.z.imag == 0, (dz / s.dz).real > 0, z.imag * s.z.imag > 0)
 
@@ -72,10 +75,10 @@ class DeformedMarchenkoPastur(DeformedLaw):
         return self._gaps_of(self._stable(intervals))
 
     @np.errstate(all="ignore")  # dz/ds is 0/0 at the hard edge of a population
-    def _gaps_of(self, stable: Stable) -> np.ndarray:
+    def _gaps_of(self, stable: StableIntervals) -> np.ndarray:
         return self._snapped(self._image(stable.ends.ravel()).z.real.reshape(-1, 2), stable.cut)
 
-    def _stable(self, intervals: np.ndarray) -> Stable:
+    def _stable(self, intervals: np.ndarray) -> StableIntervals:
         def instability(w: np.ndarray) -> np.ndarray:  # γ ∫ x² dν/(s − x)², which is 1 − dz/ds
             s = self._nu.at(w)
             return -self.ratio * (s.g + s.z * s.dg / s.dz).real
@@ -84,11 +87,11 @@ class DeformedMarchenkoPastur(DeformedLaw):
 
     @cached_property
     def _right_edge(self) -> np.ndarray:
-        """The parameter w of s*."""
+        """The parameter w of the point s* that z(s) maps to the right edge."""
         return self._stable(self._nu.free_intervals()[-1:]).ends[-1, :1]
 
     def _as_population(self) -> Population:
-        return _Chart(self)
+        return _MarchenkoPasturPopulation(self)
 
 
 class MarchenkoPastur(DeformedMarchenkoPastur):
@@ -120,7 +123,7 @@ class MarchenkoPastur(DeformedMarchenkoPastur):
 
 
 @dataclass(frozen=True)
-class _Chart:
+class _MarchenkoPasturPopulation:
     """A deformed Marchenko–Pastur law as the population of another."""
 
     law: DeformedMarchenkoPastur
@@ -138,10 +141,10 @@ class _Chart:
         return self.law.support()[1]
 
     @property
-    def grain(self) -> float:
+    def finest_scale(self) -> float:
         return self.mean
 
-    def at(self, w: np.ndarray) -> Point:
+    def at(self, w: np.ndarray) -> Transforms:
         return self.law._point(w)
 
     def phase(self, w: np.ndarray) -> np.ndarray:

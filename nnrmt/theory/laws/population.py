@@ -1,8 +1,8 @@
 """Population laws ν, in the form in which the fixed-point equations consume them.
 
-Each is a chart: a parameter w gives a point z(w), and ν's transforms at that point, in closed
-form. For a list of eigenvalues, z is w itself. A law deformed from ν reuses ν's parameter, so
-however many laws are nested, one scalar Newton iteration on w solves them all exactly.
+Each is given parametrically: a parameter w yields a point z(w), and ν's transforms at that point,
+in closed form. For a list of eigenvalues, z is w itself. A law deformed from ν reuses ν's
+parameter, so however many laws are nested, one scalar Newton iteration on w solves them all.
 """
 
 import math
@@ -21,8 +21,8 @@ from nnrmt.numerics.tensors import as_real
 Atoms = list[tuple[float, float]]
 
 
-class Point(NamedTuple):
-    """z, m = ∫ dν/(x − z) and g = ∫ x dν/(z − x), with their derivatives in w."""
+class Transforms(NamedTuple):
+    """A point z, the transforms m = ∫ dν/(x − z) and g = ∫ x dν/(z − x), and their slopes in w."""
 
     z: np.ndarray
     m: np.ndarray
@@ -34,6 +34,8 @@ class Point(NamedTuple):
 
 
 class Population(Protocol):
+    """The spectral law ν of a population covariance, parametrised by w."""
+
     @property
     def atoms(self) -> Atoms: ...
 
@@ -45,22 +47,23 @@ class Population(Protocol):
         """A number above the support."""
 
     @property
-    def grain(self) -> float:
-        """The finest scale near 0 that the law has, and that its chart resolves to rounding."""
+    def finest_scale(self) -> float:
+        """The finest scale near 0 that the law has, and that w resolves to rounding."""
 
-    def at(self, w: np.ndarray) -> Point: ...
+    def at(self, w: np.ndarray) -> Transforms:
+        """The point z(w), and the transforms of ν there."""
 
     def phase(self, w: np.ndarray) -> np.ndarray:
-        """∫ arg(x − z(w)) dν, which tends to −π times the distribution function."""
+        """The integral ∫ arg(x − z(w)) dν, which on the axis is −π times the cdf."""
 
     def far_parameter(self, z: np.ndarray) -> np.ndarray:
-        """Roughly the w of a point z far from the support."""
+        """A first guess at the parameter w of a point z that is far from the support."""
 
     def free_intervals(self) -> np.ndarray:
         """The real intervals of w where z(w) is off the support: sorted, of shape (count, 2)."""
 
 
-class Eigenvalues:
+class DiscretePopulation:
     """A law with finitely many atoms."""
 
     def __init__(self, values: np.ndarray, weights: np.ndarray) -> None:
@@ -68,10 +71,10 @@ class Eigenvalues:
         self._weights = np.stack([weights, weights * values], axis=1)
         self.atoms: Atoms = list(zip(values.tolist(), weights.tolist(), strict=True))
         self.mean, self.bound = float(weights @ values), float(values[-1])
-        self.grain = float(values[values > 0][0])
+        self.finest_scale = float(values[values > 0][0])
 
     @classmethod
-    def of(cls, eigenvalues: ArrayLike) -> "Eigenvalues":
+    def of(cls, eigenvalues: ArrayLike) -> "DiscretePopulation":
         """The empirical law, in which values that differ only by rounding are one atom."""
         given = as_real(eigenvalues, "population").cpu()
         values = np.sort(given.double().numpy().ravel())
@@ -89,7 +92,7 @@ class Eigenvalues:
         counts = np.diff(starts, append=len(values))
         return cls(values[starts + counts // 2], counts / len(values))
 
-    def at(self, w: np.ndarray) -> Point:
+    def at(self, w: np.ndarray) -> Transforms:
         sums = []
         for offset, height in self._offsets(w):
             # 1/(x − w) = (offset + i·height)·q, in real arithmetic, which is four times faster.
@@ -99,7 +102,7 @@ class Eigenvalues:
             second = (real * real) @ self._weights - height**2 * ((q * q) @ self._weights)
             sums.append(np.hstack([first, second + 2j * height * ((real * q) @ self._weights)]))
         m, xm, dm, dxm = np.concatenate(sums).T
-        return Point(w + 0j, m, -xm, np.ones_like(m), dm, -dxm, np.ones(len(w), dtype=bool))
+        return Transforms(w + 0j, m, -xm, np.ones_like(m), dm, -dxm, np.ones(len(w), dtype=bool))
 
     def phase(self, w: np.ndarray) -> np.ndarray:
         weights = self._weights[:, 0]
@@ -112,13 +115,13 @@ class Eigenvalues:
         return np.stack([np.r_[-math.inf, self._values], np.r_[self._values, math.inf]], axis=1)
 
     def _offsets(self, w: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """x − Re w and Im w, in batches that fit in the cache."""
+        """Yield x − Re w and Im w, in batches that fit in the cache."""
         for batch in np.array_split(w, len(w) * len(self._values) // 2**14 + 1):
             yield self._values - batch.real[:, None], batch.imag[:, None]
 
 
 @dataclass(frozen=True)
-class Shifted:
+class AffinePopulation:
     """The law of scale·x + shift. A negative scale negates w too, so that z still grows with it."""
 
     base: Population
@@ -135,14 +138,16 @@ class Shifted:
         return self.scale * self.base.mean + self.shift
 
     @property
-    def grain(self) -> float:
+    def finest_scale(self) -> float:
         return self.mean
 
-    def at(self, w: np.ndarray) -> Point:
+    def at(self, w: np.ndarray) -> Transforms:
         a, b, sign = self.scale, self.shift, np.sign(self.scale)
         z, m, g, dz, dm, dg, physical = self.base.at(sign * w)
         dz, dm, dg = sign * dz, sign * dm, sign * dg
-        return Point(a * z + b, m / a, g - b * m / a, a * dz, dm / a, dg - b * dm / a, physical)
+        return Transforms(
+            a * z + b, m / a, g - b * m / a, a * dz, dm / a, dg - b * dm / a, physical
+        )
 
     def phase(self, w: np.ndarray) -> np.ndarray:
         if self.scale > 0:

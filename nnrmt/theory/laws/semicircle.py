@@ -1,4 +1,4 @@
-"""The deformed semicircle of [WZ] Theorems 2.1 and 4.1, and its form at a finite width."""
+"""The deformed semicircle of Wang and Zhu (2024), Theorems 2.1 and 4.1, also at a finite width."""
 
 import math
 from dataclasses import dataclass
@@ -8,14 +8,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nnrmt.numerics.checks import non_negative
-from nnrmt.theory.laws.deformed import DeformedLaw, step_off
-from nnrmt.theory.laws.edges import stable_intervals
+from nnrmt.theory.laws.deformed import DeformedLaw, stable_intervals, step_off
 from nnrmt.theory.laws.law import Interval, Law
-from nnrmt.theory.laws.population import Atoms, Point, Population
+from nnrmt.theory.laws.population import Atoms, Population, Transforms
 
 
 class DeformedSemicircle(DeformedLaw):
-    """The law of a centred kernel √(width/n)(K − Φ), for the population spec Φ and γ = n/width.
+    """The law of a centred kernel √(width/n)(K − Φ), for the spectrum ν of Φ and γ = n/width.
 
     It solves β = ∫ x dν/(x·e − z) with e = −β/(1 + √γ β). At γ = 0 it is the semicircle ⊠ ν
     of Wang and Zhu (2024). `population` is a list of eigenvalues, or another law.
@@ -34,7 +33,7 @@ class DeformedSemicircle(DeformedLaw):
 
     @cached_property
     def atoms(self) -> Atoms:
-        """0 where Φ vanishes, and −x/√γ where K vanishes on an eigenspace of Φ."""
+        """The point masses: at 0 where Φ vanishes, and at −x/√γ where K does on Φ's eigenspace."""
         atoms = [(0.0, mass) for x, mass in self._nu.atoms if x == 0]
         atoms += [
             (-x / self._root, mass - 1 / self.ratio)
@@ -45,16 +44,16 @@ class DeformedSemicircle(DeformedLaw):
 
     def _pdf(self, t: np.ndarray) -> np.ndarray:
         # An atom at 0 lies inside the bulk, where its pole would drown the density.
-        clearance = 1e-8 * self._nu.grain if 0 in dict(self.atoms) else 0
+        clearance = 1e-8 * self._nu.finest_scale if 0 in dict(self.atoms) else 0
         return super()._pdf(step_off(t, 0, clearance))
 
-    def _factor(self, s: Point) -> tuple[np.ndarray, np.ndarray]:
+    def _factor(self, s: Transforms) -> tuple[np.ndarray, np.ndarray]:
         root = 1j * np.sqrt(-self.ratio - 4 / s.g)  # the one of the two that has Im e < 0
         e = self._solution(s.g, root)
         return e, e**2 * s.dg / (s.g**2 * root)
 
     def _solution(self, g: np.ndarray, root: np.ndarray) -> np.ndarray:
-        """e = 2/(root − √γ), in whichever form does not cancel."""
+        """The factor e = 2/(root − √γ), in whichever form avoids cancellation."""
         return np.where(root.real > 0, g * (root + self._root) / 2, 2 / (root - self._root))
 
     def _excess_phase(self, e: np.ndarray) -> np.ndarray:
@@ -62,7 +61,7 @@ class DeformedSemicircle(DeformedLaw):
             return (e**2 / 2 - self._root * e**3 / 3).imag
         return (self._root * e.imag - np.angle(1 + self._root * e)) / self.ratio
 
-    def _is_physical(self, s: Point, z: np.ndarray, dz: np.ndarray) -> np.ndarray:
+    def _is_physical(self, s: Transforms, z: np.ndarray, dz: np.ndarray) -> np.ndarray:
         return z.imag > 0
 
     def _far_point(self, z: np.ndarray) -> np.ndarray:
@@ -70,7 +69,7 @@ class DeformedSemicircle(DeformedLaw):
 
     @np.errstate(all="ignore")
     def _gaps_from(self, intervals: np.ndarray) -> np.ndarray:
-        def solution(sign: int, s: Point) -> np.ndarray:
+        def solution(sign: int, s: Transforms) -> np.ndarray:
             return self._solution(s.g.real, sign * np.sqrt(self.ratio + 4 / s.g.real))
 
         def instability(sign: int, w: np.ndarray) -> np.ndarray:  # ∫ x² dν/(s − x)², over β²
@@ -90,11 +89,11 @@ class DeformedSemicircle(DeformedLaw):
         return [(left, right) for left, right in pieces if right - left > 1e-6 * abs(left)]
 
     def _as_population(self) -> Population:
-        return _SolvedChart(self)
+        return _SemicirclePopulation(self)
 
 
 @dataclass(frozen=True)
-class _SolvedChart:
+class _SemicirclePopulation:
     """A deformed semicircle, to be shifted into the population of another law.
 
     Its own parameter is two-valued on the real line, so here w is z, and each point takes a solve.
@@ -112,10 +111,10 @@ class _SolvedChart:
         return self.law.support()[1]
 
     @property
-    def grain(self) -> float:
+    def finest_scale(self) -> float:
         return self.bound
 
-    def at(self, w: np.ndarray) -> Point:
+    def at(self, w: np.ndarray) -> Transforms:
         z = self._above_axis(w)
         point = self.law._point(self.law._solve(z))
         dm, dg = point.dm / point.dz, point.dg / point.dz
@@ -124,7 +123,7 @@ class _SolvedChart:
             np.where(w.imag < 0, value.conj(), np.where(w.imag == 0, value.real, value))
             for value in (point.m + descent * dm, point.g + descent * dg, dm, dg)
         )
-        return Point(w + 0j, m, g, np.ones_like(m), dm, dg, np.isfinite(w))
+        return Transforms(w + 0j, m, g, np.ones_like(m), dm, dg, np.isfinite(w))
 
     def phase(self, w: np.ndarray) -> np.ndarray:
         return np.copysign(1, w.imag) * self.law._phase(self.law._solve(self._above_axis(w)))

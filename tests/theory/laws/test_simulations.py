@@ -15,7 +15,7 @@ from nnrmt import (
 )
 
 N = 400
-# Eigenvalues are rigid: their count below any point strays by the order of log n, not √n.
+# DiscretePopulation are rigid: their count below any point strays by the order of log n, not √n.
 TOLERANCE = np.log(N) / N
 POPULATIONS = {
     "two clusters": np.repeat([1.0, 10.0], N // 2),

@@ -87,3 +87,10 @@ def test_the_distance_between_two_kernels(step):
 def test_bad_input(call, message):
     with pytest.raises(InputError, match=message):
         call()
+
+
+def test_an_argument_that_requires_grad_is_told_that_it_gets_none():
+    op, v = DenseOperator(torch.eye(3)), torch.ones(3, requires_grad=True)
+    for call in (op.__matmul__, op.alignment, op.spectrum().cdf):
+        with pytest.warns(UserWarning, match="requires grad"):
+            call(v)

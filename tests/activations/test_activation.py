@@ -6,7 +6,7 @@ import torch
 
 from nnrmt import Activation, InputError
 from nnrmt.activations import as_activation
-from nnrmt.activations.builtin import BUILTIN
+from nnrmt.activations.activation import BUILTIN
 from tests.activations.oracle import FORMULAS, leaky
 
 # The raw mean, the raw standard deviation and a; then ζ_0 to ζ_4.
@@ -85,3 +85,11 @@ def test_lipschitz_constant():
 def test_bad_input(name, keywords, message):
     with pytest.raises(InputError, match=message):
         Activation(name, **keywords)
+
+
+@pytest.mark.parametrize("function", ["tanh", "gelu", "linear", torch.sin])
+def test_the_gradient_flows_through_the_derivative(function):
+    act, z = Activation(function), torch.linspace(-2, 2, 6, dtype=torch.float64)
+    tracked = z.clone().requires_grad_()
+    torch.testing.assert_close(act.derivative(tracked), act.derivative(z))
+    assert torch.autograd.gradcheck(lambda t: t + act.derivative(t), tracked)

@@ -1,8 +1,9 @@
-"""`Operator`: a kernel that is known by its products."""
+"""`Operator`, a kernel that is known by its products, and those whose entries are at hand."""
 
 import functools
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,14 +13,19 @@ from torch import Tensor
 
 from nnrmt.errors import InputError
 from nnrmt.numerics.checks import positive, whole
-from nnrmt.numerics.float64 import as_float64, float64_device
-from nnrmt.numerics.operators.lanczos import is_worth_estimating, lanczos_spectrum
-from nnrmt.numerics.operators.norm import frobenius_norm
+from nnrmt.numerics.operators.lanczos import (
+    SMALL,
+    SymmetricMap,
+    frobenius_norm,
+    is_worth_estimating,
+    lanczos_spectrum,
+    top_eigenpairs,
+)
 from nnrmt.numerics.operators.spectrum import Spectrum, exact_spectrum
-from nnrmt.numerics.operators.symmetric import SMALL, Symmetric
-from nnrmt.numerics.operators.top import top_eigenpairs
 from nnrmt.numerics.spectra import eigenvalues, resolution_of
-from nnrmt.numerics.tensors import Rows, as_real
+from nnrmt.numerics.tensors import Rows, as_float64, as_real, float64_device, warn_of_detaching
+
+_CHUNK = 2**22  # entries of a factor that are held in float64 at a time
 
 
 class Operator(LinearOperator, ABC):
@@ -57,7 +63,7 @@ class Operator(LinearOperator, ABC):
 
     @abstractmethod
     def _diagonal(self) -> Tensor:
-        """Asked only of a symmetric kernel."""
+        """The diagonal, which is asked only of a symmetric kernel."""
 
     def columns(self, indices: Tensor) -> Tensor:
         """K[:, indices], for a tensor of indices on this device.
@@ -238,13 +244,14 @@ class Operator(LinearOperator, ABC):
     def _dense(self) -> Tensor:
         return as_float64(self.columns(torch.arange(self.shape[1], device=self.device)))
 
-    def _as_symmetric(self) -> Symmetric:
+    def _as_symmetric(self) -> SymmetricMap:
         eps = torch.finfo(self.torch_dtype).eps
-        return Symmetric(
+        return SymmetricMap(
             self._times, self.shape[0], float64_device(self.device), eps, self.progress
         )
 
     def _block(self, values: Rows, name: str) -> Tensor:
+        warn_of_detaching("an operator's result", **{name: values})
         block = as_real(values, name)
         if block.ndim not in (1, 2) or len(block) != self.shape[1]:
             raise InputError(
@@ -283,3 +290,137 @@ class _Centred(Operator):
     @functools.cached_property
     def _means(self) -> Tensor:
         return self._kernel @ torch.full_like(self._kernel.diagonal(), 1 / self.shape[0])
+
+
+class DenseOperator(Operator):
+    """A stored float32 or float64 matrix."""
+
+    cheap_columns = True
+
+    def __init__(self, matrix: Tensor, *, symmetric: bool = True) -> None:
+        rows, columns = matrix.shape
+        super().__init__((rows, columns), matrix.dtype, matrix.device, symmetric=symmetric)
+        self.matrix = matrix
+
+    def _multiply(self, block: Tensor) -> Tensor:
+        return self.matrix @ block
+
+    def _diagonal(self) -> Tensor:
+        return self.matrix.diagonal()
+
+    def columns(self, indices: Tensor) -> Tensor:
+        return self.matrix[:, indices]
+
+    def _eigenvalues(self) -> np.ndarray:
+        return eigenvalues(self.matrix)
+
+    def _norm(self) -> float:
+        return float(as_float64(self.matrix).norm())
+
+    def centred(self) -> Operator:
+        matrix = as_float64(self.matrix)
+        matrix = matrix - matrix.mean(0)
+        return DenseOperator(matrix.sub_(matrix.mean(1, keepdim=True)))
+
+
+class FactorOperator(Operator):
+    """K = F Fᵀ for features F of shape (n, width), or F Gᵀ with the `others` G.
+
+    If the width is at most n, all is found exactly from the width × width matrix FᵀF.
+    """
+
+    cheap_columns = True
+
+    def __init__(self, factor: Tensor, others: Tensor | None = None) -> None:
+        self.factor, self._others = factor, factor if others is None else others
+        shape = len(factor), len(self._others)
+        super().__init__(shape, factor.dtype, factor.device, symmetric=others is None)
+        self.narrow = factor.shape[1] <= len(factor)
+        self._chunk_rows = max(_CHUNK // factor.shape[1], 1)
+
+    def _multiply(self, block: Tensor) -> Tensor:
+        return self.factor @ (self._others.T @ block)
+
+    def _diagonal(self) -> Tensor:
+        return torch.linalg.vector_norm(self.factor, dim=1).square()
+
+    def columns(self, indices: Tensor) -> Tensor:
+        return self.factor @ self._others[indices].T
+
+    def _eigenvalues(self) -> np.ndarray | None:
+        if not self.narrow:
+            return super()._eigenvalues()
+        zeros = np.zeros(len(self.factor) - len(self.gram))
+        return np.sort(np.r_[zeros, eigenvalues(self.gram)])
+
+    def _top(self, k: int) -> tuple[Tensor, Tensor]:
+        if not self.narrow:
+            return super()._top(k)
+        values, vectors = torch.linalg.eigh(self.gram)
+        leading = vectors.flip(1)[:, :k]
+        images = torch.cat([chunk @ leading for chunk in self._chunks(self.factor)])
+        beyond = k - images.shape[1]
+        # QR normalises the images, and completes them with vectors of the eigenvalue 0.
+        pad = torch.nn.functional.pad
+        return pad(values.flip(0)[:k], (0, beyond)), torch.linalg.qr(pad(images, (0, beyond))).Q
+
+    def _norm(self) -> float:
+        return float(self.gram.norm()) if self.narrow else super()._norm()
+
+    def centred(self) -> Operator:
+        return FactorOperator(self.factor - self.factor.mean(0))
+
+    def float64_product(self, block: Tensor) -> Tensor:
+        """K @ block, with all the sums in float64."""
+        others = self._chunks(self._others)
+        parts = as_float64(block, self.device).split(self._chunk_rows)
+        weights = functools.reduce(Tensor.add_, map(lambda g, part: g.T @ part, others, parts))
+        return torch.cat([chunk @ weights for chunk in self._chunks(self.factor)]).to(block.device)
+
+    def float64_matrix(self) -> Tensor:
+        """K itself, with all the sums in float64."""
+        step = max(_CHUNK // sum(self.shape), 1)
+        pairs = zip(self.factor.split(step, 1), self._others.split(step, 1), strict=True)
+        return functools.reduce(Tensor.add_, (as_float64(f) @ as_float64(g).T for f, g in pairs))
+
+    @functools.cached_property
+    def gram(self) -> Tensor:
+        """FᵀF, in float64."""
+        squares = (chunk.T @ chunk for chunk in self._chunks(self.factor))
+        return functools.reduce(Tensor.add_, squares)
+
+    def _chunks(self, features: Tensor) -> Iterator[Tensor]:
+        return map(as_float64, features.split(self._chunk_rows))
+
+
+def distance(first: Operator, second: Operator) -> float:
+    """‖K₁ − K₂‖_F for symmetric kernels, exact wherever `frobenius_norm` is."""
+    if isinstance(first, DenseOperator) and isinstance(second, DenseOperator):
+        return float((as_float64(first.matrix) - as_float64(second.matrix)).norm())
+    if (
+        isinstance(first, FactorOperator)
+        and isinstance(second, FactorOperator)
+        and first.narrow
+        and first.factor.shape == second.factor.shape
+    ):
+        return _between_factors(as_float64(first.factor), as_float64(second.factor))
+    return _Difference(first, second).frobenius_norm()
+
+
+def _between_factors(f: Tensor, g: Tensor) -> float:
+    # F Fᵀ − G Gᵀ = (S Dᵀ + D Sᵀ)/2, and in this form a small distance is not lost in rounding.
+    s, d = f + g, f - g
+    mixed = s.T @ d
+    return math.sqrt(max(float(((s.T @ s) * (d.T @ d) + mixed * mixed.T).sum()) / 2, 0))
+
+
+class _Difference(Operator):
+    def __init__(self, first: Operator, second: Operator) -> None:
+        super().__init__(first.shape, first.torch_dtype, first.device, symmetric=True)
+        self._first, self._second = first, second
+
+    def _multiply(self, block: Tensor) -> Tensor:
+        return self._first @ block - self._second @ block
+
+    def _diagonal(self) -> Tensor:
+        return self._first.diagonal() - self._second.diagonal()

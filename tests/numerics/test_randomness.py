@@ -6,7 +6,7 @@ import torch
 from scipy import stats
 
 from nnrmt.errors import InputError
-from nnrmt.numerics.entries import ENTRY_LAWS, Entries, Neurons
+from nnrmt.numerics.randomness import ENTRY_LAWS, Entries, Neurons
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
