@@ -15,12 +15,14 @@ _CPU = torch.device("cpu")
 _TRIFLE = 1e6  # bytes, which are quicker to take than to ask for
 
 
-def require_memory(size: float, cause: str, device: torch.device = _CPU) -> None:
+def require_memory(
+    size: float, cause: str, device: torch.device = _CPU, remedy: str = "choose a smaller size"
+) -> None:
     """Refuse work of `size` more bytes that cannot fit. `cause` gives the sizes, as in "n=1000"."""
     if not fits_in_memory(size, device):
         raise InputError(
             f"{cause} needs about {size / 1e9:,.1f} GB of memory and {device} has "
-            f"{free_memory(device) / 1e9:,.1f} GB left: choose a smaller size."
+            f"{free_memory(device) / 1e9:,.1f} GB left: {remedy}."
         )
 
 

@@ -73,6 +73,13 @@ def as_rows(x: Rows, name: str = "x", dim: int | None = None) -> Tensor:
     return rows
 
 
+def kernel_dtype(dtype: torch.dtype | None) -> torch.dtype | None:
+    """The `dtype` argument of a kernel function, checked. None leaves the choice to the inputs."""
+    if dtype not in (None, torch.float32, torch.float64):
+        raise InputError(f"dtype must be torch.float32 or torch.float64, not {dtype!r}.")
+    return dtype
+
+
 def float64_device(device: torch.device) -> torch.device:
     """The device itself, or the CPU for Apple's mps, which has no float64."""
     return CPU if device.type == "mps" else device
