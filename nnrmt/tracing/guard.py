@@ -69,7 +69,8 @@ class Guard(TorchFunctionMode):
 
     Args:
         samples: The tensors that the model is given.
-        stand_ins: They replace the parameters, by `id`, that reach a function through a closure.
+        stand_ins: The tensors that the model is lent. They replace, by `id`, those of its own
+            parameters that reach a function through a closure.
         leaves: The `id` of each parameter whose derivative is wanted.
         widen: Maps the model's own dtypes to the one in which it is run, unless that is the same.
 
@@ -89,7 +90,8 @@ class Guard(TorchFunctionMode):
         widen: dict[torch.dtype, torch.dtype],
     ) -> None:
         super().__init__()
-        self.rows, self.differentiates, self.bytes_a_sample = Rows(samples), False, 0
+        self.rows = Rows(samples, stand_ins.values())
+        self.differentiates, self.bytes_a_sample = False, 0
         self.samples, self._count = samples, len(samples[0])
         self._model, self._stand_ins, self._widen = model, stand_ins, widen
         self._hidden = HiddenGradients(leaves) if leaves else None

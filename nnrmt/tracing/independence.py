@@ -72,9 +72,8 @@ def check_independence(function: Function, batch: Batch) -> None:
     if _squared_norm(gaps) > tolerance(weights) ** 2 * size:
         if function.dtype == torch.float64 or weights.is_mps:
             raise coupling_error(function, batch)
-        check_independence(
-            function.variant(torch.float64), batch
-        )  # rounding may have crossed a kink
+        # Rounding may have crossed a kink of the activation.
+        check_independence(function.variant(torch.float64), batch)
 
 
 def is_blend(mixed: Tensor, first: Tensor, second: Tensor) -> bool:
@@ -116,8 +115,8 @@ def refusing_a_fixed_batch(function: Function, x: Samples) -> Iterator[None]:
         raise InputError(
             f"The model runs on all {len(whole)} samples but not on a subset ({cause_of(error)}). "
             "It holds something with a row for each of them, such as a graph's adjacency matrix, "
-            "or `select` does. Keep a graph and its features in the model, and pass the indices "
-            "of the nodes, x = torch.arange(n):\n"
+            "or `select` does, or it was exported for one batch size. Keep a graph and its "
+            "features in the model, and pass the indices of the nodes, x = torch.arange(n):\n"
             "    def forward(self, nodes):\n"
             "        hidden = self.body(self.features, self.adjacency)\n"
             "        return self.head(hidden[nodes])\n"

@@ -2,7 +2,8 @@
 
 The proof is by induction. A tensor is either a constant, or made of rows that each come from one
 sample alone, and every function below keeps that so. Any other function ends the proof, and so
-does reading the size of the batch. Dense and convolutional networks pass, and need no probes.
+does reading the size of the batch, or using a tensor of unknown origin, such as the result of a
+TorchScript function. Dense and convolutional networks pass, and need no probes.
 """
 
 import inspect
@@ -99,7 +100,8 @@ _LAYERS |= dict.fromkeys([F.layer_norm, F.rms_norm], _normalises_within)
 class Rows:
     """The tensors of a forward pass whose row i is proven to come from sample i alone."""
 
-    def __init__(self, samples: Iterable[Tensor]) -> None:
+    def __init__(self, samples: Iterable[Tensor], constants: Iterable[Tensor]) -> None:
+        self._constants = WeakValueDictionary({id(tensor): tensor for tensor in constants})
         self._known = WeakValueDictionary({id(tensor): tensor for tensor in samples})
         self._is_proven = True
 
@@ -107,20 +109,24 @@ class Rows:
         return self._is_proven and id(value) in self._known
 
     def add(self, tensor: Tensor) -> None:
+        """Takes the caller's word that a tensor has a row for each sample."""
         self._known[id(tensor)] = tensor
 
     def follow(self, func: Any, args: list[Any], kwargs: dict[str, Any], result: Any) -> None:
-        """Takes note of a call that the model has made."""
+        """Extends the proof to the result of a call that the model has made, or ends it."""
         if not self._is_proven or func in _PROPERTIES:
             return
         arrays = list(tensors_in((args, kwargs)))
         arrays = arrays[:1] if func in _CASTS else arrays
         are_rows = [id(array) in self._known for array in arrays]
+        are_known = all(id(a) in self._known or id(a) in self._constants for a in arrays)
         # A custom autograd.Function and torch.func both make tensors that are not seen here.
-        if not torch.is_grad_enabled() or is_transformed() or kwargs.get("out") is not None:
+        is_seen = torch.is_grad_enabled() and not is_transformed()
+        if not (are_known and is_seen) or kwargs.get("out") is not None:
             self._is_proven = False
         elif not any(are_rows):
             self._is_proven = func in _OF_CONSTANTS
+            self._constants.update((id(tensor), tensor) for tensor in tensors_in(result))
             return
         elif func in _ELEMENTWISE:
             self._is_proven = all(map(_broadcasts, arrays, are_rows, [result] * len(arrays)))

@@ -49,12 +49,12 @@ class State:
     def installed(self, values: dict[str, Tensor] | None = None) -> Iterator[dict[int, Tensor]]:
         """Gives every module this state for the duration, and then its own back.
 
-        `values` replace the parameters of those names. The context yields the stand-in of each of
-        the model's own parameters, by `id`.
+        `values` replace the parameters of those names. The context yields every tensor that is
+        lent, and the stand-in of one of the model's own parameters is under that parameter's `id`.
         """
         tensors = self.parameters | (values or {})
         stand_ins = {id(p): tensors[name] for name, p in self.originals.items()}
-        fresh = _once_each(self.copy, dict(stand_ins))
+        fresh = _once_each(self.copy, stand_ins)
         with _restoring(self._containers):
             for attributes, snapshot in self._modules:
                 attributes.clear()
