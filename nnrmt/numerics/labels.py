@@ -182,7 +182,7 @@ def _is_one_hot(labels: np.ndarray) -> bool:
 
 
 def _check_text(labels: np.ndarray, where: str, place: Callable[[int], str]) -> None:
-    """Refuse a missing label, and two that differ only in case, spaces or Unicode form."""
+    """Refuse a missing label, and two spellings of one label."""
     width = labels.size // len(labels)
     seen: set[str] = set()
     spellings: dict[str, tuple[str, str]] = {}
@@ -202,12 +202,13 @@ def _check_text(labels: np.ndarray, where: str, place: Callable[[int], str]) -> 
             show = ascii if look_alike else repr
             raise InputError(
                 f"{where} has the labels {show(first)} in {first_row} and {show(text)} in {row}, "
-                "which differ only in case, spaces or Unicode form. Spell them alike or, if they "
-                "are two classes, rename one."
+                "which differ only in case, spaces, Unicode form or a final stop. Spell them alike "
+                "or, if they are two classes, rename one."
             )
 
 
 def _folded(text: str) -> str:
-    """Text without its case, its Unicode form, its spaces and its invisible characters."""
+    """Text without its case, Unicode form, spaces, invisible characters and final stop."""
     folded = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", text).casefold())
-    return "".join(c for c in folded if not c.isspace() and unicodedata.category(c) != "Cf")
+    visible = "".join(c for c in folded if unicodedata.category(c) not in ("Zs", "Cc", "Cf"))
+    return visible.rstrip(".,;") or visible

@@ -362,3 +362,11 @@ def test_matlab_text_loses_its_padding(tmp_path, kind):
     savemat(tmp_path / "t.mat", {"x": X, "y": np.array([*names[:3], ""], kind)})
     with pytest.raises(InputError, match=r"row 3 .* missing"):
         read_file(tmp_path / "t.mat")
+
+
+def test_a_sheet_may_have_empty_rows_and_numbers_that_were_typed_as_text(tmp_path):
+    rows = [[1.234, "3.387,2"], [None, None], [2.5, "1,5"]]
+    pd.DataFrame(rows, columns=["a", "b"]).to_excel(path := tmp_path / "t.xlsx", index=False)
+    with pytest.raises(InputError, match=r"line 2, column 1 .*data\.decimal=comma"):
+        read_file(path)
+    assert read_file(path, decimal="comma").x.tolist() == [[1.234, 3387.2], [2.5, 1.5]]

@@ -95,6 +95,7 @@ def test_a_missing_label_is_refused_with_its_row(missing, holder):
     ("first", "second", "shown"),
     [
         ("yes", "Yes", "'yes' .*'Yes' in row 3"),
+        ("yes", "yes.", r"'yes' .*'yes\.'"),
         ("yes", "yes ", "'yes' .*'yes '"),
         ("yes", "yes\u200b", r"'yes' .*'yes\\u200b'"),
         ("caf\u00e9", "cafe\u0301", r"'caf\\xe9' .*'cafe\\u0301'"),

@@ -3,6 +3,7 @@
 import io
 import os
 import pickle
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -101,7 +102,9 @@ def read_file(
         other = "data.label_path" if labels else "data.label_key"
         raise InputError(f"data.label_column and {other} both give the labels. Set only one.")
     if "table" not in (format, label_format):
-        _refuse_unused(source, delimiter=delimiter, decimal=decimal)
+        _refuse_unused(source, delimiter=delimiter)
+    if not {"table", "excel"} & {format, label_format}:
+        _refuse_unused(source, decimal=decimal)
     own_label_key = None if labels else label_key
     labelled = labels is not None or label_key is not None
     roles = Roles(label_column, index_column, drop_columns, keep_columns, labelled)
@@ -112,7 +115,7 @@ def read_file(
         data = split_table(Text(str(source), opener, delimiter, decimal, skip_rows), header, roles)
     elif format == "excel":
         _refuse_unused(source, label_key=own_label_key)
-        sheet, unused = _sheet(source, key, X_NAMES, "data.key")
+        sheet, unused = _sheet(source, key, X_NAMES, "data.key", decimal)
         data = split_table(replace(sheet, skip_rows=skip_rows), header, roles)
         data = replace(data, notes=(*unused, *data.notes))
     else:
@@ -210,7 +213,7 @@ def _read_labels(
     """The labels of n samples from a file of their own, which is `text` if it is a text table."""
     unused: tuple[str, ...] = ()
     if format == "excel":
-        text, unused = _sheet(path, key, Y_NAMES, "data.label_key")
+        text, unused = _sheet(path, key, Y_NAMES, "data.label_key", text.decimal)
     elif format == "table":
         _refuse_unused(path, label_key=key)
     else:
@@ -241,15 +244,15 @@ def _decoded(path: Path, encoding: str) -> Iterator[IO[str]]:
         raise
     except (UnicodeError, LookupError):
         raise InputError(
-            f"{path} is not {encoding.upper()} text. Set data.encoding to the one it has, such as "
-            "cp1252 (Excel's CSV) or utf-16 (Excel's Unicode text)."
+            f"{path} is not {encoding.upper()} text, or holds a NUL. Set data.encoding to the one "
+            "it has, such as cp1252 (Excel's CSV) or utf-16 (Excel's Unicode text)."
         ) from None
     except Exception as error:  # Each kind of compression has errors of its own.
         raise InputError(f"{path} cannot be read ({cause_of(error)}). Save it again.") from error
 
 
 def _sheet(
-    path: Path, key: str | None, usual: tuple[str, ...], option: str
+    path: Path, key: str | None, usual: tuple[str, ...], option: str, decimal: str | None
 ) -> tuple[Text, tuple[str, ...]]:
     """One sheet of a workbook as a text table with a line for each row, and a note on the others.
 
@@ -257,13 +260,19 @@ def _sheet(
     """
     with _opened(path, "excel") as sheets:
         key = choose(path, list(sheets), key, usual, option)
-        cells = sheets[key].replace(r"[\r\n]+", " ", regex=True)
-        from_first_filled = cells.ne("").any().cummax()
-        text = cells.loc[:, from_first_filled].to_csv(
-            header=False, index=False, lineterminator="\n"
-        )
-        sheet = Text(f"{path}[{key!r}]", partial(io.StringIO, text), "comma", None)
-        return sheet, left_out(list(sheets), key)
+    mark = "," if decimal in ("comma", ",") else "."
+
+    def written(cell: object) -> str:
+        if isinstance(cell, float):
+            return repr(cell).replace(".", mark)
+        return " ".join(str(cell).splitlines())
+
+    cells = sheets[key].map(written)
+    cells = cells.loc[:, cells.ne("").any().cummax()]  # A table need not start in column A.
+    text = cells.to_csv(sep="\t", header=False, index=False, lineterminator="\n")
+    text = re.sub(r'(?m)^(\t+|"")$', "", text)  # An empty row is a blank line.
+    sheet = Text(f"{path}[{key!r}]", partial(io.StringIO, text), "tab", decimal)
+    return sheet, left_out(list(sheets), key)
 
 
 @contextmanager
