@@ -11,10 +11,9 @@ from nnrmt.numerics.gram import gram
 from nnrmt.numerics.progress import progress_bar
 from nnrmt.numerics.samples import Samples, Source
 from nnrmt.tracing.capture import Capture
-from nnrmt.tracing.function import Function, plain_autograd
+from nnrmt.tracing.function import Function, Select, plain_autograd
 from nnrmt.tracing.independence import refusing_a_fixed_batch, repeats
 from nnrmt.tracing.inputs import Inputs
-from nnrmt.tracing.selection import Select
 
 _BATCHES = 8, 2048  # the fewest and the most samples in a forward pass
 
@@ -42,7 +41,7 @@ def empirical_ck(
         x2: n2 samples; by default `x`.
         layer: A name from `model.named_modules()`; h is its output, or the first item of that.
             By default h is the input of the last `nn.Linear` that runs or, without one, of the
-            last `F.linear`. A layer that runs more than once is read the last time.
+            last product with a weight. A layer that runs more than once is read the last time.
         batch_statistics: Whether `x` is one batch by whose statistics every batch norm works,
             as in training. The same statistics then normalise `x2`.
         select: In place of `layer`, takes h from what the model returns: a key, an index, or a
@@ -64,7 +63,7 @@ def empirical_ck(
     """
     inputs = Inputs(model, x, x2, dtype)
     if not differentiable:
-        inputs.warn_of_detaching("Pass differentiable=True.", stacklevel=2)
+        inputs.warn_of_detaching("Pass differentiable=True.")
     n, n2, itemsize = len(inputs.x), len(inputs.x2), inputs.dtype.itemsize
     name = f"The CK of {n:,} × {n2:,} samples"
     require_dense(n * n2 * itemsize, name, "ck_operator", inputs.device)

@@ -14,7 +14,7 @@ from nnrmt.numerics.operators import DenseOperator, Operator
 from nnrmt.numerics.samples import is_finite
 from nnrmt.numerics.spectra import eigenvalues, rounding_floor
 from nnrmt.numerics.tensors import fits_in_memory
-from nnrmt.tracing.parameters import Selection, chosen
+from nnrmt.tracing.inputs import Selection, chosen
 
 _TRACY_WIDOM_99 = 2.0234  # the 99% point of the Tracy–Widom law for real matrices
 

@@ -23,10 +23,8 @@ from nnrmt.numerics.labels import read_labels
 from nnrmt.numerics.operators import DenseOperator, Operator, Spectrum, distance
 from nnrmt.numerics.samples import Samples, Source, labelled
 from nnrmt.numerics.tensors import fits_in_memory
-from nnrmt.tracing.function import has_unfitted_batch_norm
-from nnrmt.tracing.inputs import Inputs
-from nnrmt.tracing.parameters import Selection, chosen
-from nnrmt.tracing.selection import Select
+from nnrmt.tracing.function import Select, has_unfitted_batch_norm
+from nnrmt.tracing.inputs import Inputs, Selection, chosen
 
 _QUANTILES = (np.arange(1000) + 0.5) / 1000  # which stand for an estimated spectrum in a histogram
 

@@ -27,10 +27,8 @@ from nnrmt.numerics.gram import mirror_
 from nnrmt.numerics.products import resolve_backend
 from nnrmt.numerics.progress import progress_bar
 from nnrmt.numerics.samples import Samples, Source, even_slices
-from nnrmt.tracing.function import Function, plain_autograd
-from nnrmt.tracing.inputs import Inputs
-from nnrmt.tracing.parameters import Selection, chosen, layer_of
-from nnrmt.tracing.selection import Select
+from nnrmt.tracing.function import Function, Select, plain_autograd
+from nnrmt.tracing.inputs import Inputs, Selection, chosen, layer_of
 
 Outputs = Literal["sum", "full"]
 Method = Literal["auto", "jacobian"]
@@ -168,7 +166,7 @@ def _kernels(
         raise InputError("diagonal=True pairs each sample of x with itself. Leave x2 out.")
     inputs = Inputs(model, x, x2, dtype)
     if not differentiable:
-        inputs.warn_of_detaching("Pass differentiable=True.", stacklevel=3)
+        inputs.warn_of_detaching("Pass differentiable=True.")
     layers = {n: layer_of(model, n) if by_layer else "" for n in chosen(model, parameters)}
     partners = 1 if diagonal else len(inputs.x2)
     pairing = Pairing(outputs == "full", diagonal, partners, int(WORKSPACE * memory), backend)

@@ -38,10 +38,8 @@ from nnrmt.numerics.operators import FactorOperator, Operator
 from nnrmt.numerics.progress import progress_bar
 from nnrmt.numerics.samples import Samples, Source
 from nnrmt.numerics.spectra import eigenvalues
-from nnrmt.tracing.function import Function, plain_autograd
-from nnrmt.tracing.inputs import Inputs
-from nnrmt.tracing.parameters import Selection, chosen
-from nnrmt.tracing.selection import Select
+from nnrmt.tracing.function import Function, Select, plain_autograd
+from nnrmt.tracing.inputs import Inputs, Selection, chosen
 
 _REMEDY = "Only the dense kernels take differentiable=True."
 
@@ -78,7 +76,7 @@ def ntk_operator(
     """
     check_options(method, memory, backend)
     inputs = Inputs(model, x, x2, dtype)
-    inputs.warn_of_detaching(_REMEDY, stacklevel=2)
+    inputs.warn_of_detaching(_REMEDY)
     names = chosen(model, parameters)
 
     def operator(gradients: Gradients) -> Operator:
@@ -139,7 +137,7 @@ def ck_operator(
         100000
     """
     inputs = Inputs(model, x, x2, dtype)
-    inputs.warn_of_detaching(_REMEDY, stacklevel=2)
+    inputs.warn_of_detaching(_REMEDY)
     with plain_autograd(inputs.device):
         function = Function(model, [], inputs.dtype, select)
         features = LayerFeatures(function, inputs, layer, memory, batch_statistics)

@@ -2,6 +2,8 @@
 
 import torch
 
+from tests.empirical.zoo import samples
+
 
 def jacobian(model, x, parameters, create_graph=False):
     rows = []
@@ -47,3 +49,14 @@ def summed(full):
 def assert_matches(actual, expected, tolerance=1e-8):
     assert actual.shape == expected.shape
     assert (actual - expected).abs().max() <= tolerance * expected.abs().max()
+
+
+def assert_same_gradients(found, exact, inputs):
+    assert_matches(found.detach(), exact.detach())
+    weights = samples(*exact.shape, seed=3)
+    gradients = [
+        torch.autograd.grad((kernel * weights).sum(), inputs, materialize_grads=True)
+        for kernel in (found, exact)
+    ]
+    assert_matches(*(torch.cat([g.flatten() for g in each]) for each in gradients))
+    assert gradients[1][0].any()

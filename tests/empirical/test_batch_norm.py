@@ -12,7 +12,14 @@ from torch.nn.utils import parametrizations
 import nnrmt
 from nnrmt import InputError, empirical_ck, empirical_ntk, empirical_ntk_by_layer
 from nnrmt.empirical.batch_norm import Coupling
-from tests.empirical.oracle import assert_matches, batch_jacobian, batch_ntk, looped_ntk, summed
+from tests.empirical.oracle import (
+    assert_matches,
+    assert_same_gradients,
+    batch_jacobian,
+    batch_ntk,
+    looped_ntk,
+    summed,
+)
 from tests.empirical.zoo import Net, chain, mlp, randomised, samples
 
 BATCH = {"batch_statistics": True}
@@ -147,18 +154,20 @@ def test_other_samples_are_normalised_by_the_statistics_of_the_batch(name):
 def test_gradients_flow_through_the_statistics_of_a_differentiable_kernel():
     _, x, model = problem("mlp")
     x = x.clone().requires_grad_()
-    inputs, weights = [x, *model.parameters()], samples(8, 8, seed=3)
     rows, h = batch_jacobian(model, x, create_graph=True).flatten(1), model[:6](x)
     for found, exact in (
         (empirical_ntk(model, x, differentiable=True, **BATCH), rows @ rows.T),
         (empirical_ck(model, x, layer="5", differentiable=True, **BATCH), h @ h.T / 2),
     ):
-        assert_matches(found.detach(), exact.detach())
-        gradients = [
-            torch.autograd.grad((kernel * weights).sum(), inputs, materialize_grads=True)
-            for kernel in (found, exact)
-        ]
-        assert_matches(*(torch.cat([g.flatten() for g in each]) for each in gradients))
+        assert_same_gradients(found, exact, [x, *model.parameters()])
+
+
+@pytest.mark.cuda
+def test_cuda_agrees_with_the_cpu():
+    model, x, _ = problem("resnet")
+    for kernel in empirical_ntk, empirical_ck:
+        on_gpu = kernel(copy.deepcopy(model).cuda(), x.cuda(), x[:2].cuda() + 1, **BATCH)
+        assert_matches(on_gpu.cpu(), kernel(model, x, x[:2] + 1, **BATCH))
 
 
 def test_a_norm_that_is_frozen_while_others_train_stays_frozen():

@@ -5,7 +5,7 @@ from torch import nn
 
 from nnrmt.empirical.ck import empirical_ck
 from nnrmt.errors import InputError
-from tests.empirical.oracle import assert_matches
+from tests.empirical.oracle import assert_matches, assert_same_gradients
 from tests.empirical.zoo import CASES, Net, chain, mlp, randomised, samples
 
 
@@ -91,3 +91,10 @@ def test_dtype_follows_x():
 def test_refusals(model, layer, message):
     with pytest.raises(InputError, match=message):
         empirical_ck(model, samples(5, 4), layer=layer)
+
+
+def test_gradients_flow_through_a_differentiable_ck():
+    model, x = randomised(mlp()), samples(5, 4).requires_grad_()
+    h = model[:4](x)
+    found = empirical_ck(model, x, differentiable=True)
+    assert_same_gradients(found, h @ h.T / 5, [x, *model.parameters()])

@@ -1,20 +1,49 @@
+"""The arguments of `empirical_ntk`, and those that the other kernel functions share with it."""
+
 import copy
+import warnings
+from functools import partial
 from itertools import product
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from tqdm import tqdm
 
-from nnrmt import MLP, Activation
+from nnrmt import (
+    MLP,
+    Activation,
+    InputError,
+    ck_operator,
+    empirical_ck,
+    empirical_ntk,
+    empirical_ntk_by_layer,
+    ntk_operator,
+)
 from nnrmt.empirical import factors
-from nnrmt.empirical.ck import empirical_ck
-from nnrmt.empirical.ntk import empirical_ntk, empirical_ntk_by_layer
-from nnrmt.errors import InputError
-from nnrmt.numerics import products
+from nnrmt.numerics import products, progress
 from nnrmt.tracing.function import plain_autograd
-from tests.empirical.oracle import assert_matches, looped_ntk, summed
+from tests.empirical.oracle import (
+    assert_matches,
+    assert_same_gradients,
+    jacobian,
+    looped_ntk,
+    summed,
+)
 from tests.empirical.zoo import CASES, Net, chain, mlp, randomised, samples
+
+
+def dense(operator, *args, **options):
+    op = operator(*args, **options)
+    return op @ torch.eye(op.shape[1])
+
+
+NTKS = pytest.mark.parametrize("ntk", [empirical_ntk, partial(dense, ntk_operator)])
+KERNELS = pytest.mark.parametrize(
+    "kernel",
+    [empirical_ntk, empirical_ck, partial(dense, ntk_operator), partial(dense, ck_operator)],
+)
 
 
 @pytest.fixture
@@ -230,3 +259,90 @@ def test_tf32_convolutions_are_off_only_while_a_gpu_works():
         assert switches() == (False, "ieee", "ieee") != before
         raise KeyError
     assert switches() == before
+
+
+@KERNELS
+@pytest.mark.parametrize("narrow", [torch.bfloat16, torch.float16])
+def test_a_narrow_model_has_a_float32_kernel(kernel, narrow):
+    def forward(m, x):
+        return m.f(x.to(narrow) if x.is_floating_point() else m.e(x).mean(1))
+
+    model = randomised(Net(forward, e=nn.Embedding(50, 4), f=mlp())).to(narrow)
+    for x in samples(200, 3, tokens=50), samples(20, 4).to(narrow):
+        wide = copy.deepcopy(model).double()
+        h = x.double() if x.is_floating_point() else None
+        exact = kernel(wide, x) if h is None else kernel(wide.f, h)
+        found = kernel(model, x)
+        assert found.dtype == torch.float32
+        assert_matches(found, exact, 1e-5)
+        assert_matches(kernel(model, x, dtype=torch.float64), exact)
+
+
+@NTKS
+@pytest.mark.parametrize("backend", products.available_backends())
+def test_the_back_end_is_obeyed(ntk, backend, monkeypatch):
+    calls, multiply = [], products.OneDnnProducts.multiply
+    monkeypatch.setattr(
+        products.OneDnnProducts, "multiply", lambda *a: calls.append(a) or multiply(*a)
+    )
+    model, x = (
+        randomised(chain(nn.Linear(300, 300), nn.ReLU(), nn.Linear(300, 1))),
+        samples(200, 300),
+    )
+    exact = ntk(model, x[:3])
+    assert_matches(ntk(model.float(), x.float(), backend=backend)[:3, :3], exact, 1e-5)
+    assert bool(calls) == (backend == "onednn")
+    with pytest.raises(InputError, match="backend=mkl is unknown"):
+        ntk(model, x, backend="mkl")
+
+
+@KERNELS
+@pytest.mark.parametrize("shown", [True, False])
+def test_progress(kernel, shown, monkeypatch, capsys):
+    monkeypatch.setattr(progress, "tqdm", lambda **options: tqdm(**options | {"delay": 0}))
+    kernel(mlp(), samples(6, 4), progress=shown)
+    out, err = capsys.readouterr()
+    assert (out, "%" in err) == ("", shown)
+
+
+@KERNELS
+def test_float64_is_computed_and_returned_on_request(kernel):
+    model, x = randomised(mlp()).float(), samples(5, 4).float()
+    found = kernel(model, x, dtype=torch.float64)
+    assert found.dtype == torch.float64
+    assert_matches(found, kernel(copy.deepcopy(model).double(), x.double()), 1e-14)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "operator"),
+    [
+        (empirical_ntk, "ntk_operator"),
+        (empirical_ntk_by_layer, "ntk_operator"),
+        (empirical_ck, "ck_operator"),
+    ],
+)
+def test_a_kernel_too_large_to_hold_is_refused_before_the_model_runs(kernel, operator):
+    with pytest.raises(InputError, match=f"3,000,000 samples needs.*{operator}"):
+        kernel(Net(None, w=(1,)), torch.zeros(3_000_000, 1))
+
+
+@pytest.mark.parametrize(
+    "kernel", [empirical_ntk, empirical_ntk_by_layer, empirical_ck, ntk_operator]
+)
+def test_a_detached_kernel_warns_if_x_requires_grad(kernel):
+    model, x = randomised(mlp()), samples(5, 4).requires_grad_()
+    with pytest.warns(UserWarning, match="detached.*differentiable=True") as caught:
+        kernel(model, x)
+    assert caught[0].filename == __file__
+    with warnings.catch_warnings(action="error"), torch.no_grad():
+        kernel(model, x)
+
+
+@pytest.mark.parametrize("name", ["mlp", "conv", "tied weights", "routed", "GRU", "transformer"])
+def test_gradients_flow_through_a_differentiable_ntk(name):
+    model, x = CASES[name].model, CASES[name].x[:3].clone().requires_grad_()
+    parameters = list(model.parameters())
+    with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+        rows = jacobian(model, x, parameters, create_graph=True)
+    exact = torch.einsum("icp,jcp->ij", rows, rows)
+    assert_same_gradients(empirical_ntk(model, x, differentiable=True), exact, [x, *parameters])

@@ -1,6 +1,4 @@
-"""Models that differentiate in their forward pass, and kernels inside a loss."""
-
-import warnings
+"""Models that differentiate in their forward pass, which the tape must leave to Jacobians."""
 
 import pytest
 import torch
@@ -8,8 +6,14 @@ from torch import nn
 from torch.autograd import forward_ad
 
 from nnrmt import empirical_ck, empirical_ntk, empirical_ntk_by_layer, ntk_operator
-from tests.empirical.oracle import assert_matches, jacobian, looped_ntk, summed
-from tests.empirical.zoo import CASES, Net, chain, mlp, randomised, samples
+from tests.empirical.oracle import (
+    assert_matches,
+    assert_same_gradients,
+    jacobian,
+    looped_ntk,
+    summed,
+)
+from tests.empirical.zoo import Net, chain, randomised, samples
 
 INTERIOR = torch.linspace(0.05, 0.95, 10, dtype=torch.float64)
 POINTS = torch.cat([INTERIOR, torch.arange(10.0) % 2])[:, None]
@@ -89,39 +93,6 @@ def test_a_step_of_descent_inside_the_model():
     assert_matches(empirical_ntk(model, x), summed(looped_ntk(model, x)))
 
 
-@pytest.mark.parametrize(
-    "kernel", [empirical_ntk, empirical_ntk_by_layer, empirical_ck, ntk_operator]
-)
-def test_a_detached_kernel_warns_if_x_requires_grad(kernel):
-    model, x = randomised(mlp()), samples(5, 4).requires_grad_()
-    with pytest.warns(UserWarning, match="detached.*differentiable=True") as caught:
-        kernel(model, x)
-    assert caught[0].filename == __file__
-    with warnings.catch_warnings(action="error"), torch.no_grad():
-        kernel(model, x)
-
-
-def assert_same_gradients(found, exact, inputs):
-    assert_matches(found.detach(), exact.detach())
-    weights = samples(*exact.shape, seed=3)
-    gradients = [
-        torch.autograd.grad((kernel * weights).sum(), inputs, materialize_grads=True)
-        for kernel in (found, exact)
-    ]
-    assert_matches(*(torch.cat([g.flatten() for g in each]) for each in gradients))
-    assert gradients[1][0].any()
-
-
-@pytest.mark.parametrize("name", ["mlp", "conv", "tied weights", "routed", "GRU", "transformer"])
-def test_gradients_flow_through_a_differentiable_ntk(name):
-    model, x = CASES[name].model, CASES[name].x[:3].clone().requires_grad_()
-    parameters = list(model.parameters())
-    with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
-        rows = jacobian(model, x, parameters, create_graph=True)
-    exact = torch.einsum("icp,jcp->ij", rows, rows)
-    assert_same_gradients(empirical_ntk(model, x, differentiable=True), exact, [x, *parameters])
-
-
 @pytest.mark.parametrize("kind", ["cross", "diagonal"])
 def test_the_other_forms_of_a_differentiable_ntk(kind):
     model, x = pinn("autograd.grad"), POINTS[7:12].clone().requires_grad_()
@@ -134,10 +105,3 @@ def test_the_other_forms_of_a_differentiable_ntk(kind):
         found = sum(empirical_ntk_by_layer(model, x, diagonal=True, differentiable=True).values())
         exact = rows.square().sum((1, 2))
     assert_same_gradients(found, exact, [x, *parameters])
-
-
-def test_gradients_flow_through_a_differentiable_ck():
-    model, x = randomised(mlp()), samples(5, 4).requires_grad_()
-    h = model[:4](x)
-    found = empirical_ck(model, x, differentiable=True)
-    assert_same_gradients(found, h @ h.T / 5, [x, *model.parameters()])

@@ -1,18 +1,86 @@
-"""Random compositions of layers, under random options, against looped autograd."""
+"""Every route against looped autograd: on the zoo, and on random compositions of layers."""
 
 import random
+from functools import cache
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.utils import parametrizations
+from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
-from nnrmt.empirical.ntk import empirical_ntk_by_layer
+from nnrmt import empirical_ntk, empirical_ntk_by_layer
+from nnrmt.empirical.gradients import Jacobians
 from nnrmt.empirical.operators import ntk_operator
-from tests.empirical.oracle import assert_matches, looped_ntk, summed
-from tests.empirical.zoo import Net, chain, randomised, samples
+from tests.empirical.oracle import assert_matches, batch_ntk, looped_ntk, summed
+from tests.empirical.zoo import CASES, Net, chain, mlp, randomised, samples
+
+
+@cache
+def expected(name):
+    return looped_ntk(CASES[name].model, CASES[name].x)
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+class TestTheZoo:
+    def test_sum_is_exact_and_takes_jacobians_only_where_it_must(self, name, monkeypatch):
+        case, asked, call = CASES[name], set(), Jacobians.__call__
+
+        def spy(self, *args):
+            asked.update(self.names)
+            return call(self, *args)
+
+        monkeypatch.setattr(Jacobians, "__call__", spy)
+        kernel = empirical_ntk(case.model, case.x)
+        assert_matches(kernel, summed(expected(name)))
+        assert torch.equal(kernel, kernel.T)
+        assert asked == case.by_jacobian
+
+    def test_full(self, name):
+        assert_matches(
+            empirical_ntk(CASES[name].model, CASES[name].x, outputs="full"), expected(name)
+        )
+
+    def test_cross_kernel_one_sample_at_a_time(self, name):
+        x = CASES[name].x
+        kernel = empirical_ntk(CASES[name].model, x[:1], x[4:], "full", memory=1)
+        assert_matches(kernel, expected(name)[:1, 4:])
+
+    def test_diagonal(self, name):
+        kernel = empirical_ntk(CASES[name].model, CASES[name].x, outputs="full", diagonal=True)
+        assert_matches(kernel, expected(name).diagonal().movedim(-1, 0))
+
+    def test_jacobian_route(self, name):
+        kernel = empirical_ntk(CASES[name].model, CASES[name].x[:3], method="jacobian")
+        assert_matches(kernel, summed(expected(name))[:3, :3])
+
+
+REPARAMETRISATIONS = {
+    "pruned": lambda layer: prune.l1_unstructured(layer, "weight", 0.5),
+    "weight norm": nn.utils.weight_norm,
+    "spectral norm": nn.utils.spectral_norm,
+    "parametrised spectral norm": nn.utils.parametrizations.spectral_norm,
+}
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("name", REPARAMETRISATIONS)
+def test_a_weight_that_is_derived_anew_for_each_pass(name, training):
+    model, x = randomised(mlp()).train(training), samples(5, 4)
+    torch.manual_seed(0)
+    for layer in model[0], model[4]:
+        REPARAMETRISATIONS[name](layer)
+    kernel = empirical_ntk(model, x)  # first, since a spectral norm that trains moves at each pass
+    assert_matches(kernel, summed(batch_ntk(model, x)))
+
+
+def test_a_graph_module_of_torch_fx():
+    model, x = randomised(mlp()), samples(5, 4)
+    assert_matches(empirical_ntk(torch.fx.symbolic_trace(model), x), summed(looped_ntk(model, x)))
+
 
 SIZE = 4  # of every axis, the batch included, so that shapes give no hint of the layout
 
