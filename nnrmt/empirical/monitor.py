@@ -126,7 +126,11 @@ class KernelMonitor:
         if matrix_free is None:
             matrix_free = _needs_operators(len(samples), len(layers) + ("ntk" in kernels), device)
         widest = torch.float64 if float64_device(device) == device else torch.float32
-        how = {"batch_statistics": batch_statistics, "dtype": dtype or widest, "memory": memory}
+        how: dict[str, Any] = {
+            "batch_statistics": batch_statistics,
+            "dtype": dtype or widest,
+            "memory": memory,
+        }
         free = flag("matrix_free", matrix_free)
         ck, ntk = (ck_operator, ntk_operator) if free else (empirical_ck, empirical_ntk)
         self._makers: dict[str, Callable[..., Tensor | Operator]] = {}

@@ -95,7 +95,7 @@ def empirical_ntk(
     """
     what = outputs, batch_statistics, diagonal, parameters, select
     how = dtype, differentiable, method, memory, backend, progress
-    return _kernels(model, x, x2, *what, *how, by_layer=False)[""]
+    return _kernels(model, x, x2, *(what + how), by_layer=False)[""]
 
 
 def empirical_ntk_by_layer(
@@ -129,7 +129,7 @@ def empirical_ntk_by_layer(
     """
     what = outputs, batch_statistics, diagonal, parameters, select
     how = dtype, differentiable, method, memory, backend, progress
-    return _kernels(model, x, x2, *what, *how, by_layer=True)
+    return _kernels(model, x, x2, *(what + how), by_layer=True)
 
 
 def check_options(method: str, memory: float, backend: str) -> None:
