@@ -15,7 +15,9 @@ from nnrmt.ridge.rounding import IN_FLOAT64, Rounding, entry_error
 from nnrmt.ridge.solver import SampleBlocks, Solver
 
 _TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4}  # by default
-_ALWAYS_ENOUGH = 1e-4  # a true residual that will do, unless the caller has set a tolerance
+# Unless the caller has set a tolerance, a true residual also does if it is this small, or if it
+# moves the coefficients by at most this share.
+_ALWAYS_ENOUGH, _MOST_MOVED = 1e-4, 0.05
 _PIVOTS = 64  # that are drawn at a time
 _RANK, _RANK_IF_CHEAP = 64, 2048  # of the preconditioner, by the cost of the kernel's columns
 
@@ -36,7 +38,7 @@ class ConjugateGradients(Solver):
         super().__init__(layout, means.T, Rounding(eps, entry, 2 * math.sqrt(layout.n) * entry))
         self._kernel = kernel.centred() if layout.intercept else kernel
         self._tolerance = tolerance or _TOLERANCES[kernel.torch_dtype]
-        self._enough = self._tolerance if tolerance else max(self._tolerance, _ALWAYS_ENOUGH)
+        self._is_strict = tolerance is not None
         self._max_iterations = max_iterations
         self._missed = 0.0  # the mean eigenvalue beyond the preconditioner's rank
 
@@ -86,12 +88,17 @@ class ConjugateGradients(Solver):
         solution, carried, steps = self._iterate(y, ridge, precondition, tolerance)
         # Rounding parts the true residual from the one that the iteration carries.
         gap = y - self._times(solution, ridge)
-        residual = float(gap.norm(dim=0).max())
-        if not residual <= max(self._enough, tolerance * (10 if carried <= tolerance else 1)):
+        residuals, has_converged = gap.norm(dim=0), carried <= tolerance
+        is_sound = residuals <= tolerance * (10 if has_converged else 1)
+        if not self._is_strict:  # A residual r moves the coefficients by at most ‖r‖/λ.
+            harmless = has_converged * _MOST_MOVED * ridge * solution.norm(dim=0)
+            is_sound |= residuals <= harmless.clamp_min(_ALWAYS_ENOUGH)
+        if not is_sound.all():
+            residual = float(residuals.max())
             remedies = ["Give a larger ridge"]
             if self._kernel.torch_dtype != torch.float64:
                 remedies.append(IN_FLOAT64)
-            if carried <= tolerance and residual < 0.1:
+            if has_converged and residual < 0.1:
                 remedies.append("raise tolerance")
             elif steps == self._max_iterations and carried > residual / 2:
                 remedies.append("raise max_iterations")

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from sklearn.datasets import load_breast_cancer
+from sklearn.datasets import load_breast_cancer, load_digits
 from torch import nn
 
 from nnrmt import AccuracyError, InputError, KernelRegression, empirical_ntk, ntk_operator
@@ -82,6 +82,18 @@ def test_an_unscaled_table_is_refused_in_float32_and_fitted_in_float64():
         KernelRegression(ntk_operator(model, x.float()), y, max_iterations=100)
     free, dense = (KernelRegression(of(model, x), y) for of in (ntk_operator, empirical_ntk))
     assert free.train_error == pytest.approx(dense.train_error, rel=1e-4)
+
+
+def test_rounding_that_moves_no_prediction_is_accepted():
+    x, y = (torch.from_numpy(part) for part in load_digits(return_X_y=True))
+    x, tests, y = x[:680] / 16, x[680:700] / 16, y[:680]
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, 128), nn.Tanh(), nn.Linear(128, 1))
+    kernel, cross = ntk_operator(model, x.float()), empirical_ntk(model, tests, x)
+    exact = KernelRegression(empirical_ntk(model, x), y).scores(cross)
+    assert (KernelRegression(kernel, y).scores(cross) - exact).norm() < 0.01 * exact.norm()
+    with pytest.raises(AccuracyError, match="raise tolerance"):
+        KernelRegression(kernel, y, tolerance=1e-5)
 
 
 def test_what_products_cannot_give_is_refused(problem):
