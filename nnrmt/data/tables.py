@@ -390,7 +390,7 @@ def _labels(table: Table, text: pd.DataFrame, columns: Columns) -> np.ndarray:
     cells = [table.dialect.plain(cell.strip()) for cell in distinct]
     width, truths = text.shape[1], table.holds_truths(text.columns[0])
     if all(map(is_integer, cells)):
-        values, bad = np.array(list(map(int, cells))), []
+        values, bad = np.array(list(map(int, cells))), [False]
     elif width > 1 or np.array(list(map(is_number, cells)))[codes].mean() >= 0.5:
         numbers = (
             cell.lower() == "true" if truths else table.dialect.number(cell) for cell in cells

@@ -365,8 +365,8 @@ def test_matlab_text_loses_its_padding(tmp_path, kind):
 
 
 def test_a_sheet_may_have_empty_rows_and_numbers_that_were_typed_as_text(tmp_path):
-    rows = [[1.234, "3.387,2"], [None, None], [2.5, "1,5"]]
+    rows = [[2.5, "3.387,2"], [None, None], [1.234, "1,5"]]
     pd.DataFrame(rows, columns=["a", "b"]).to_excel(path := tmp_path / "t.xlsx", index=False)
     with pytest.raises(InputError, match=r"line 2, column 1 .*data\.decimal=comma"):
         read_file(path)
-    assert read_file(path, decimal="comma").x.tolist() == [[1.234, 3387.2], [2.5, 1.5]]
+    assert read_file(path, decimal="comma").x.tolist() == [[2.5, 3387.2], [1.234, 1.5]]
