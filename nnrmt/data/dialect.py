@@ -92,7 +92,8 @@ class Dialect:
             return False
         if self.delimiter == " ":
             return len(line.split()) == width
-        return " " not in line and line.count(self.delimiter) == width - 1
+        is_padded = " " in line or ("\t" in line and self.delimiter != "\t")
+        return not is_padded and line.count(self.delimiter) == width - 1
 
     def number(self, cell: str) -> float:
         """The value of one cell, or NaN."""
