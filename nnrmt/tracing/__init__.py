@@ -7,5 +7,4 @@ guard             what a forward pass may not do: draw random numbers, or hide i
 rowwise           the proof, from the functions that it calls, that a model keeps its samples apart
 independence      the test that it does, where there is no proof
 capture           the features of one layer, by default the input of the readout
-torch_internals   every private name of torch that nnrmt uses
 """

@@ -11,10 +11,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from nnrmt.errors import InputError
 from nnrmt.numerics.samples import Batch, first_tensor, is_finite, tensors_in
+from nnrmt.numerics.torch_internals import uncompiled_name, unwrapped
 from nnrmt.tracing.function import Function, even_alone
 from nnrmt.tracing.independence import agree, coupling_error, halves, is_blend
 from nnrmt.tracing.rowwise import functions_named
-from nnrmt.tracing.torch_internals import uncompiled_name, unwrapped
 
 # Each linear map, with the place of its input among its tensors. The weights come next.
 _LINEAR = {F.linear: 0, torch.addmm: 1} | dict.fromkeys(functions_named("matmul __matmul__"), 0)

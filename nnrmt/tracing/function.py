@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from nnrmt.errors import InputError
 from nnrmt.numerics.samples import Batch, Source
+from nnrmt.numerics.torch_internals import graph_of, is_reentrant_checkpoint, leaf_of
 from nnrmt.tracing.guard import REENTRANT, BatchStatistics, Guard, Listener, describe
 from nnrmt.tracing.inputs import Inputs
 from nnrmt.tracing.state import State
-from nnrmt.tracing.torch_internals import graph_of, is_reentrant_checkpoint, leaf_of
 
 Select = Callable[..., Any] | str | int | None
 

@@ -18,8 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from nnrmt.errors import InputError
 from nnrmt.numerics.samples import map_tensors, tensors_in
-from nnrmt.tracing.rowwise import Rows
-from nnrmt.tracing.torch_internals import (
+from nnrmt.numerics.torch_internals import (
     is_custom_function,
     is_inside_custom_function,
     is_view,
@@ -29,6 +28,7 @@ from nnrmt.tracing.torch_internals import (
     uncompiled,
     uncompiled_name,
 )
+from nnrmt.tracing.rowwise import Rows
 
 # Called when a module returns, with its name, itself, its positional inputs and its output.
 Listener = Callable[[str, nn.Module, tuple[Any, ...], Any], None]
@@ -51,7 +51,7 @@ def describe(model: nn.Module, name: str) -> str:
 
 def eval_advice(model: nn.Module) -> str:
     """The advice to call `model.eval()`, with its catch for batch norm that was never fitted."""
-    statistics = [
+    statistics: list[tuple[Any, Any]] = [
         (module.running_mean, module.running_var)
         for module in model.modules()
         if hasattr(module, "running_mean") and hasattr(module, "running_var")

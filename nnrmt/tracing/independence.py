@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from nnrmt.errors import InputError, cause_of
 from nnrmt.numerics.samples import Batch, Samples, first_tensor
+from nnrmt.numerics.torch_internals import unwrapped
 from nnrmt.tracing.function import SHAPE_ERRORS, Function
 from nnrmt.tracing.guard import describe, eval_advice
-from nnrmt.tracing.torch_internals import unwrapped
 
 
 def tolerance(like: Tensor) -> float:
@@ -98,7 +98,8 @@ def coupling_error(function: Function, batch: Batch) -> InputError:
     return InputError(
         f"{describe(function.model, next(faults, ''))} couples the samples or is random: a "
         "sample's result changes with the batch around it. Do any centring over the batch before "
-        f"the model, and give sequence layers batch_first=True. {eval_advice(function.model)}"
+        "the model, write batch norm with nn.BatchNorm or F.batch_norm, and give sequence layers "
+        f"batch_first=True. {eval_advice(function.model)}"
     )
 
 
@@ -114,8 +115,9 @@ def refusing_a_fixed_batch(function: Function, x: Samples) -> Iterator[None]:
             raise
         raise InputError(
             f"The model runs on all {len(whole)} samples but not on a subset ({cause_of(error)}). "
-            "It holds something with a row for each of them, such as a graph's adjacency matrix, "
-            "or `select` does, or it was exported for one batch size. Keep a graph and its "
+            "If its batch size is fixed, as by view(64, -1) or torch.export without "
+            "dynamic_shapes, let that vary. Otherwise it holds something with a row for each "
+            "sample, such as a graph's adjacency matrix, or `select` does. Keep a graph and its "
             "features in the model, and pass the indices of the nodes, x = torch.arange(n):\n"
             "    def forward(self, nodes):\n"
             "        hidden = self.body(self.features, self.adjacency)\n"

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from nnrmt.errors import InputError
 from nnrmt.numerics.samples import Samples, Source, is_finite
-from nnrmt.numerics.tensors import warn_of_detaching
-from nnrmt.tracing.torch_internals import uncompiled_name
+from nnrmt.numerics.tensors import kernel_dtype, warn_of_detaching
+from nnrmt.numerics.torch_internals import uncompiled_name
 
 Selection = str | Tensor | Iterable[str | Tensor] | None
 
@@ -34,8 +34,7 @@ class Inputs:
         dtype: torch.dtype | None = None,
     ) -> None:
         _check_model(model)
-        if dtype not in (None, torch.float32, torch.float64):
-            raise InputError(f"dtype must be torch.float32 or torch.float64, not {dtype!r}.")
+        dtype = kernel_dtype(dtype)
         given = [Samples.of(x)] + ([] if x2 is None or x2 is x else [Samples.of(x2, "x2")])
         tensors = [tensor for samples in given for tensor in samples.parts[0].tensors]
         state = [t for t in chain(model.parameters(), model.buffers()) if t.is_floating_point()]

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nnrmt.numerics.samples import tensors_in
-from nnrmt.tracing.torch_internals import is_transformed
+from nnrmt.numerics.torch_internals import is_transformed
 
 
 def functions_named(names: str) -> set[Any]:
@@ -81,7 +81,8 @@ def _indexes_within(input: Tensor, index: Any) -> bool:
 _LAYERS: dict[Any, Any] = {
     func: condition
     for names, condition in {
-        "linear matmul __matmul__": _multiplies_within,
+        "linear": _multiplies_within,
+        "matmul __matmul__": lambda input, other: _multiplies_within(input, other),
         "conv1d conv2d conv3d": _has_batch_axis,
         "max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d": _always,
         "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d": _always,
