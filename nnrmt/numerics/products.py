@@ -15,6 +15,7 @@ from torch import Tensor
 from nnrmt.errors import InputError
 from nnrmt.numerics.checks import one_of
 from nnrmt.numerics.tensors import float64_device
+from nnrmt.numerics.torch_internals import onednn_linear
 
 PRECISIONS = ("float64", "float32", "half")  # from the most accurate to the least
 BACKENDS = ("auto", "torch", "onednn")
@@ -57,15 +58,10 @@ class OneDnnProducts(Products):
     """float32 products by oneDNN, twice as fast as MKL on AMD processors with AVX-512."""
 
     def multiply(self, a: Operand, b: Operand) -> Tensor:
-        return self._linear(a, b, "none")
+        return onednn_linear(a.values, b.values, "none")
 
     def multiply_tanh(self, a: Operand, b: Operand) -> Tensor:
-        return self._linear(a, b, "tanh")
-
-    @staticmethod
-    def _linear(a: Operand, b: Operand, then: str) -> Tensor:
-        # Unlike F.linear on to_mkldnn() tensors, this copies neither operand nor the result.
-        return torch.ops.mkldnn._linear_pointwise(a.values, b.values, None, then, [], "")
+        return onednn_linear(a.values, b.values, "tanh")
 
 
 class HalfProducts(Products):

@@ -94,7 +94,7 @@ def test_without_onednn(failure, monkeypatch):
     def missing(*_):
         raise failure
 
-    monkeypatch.setattr(OneDnnProducts, "_linear", missing)
+    monkeypatch.setattr(module, "onednn_linear", missing)
     monkeypatch.setattr(module, "available_backends", available_backends.__wrapped__)
     assert type(products_for("float32", CPU, "auto")) is Products
     with pytest.raises(InputError, match=r"onednn is missing.*backend=auto"):
