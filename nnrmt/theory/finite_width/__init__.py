@@ -1,4 +1,19 @@
 """The kernels of a chain of dense layers at their real width, by deterministic equivalents.
 
-docs/finite_width.md states the equations. Whatever fails a check raises a `Refusal`.
+Each formula is a function of a `Ladder`, a kernel's name and a width. It returns its prediction, or
+raises a `Refusal` with the cause. docs/finite_width.md derives them.
+
+    lambda_min      the smallest eigenvalue of the CK and of the NTK
+    spectrum        the law of the eigenvalues, the largest of them, and the effective rank
+    concentration   the law, the ends and the norms of K − EK, for one hidden layer
+    ridge           the training error, test outputs and effective dimension of ridge regression
+
+They rest on these modules, of which each imports only from those after it:
+
+    ladder          what the widths of one network share, and the budget of work
+    diagnostics     the statistics that tell whether a formula holds, and the causes of refusals
+    equations       the self-consistent equations for the mean resolvent, and their solver
+    moments         the infinite-width moments of each layer, and a kernel as a sum of them
+    neurons         the law of one neuron: its exact moments, and a Monte Carlo sample
+    bordered        the form in which kernels on the training and test rows are stored
 """

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from nnrmt.numerics.roots import bisect
 from nnrmt.numerics.spectra import rounding_floor
-from nnrmt.theory.finite_width.bordered import diagonal_of, square
 from nnrmt.theory.finite_width.kernel import Kernel
+from nnrmt.theory.finite_width.old_bordered import diagonal_of, square
 from nnrmt.theory.ridge import Forecast, Solved, sensitivity_of
 
 

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from nnrmt.errors import AccuracyError
 from nnrmt.numerics.roots import bisect
-from nnrmt.theory.finite_width.equations import Equations
 from nnrmt.theory.finite_width.fixed_point import fixed_point
+from nnrmt.theory.finite_width.old_equations import Equations
 from nnrmt.theory.tracy_widom import Extreme, at_edge
 
 _STRIDE = 0.4  # in log Tr R

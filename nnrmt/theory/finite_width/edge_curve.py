@@ -8,7 +8,6 @@ from torch import Tensor
 
 from nnrmt.numerics.spectra import rounding_floor
 from nnrmt.theory.answers import require
-from nnrmt.theory.finite_width.bordered import square
 from nnrmt.theory.finite_width.bounds import (
     require_calm,
     require_gaussian,
@@ -19,6 +18,7 @@ from nnrmt.theory.finite_width.budget import Budget
 from nnrmt.theory.finite_width.curves import Curve, nearest
 from nnrmt.theory.finite_width.edge import left_edge
 from nnrmt.theory.finite_width.kernel import Kernel
+from nnrmt.theory.finite_width.old_bordered import square
 from nnrmt.theory.finite_width.pencil import Pencil
 from nnrmt.theory.tracy_widom import Extreme
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from nnrmt.theory.chain import Chain, Dense
-from nnrmt.theory.finite_width.bordered import square
-from nnrmt.theory.finite_width.equations import Equations
-from nnrmt.theory.finite_width.moments import Moments
-from nnrmt.theory.finite_width.neurons import directions_of
+from nnrmt.theory.finite_width.old_bordered import square
+from nnrmt.theory.finite_width.old_equations import Equations
+from nnrmt.theory.finite_width.old_moments import Moments
+from nnrmt.theory.finite_width.old_neurons import directions_of
 from nnrmt.theory.finite_width.tangents import Tangent, inputs
 
 

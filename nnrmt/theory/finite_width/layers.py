@@ -15,7 +15,7 @@ from torch import Tensor
 from nnrmt.numerics.piecewise import Piecewise
 from nnrmt.numerics.quadrature import gaussian_rule
 from nnrmt.theory.chain import Dense
-from nnrmt.theory.finite_width.bordered import bordered, diagonal_of, outer, square
+from nnrmt.theory.finite_width.old_bordered import bordered, diagonal_of, outer, square
 from nnrmt.theory.pairs import pair_means
 
 KINDS = 7

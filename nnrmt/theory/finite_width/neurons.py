@@ -1,59 +1,319 @@
-"""A Monte Carlo sample of one layer's neurons, for the fourth moments that the checks need.
+"""The law of one neuron on the training rows: its exact moments, and a Monte Carlo sample.
 
-It comes from a stream of its own, at infinite width, and no kernel is formed from it.
+A neuron has the pre-activations u, the outputs y = σ(u) and the gradients s = a·σ′(u), where a² is
+the mean square of its outgoing weights over their variance. A kernel with one hidden layer is a
+constant plus the mean over neurons of the terms scale·yyᵀ + ssᵀ ⊙ A. The CK has no second part.
+
+Moments of two rows at a time are exact integrals. Those of more rows come from the sample, which
+has a random stream of its own: no measured network shares it, and no kernel is formed from it.
 """
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
+import numpy as np
 import torch
+from scipy.optimize import brentq
+from scipy.special import gammaln
 from torch import Tensor
 
-from nnrmt.numerics.seeds import gaussian
+from nnrmt.errors import InputError
+from nnrmt.numerics.entries import Neurons
+from nnrmt.numerics.piecewise import Piecewise, gaussian_radius
+from nnrmt.numerics.quadrature import hermite_coefficients
+from nnrmt.numerics.seeds import derive, gaussian
+from nnrmt.numerics.spectra import population_of, rounding_floor
 from nnrmt.theory.chain import Dense
-from nnrmt.theory.finite_width.tangents import thin_root
+from nnrmt.theory.finite_width.bordered import thin_root
+from nnrmt.theory.pairs import pair_means
 
-_COUNT = 1024
-_DIRECTIONS = 48
+_SEED = derive(0, "theory", "neuron sample")
+_COUNT = 1024  # of the sampled neurons. The first layer has twice as many, for its closed forms.
+_TOLERANCE = 1e-4  # of the integrals of fourth moments
 
 
 @dataclass(frozen=True, eq=False)
-class Neurons:
-    """`below` is the expected kernel of the layer's inputs, on the training rows."""
+class NeuronSample:
+    """Independent neurons of one layer, with the layers below it at infinite width.
+
+    Attributes:
+        dense: The layer.
+        below: The expected kernel of the layer's inputs, on the training rows.
+        index: The layer's place in the chain, from 0.
+        x: The training rows, from which the first layer is drawn with its weights' kurtosis.
+    """
 
     dense: Dense
     below: Tensor
     index: int
+    x: Tensor
 
     @cached_property
-    def values(self) -> Tensor:
-        """σ(u), of shape (neurons, n)."""
+    def outputs(self) -> Tensor:
+        """y = σ(u), of shape (neurons, n)."""
         return self.dense.sigma.value(self._drawn[0])
 
     @cached_property
-    def gradients(self) -> Tensor:
-        """σ′(u) ⊙ a for two independent a ~ N(0, A), of shape (2, neurons, n).
+    def probes(self) -> Tensor:
+        """σ′(u) ⊙ v for two independent v ~ N(0, A), of shape (2, fewer neurons, n).
 
-        A neuron's part of the NTK, σ′σ′ᵀ ⊙ A, is the mean of the outer product of either.
+        A neuron's part of the NTK, σ′σ′ᵀ ⊙ A, is the mean of the outer product of either probe.
         """
-        u, inputs = self._drawn[0], self._drawn[1:]
-        return self.dense.sigma.slope(u).nan_to_num(0, 0, 0) * inputs
+        dense, slopes = self.dense, self._slopes(self._drawn[0][:_COUNT])
+        return slopes * self._gaussian_image(self._normal[1:], dense.weight_rate, dense.bias_rate)
+
+    def gradients(self, outgoing_variance: float) -> Tensor:
+        """s = a·σ′(u) for the first layer, where a² has the mean 1 and this variance."""
+        u, normal = self._drawn
+        return self._slopes(u) * _with_kurtosis(normal, 1 + outgoing_variance)[:, None]
+
+    def _slopes(self, u: Tensor) -> Tensor:
+        return self.dense.sigma.slope(u).nan_to_num(0, 0, 0)
 
     @cached_property
-    def _drawn(self) -> Tensor:
-        dense, root = self.dense, thin_root(self.below, len(self.below))
-        shape = 3, _COUNT, root.shape[1] + 1
-        normal = gaussian(shape, 0, "theory", "layer", self.index)
-        variances = [(dense.gain, dense.bias), *[(dense.weight_rate, dense.bias_rate)] * 2]
-        weight, bias = root.new_tensor(variances).sqrt().T[..., None, None]
-        return weight * normal[..., 1:] @ root.T + bias * normal[..., :1]
+    def _drawn(self) -> tuple[Tensor, Tensor]:
+        """The pre-activations, and for the first layer a standard Gaussian for each neuron."""
+        dense, dim = self.dense, self.x.shape[1]
+        if self.index:
+            return self._gaussian_image(self._normal[0], dense.gain, dense.bias), self.x[0, :0]
+        blocks = [
+            (_with_kurtosis(w.double(), dense.kurtosis) @ self.x.T, a.double())
+            for w, a in Neurons(dim, _SEED).blocks(0, 2 * _COUNT, _COUNT // 2)
+        ]
+        u, outgoing = (torch.cat(parts) for parts in zip(*blocks, strict=True))
+        u *= math.sqrt(dense.gain / dim)
+        if dense.bias:
+            normal = gaussian((len(u), 1), _SEED, "biases")
+            u += dense.bias**0.5 * _with_kurtosis(normal, 3 + dense.bias_cumulant / dense.bias**2)
+        return u, outgoing
+
+    @cached_property
+    def _root(self) -> Tensor:
+        return thin_root(self.below, len(self.below))
+
+    @property
+    def _normal(self) -> Tensor:
+        return gaussian((3, _COUNT, self._root.shape[1] + 1), 0, "theory", "layer", self.index)
+
+    def _gaussian_image(self, normal: Tensor, weight: float, bias: float) -> Tensor:
+        """Turns standard Gaussian rows into ones of covariance weight·below + bias."""
+        return weight**0.5 * normal[..., 1:] @ self._root.T + bias**0.5 * normal[..., :1]
 
 
-def directions_of(resolvent: Tensor) -> Tensor:
-    """A few columns of R, each as often as its squared norm asks.
+def _with_kurtosis(normal: Tensor, kurtosis: float) -> Tensor:
+    """Turns standard Gaussians g into sign(g)·|g|^p, scaled to variance 1, with this kurtosis.
 
-    Column i is what is left of row i once the other rows have explained what they can.
+    The power p is 0 for Rademacher weights and 1 for Gaussian ones. The sample thus moves
+    continuously with the kurtosis, which for a traced network is only an estimate.
     """
-    mass = resolvent.square().sum(0).cumsum(0)
-    marks = (torch.arange(_DIRECTIONS, device="cpu").to(mass) + 0.5) * (mass[-1] / _DIRECTIONS)
-    return resolvent[:, torch.searchsorted(mass, marks)]
+
+    def log_moment(order: float) -> float:  # log E|g|^order
+        return order / 2 * math.log(2) + gammaln((order + 1) / 2) - gammaln(0.5)
+
+    def excess(p: float) -> float:
+        return log_moment(4 * p) - 2 * log_moment(2 * p) - math.log(max(kurtosis, 1))
+
+    if kurtosis == 3:  # only a short cut
+        return normal
+    power = brentq(excess, 0, 20)
+    return normal.abs().pow(power).copysign(normal) / math.exp(log_moment(2 * power) / 2)
+
+
+@dataclass(frozen=True, eq=False)
+class NeuronOutputs:
+    """The law of a first-layer neuron's outputs y, whose second moments are Φ.
+
+    The exact moments take the weights as Gaussian, and the sampled ones take their kurtosis.
+    """
+
+    sample: NeuronSample
+    phi: Tensor
+    eigenpairs: tuple[Tensor, Tensor]
+    _fourth_moments: dict[int, float] = field(default_factory=dict, init=False)
+
+    @cached_property
+    def population(self) -> np.ndarray:
+        """The eigenvalues of Φ in ascending order, with those that are only rounding put at 0."""
+        values = self.eigenpairs[0].numpy()
+        floor = max(rounding_floor(values[-1], len(values)), -2 * values[0])
+        return np.where(values > floor, values, 0)
+
+    @cached_property
+    def mean(self) -> np.ndarray:
+        """μ = Ey, in Φ's eigenbasis."""
+        return (self._mean @ self.eigenpairs[1]).numpy()
+
+    @cached_property
+    def covariance_spectrum(self) -> np.ndarray:
+        """The eigenvalues of y's covariance Φ − μμᵀ, in ascending order."""
+        return population_of(torch.addr(self.phi, self._mean, self._mean, alpha=-1))
+
+    @property
+    def gaussian_noise(self) -> float:
+        """What E‖yyᵀ − Φ‖_F² would be if y were a Gaussian vector, as the laws take it to be."""
+        x, mean = self.population, self.mean
+        return float(x.sum() ** 2 + x @ x - 2 * (mean @ mean) ** 2)
+
+    def fourth_moment(self, power: int) -> float:
+        """Σ_ij A_ij^power·E g(u_i)g(u_j) for g = σ^(2 − power)·σ′^power, or else infinity."""
+        if power not in self._fourth_moments:
+            self._fourth_moments[power] = self._integrate(power)
+        return self._fourth_moments[power]
+
+    @cached_property
+    def squares(self) -> np.ndarray:
+        """The squared coordinates of the sampled y in Φ's eigenbasis, of shape (neurons, n)."""
+        return (self.sample.outputs @ self.eigenpairs[1]).square_().numpy()
+
+    @cached_property
+    def gaussian_norms(self) -> np.ndarray:
+        """‖y‖² for as many Gaussian vectors, with y's mean and variance along Φ's eigenvectors."""
+        normal = gaussian(self.squares.shape, _SEED, "usual").numpy()
+        stds = np.sqrt(np.maximum(self.population - self.mean**2, 0))
+        return ((self.mean + stds * normal) ** 2).sum(axis=1)
+
+    @cached_property
+    def whitening(self) -> np.ndarray:
+        """The eigenvalues of (Φ + its median)⁻¹, a metric that evens out Φ's upper half."""
+        x = self.population
+        return 1 / (x + np.median(x[x > 0]))
+
+    @property
+    def tangent_inputs(self) -> Tensor:
+        """A, the kernel of the layer's inputs as its weights and biases pass it to the NTK."""
+        dense = self.sample.dense
+        return dense.weight_rate * self.sample.below + dense.bias_rate
+
+    @property
+    def _covariance(self) -> Tensor:
+        dense = self.sample.dense
+        return dense.gain * self.sample.below + dense.bias
+
+    @cached_property
+    def _mean(self) -> Tensor:
+        stds = self._covariance.diagonal().sqrt()
+        f = self.sample.dense.sigma.piecewise(float(stds.max()))
+        return hermite_coefficients(f, stds, 1)[0][0]
+
+    def _integrate(self, power: int) -> float:
+        sigma, covariance = self.sample.dense.sigma, self._covariance
+
+        def piecewise(norm: float) -> Piecewise:
+            f = sigma.piecewise(norm, derivative=power > 0)
+
+            def product(z: Tensor) -> Tensor:
+                return sigma.value(z) * f.function(z) if power == 1 else f.function(z).square()
+
+            return replace(f, function=product, radius=gaussian_radius(product, norm, "σ²"))
+
+        # The noise is what is left of these sums once ‖EK‖_F² has cancelled.
+        left = self.gaussian_noise / max(self.population @ self.population, 1e-300)
+        tolerance = _TOLERANCE * min(max(left, 1e-8), 1)
+        try:
+            means, _ = pair_means(piecewise, covariance, covariance.diagonal(), tolerance)
+        except InputError:  # σ² has no Gaussian variance
+            return math.inf
+        return float((means * self.tangent_inputs**power).sum())
+
+
+class SampledNoise(NamedTuple):
+    """Monte Carlo moments of two independent neurons' centred terms S and T.
+
+    Attributes:
+        mean: E‖S‖_F².
+        variance: The variance of ‖S‖_F², over its squared mean.
+        overlap: E⟨S, T⟩², over that squared mean too.
+    """
+
+    mean: float
+    variance: float
+    overlap: float
+
+
+@dataclass(frozen=True, eq=False)
+class NeuronTerm:
+    """The random matrix scale·yyᵀ + gain·ssᵀ ⊙ A that one neuron adds to a one-layer kernel.
+
+    Attributes:
+        outputs: The law of y.
+        scale: The factor of yyᵀ.
+        psi: Ψ, the mean of the second part, or None for a CK.
+        gain: The factor of the second part.
+        outgoing_variance: The variance of a².
+    """
+
+    outputs: NeuronOutputs
+    scale: float
+    psi: Tensor | None = None
+    gain: float = 0.0
+    outgoing_variance: float = 0.0
+
+    @property
+    def mean(self) -> Tensor:
+        """The expected term."""
+        first = self.scale * self.outputs.phi
+        return first if self.psi is None else first.add_(self.psi)
+
+    @cached_property
+    def signal(self) -> float:
+        """The squared Frobenius norm of the expected term."""
+        return float(self.mean.square().sum())
+
+    @cached_property
+    def noise(self) -> float:
+        """width·E‖K − EK‖_F², exactly and at every width, or infinity if σ has no fourth moment."""
+        scale, gain = self.scale, self.gain
+        factors = scale**2, 2 * scale * gain, gain**2 * (1 + self.outgoing_variance)
+        total = sum(f * self.outputs.fourth_moment(power) for power, f in enumerate(factors) if f)
+        return max(total - self.signal, 0.0)
+
+    @cached_property
+    def sampled_noise(self) -> SampledNoise:
+        """The moments of the noise that no integral over pairs of rows gives."""
+        y, mean = self.outputs.sample.outputs * self.scale**0.5, self.mean
+        along = _forms(y, mean) if self.scale else y.new_zeros(len(y))
+        # Each neuron's term is multiplied with itself, and with that of the neuron before it.
+        products = [(y * y.roll(lag, 0)).sum(1).square() for lag in (0, 1)]
+        if self.gain:
+            s, a = self._gradients, self.gain * self.outputs.tangent_inputs
+            along += _forms(s, mean * a)
+            for lag, product in enumerate(products):
+                other_y, other_s = y.roll(lag, 0), s.roll(lag, 0)
+                product += _forms(s * other_s, a * a)
+                if self.scale:
+                    product += _forms(y * other_s, a) + _forms(s * other_y, a)
+        own, mixed = (p - along - along.roll(lag) + self.signal for lag, p in enumerate(products))
+        unit = own.mean().clamp_min(1e-300)
+        moments = own.mean(), (own / unit).var(), (mixed / unit).square().mean()
+        return SampledNoise(*map(float, moments))
+
+    @cached_property
+    def psi_diagonal(self) -> np.ndarray:
+        """The diagonal of Ψ in Φ's eigenbasis, which is 0 for a CK."""
+        basis = self.outputs.eigenpairs[1]
+        if self.psi is None:
+            return np.zeros(len(basis))
+        return ((self.psi @ basis) * basis).sum(0).numpy()
+
+    @cached_property
+    def tangent_noise(self) -> float:
+        """The second part's noise over the first's, once whitened, from one probe a neuron."""
+        if self.psi is None:
+            return 0.0
+        outputs, s = self.outputs, self._gradients
+        whiten = outputs.eigenpairs[1] * s.new_tensor(outputs.whitening).sqrt()
+        probes = gaussian(tuple(s.shape), _SEED, "probes") @ whiten.T
+        images = self.gain * s * ((s * probes) @ outputs.tangent_inputs) - probes @ self.psi
+        first = (self.scale * outputs.population @ outputs.whitening) ** 2
+        return float((images @ whiten).square().sum(1).mean() / first)
+
+    @property
+    def _gradients(self) -> Tensor:
+        return self.outputs.sample.gradients(self.outgoing_variance)
+
+
+def _forms(rows: Tensor, matrix: Tensor) -> Tensor:
+    """The quadratic form of a matrix at each row."""
+    return ((rows @ matrix) * rows).sum(1)

@@ -8,9 +8,9 @@ from torch import Tensor
 from nnrmt.errors import AccuracyError
 from nnrmt.numerics.spectra import rounding_floor
 from nnrmt.theory.answers import require
-from nnrmt.theory.finite_width.bordered import diagonal_of, misses, square
 from nnrmt.theory.finite_width.fixed_point import fixed_point
 from nnrmt.theory.finite_width.kernel import Kernel
+from nnrmt.theory.finite_width.old_bordered import diagonal_of, misses, square
 from nnrmt.theory.ridge import Forecast, Solved, sensitivity_of
 
 _LEAST_RIDGE = 1e-8  # of the diagonal; it stands in for any smaller one

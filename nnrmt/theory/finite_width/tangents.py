@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nnrmt.numerics.spectra import rounding_floor
 from nnrmt.theory.chain import Dense
-from nnrmt.theory.finite_width.bordered import outer, sandwich, square
+from nnrmt.theory.finite_width.old_bordered import outer, sandwich, square
 
 
 @dataclass(frozen=True)

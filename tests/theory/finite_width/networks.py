@@ -10,7 +10,7 @@ from nnrmt.activations import as_activation
 from nnrmt.theory.chain import Chain, Dense
 from nnrmt.theory.dense import DenseTheory
 from nnrmt.theory.finite_width.kernel import Kernel
-from nnrmt.theory.finite_width.moments import Moments
+from nnrmt.theory.finite_width.old_moments import Moments
 
 
 def rows(kind, n, n_test, dim=64, seed=0):

@@ -11,7 +11,7 @@ from torch import nn
 
 import nnrmt
 from nnrmt.theory.chain import Chain, Dense
-from nnrmt.theory.finite_width.equations import Equations
+from nnrmt.theory.finite_width.old_equations import Equations
 from tests.theory.finite_width.networks import ChainTheory, chain_of, draw, rows, simulate
 
 N = 100

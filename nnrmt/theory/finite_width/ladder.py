@@ -1,0 +1,157 @@
+"""What the widths of one network share: its moments, closed forms, warm starts and budget."""
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+from torch import Tensor
+
+from nnrmt.theory import thresholds
+from nnrmt.theory.answers import require
+from nnrmt.theory.chain import Chain
+from nnrmt.theory.finite_width.diagnostics import require_scatter, scatter
+from nnrmt.theory.finite_width.moments import ChainMoments, FiniteKernel, KernelLimit
+
+T = TypeVar("T")
+
+_KEPT_BYTES = 5e8  # of the moments, where each width has its own
+_STRAIGHT = 0.02  # how far a drawn line may be from its curve, in the logarithm
+# Work is counted in eigendecompositions, each of size n as n³.
+_SMOOTHING = 1e10  # the work that may go into smoothing one curve: a few seconds
+_LONG = 1e11  # the work that is announced: about half a minute on two cores
+_SOLVES_AHEAD = 8  # as many as a usual ladder has widths
+
+
+class Ladder:
+    """One network at many widths, on fixed rows. Every finite-width formula takes one.
+
+    Ask for one quantity of one kernel at a time, from the widest network down, since each solve
+    starts from that of the nearest width.
+
+    Args:
+        chain_at: Gives the network of a width, or raises a `Refusal`.
+        x: The training rows, in float64 on the CPU.
+        x_test: The test rows, of which there may be none.
+        is_thorough: Whether to solve the general equations where no closed form holds.
+        warn: Is called with a sentence, once, before solves that will take long.
+
+    Attributes:
+        spent: The work so far, in which an eigendecomposition of size n counts as n³.
+        fits: The ridge regressions that have been solved, which three formulas share.
+    """
+
+    def __init__(
+        self,
+        chain_at: Callable[[int], Chain],
+        x: Tensor,
+        x_test: Tensor,
+        is_thorough: bool,
+        warn: Callable[[str], None],
+    ) -> None:
+        self._chain_at, self._x, self._x_test = chain_at, x, x_test
+        self.is_thorough, self._warn, self._has_warned = is_thorough, warn, False
+        self.spent = 0.0
+        self.fits: dict[Hashable, Any] = {}
+        self._limits: dict[ChainMoments, dict[str, KernelLimit]] = {}
+        self._latest: dict[str, tuple[Hashable, Any]] = {}
+        self._curve: Hashable = None
+        self._starts: dict[int, Any] = {}
+
+    def depth(self, name: str, width: int) -> int:
+        """The number of hidden layers below a kernel."""
+        return int(name[3:]) if name.startswith("ck_") else len(self._chain_at(width).hidden)
+
+    def kernel(self, name: str, width: int, test: bool = False) -> FiniteKernel:
+        """The kernel of this name at this width, with the test rows too if `test`."""
+        chain = self._chain_at(width)
+        moments = self._moments(chain, test and len(self._x_test) > 0)
+        limits, limit = self._limits[moments], KernelLimit.named(name, chain, moments)
+        if limits.get(name) != limit:
+            limits[name] = limit
+        widths = tuple(dense.width for dense in chain.hidden[: limit.depth])
+        return FiniteKernel(limits[name], widths)
+
+    def latest(self, slot: str, key: Hashable, make: Callable[[], T]) -> T:
+        """What `make` gave for this key, kept only until the slot is asked for another key."""
+        if slot not in self._latest or self._latest[slot][0] != key:
+            self._latest.pop(slot, None)
+            self._latest[slot] = key, make()
+        return self._latest[slot][1]
+
+    def starts(self, *curve: Hashable) -> dict[int, Any]:
+        """The solver's states by width, for the one curve that is being followed."""
+        if curve != self._curve:
+            self._curve, self._starts = curve, {}
+        return self._starts
+
+    def charge_checks(self) -> None:
+        """Counts the work of a closed form whose checks multiply n × n matrices."""
+        self.spent += len(self._x) ** 3
+
+    def charge_sweeps(self, kernel: FiniteKernel, sweeps: int) -> None:
+        """Counts this many sweeps of the equations, or refuses if they are barred or futile."""
+        require(self.is_thorough, "it needs the full equations", "theory=cheap skips them")
+        require_scatter(scatter(kernel), thresholds.SCATTER_WORTH_SOLVING)
+        limit, n = kernel.limit, kernel.limit.n
+        tangents = limit.is_tangent * (limit.depth - 1 + min((limit.moments.dim + 1) / n, 1))
+        count = sweeps * (0.3 + 0.2 * limit.depth + 1.8 * tangents)
+        if not self._has_warned and self.spent + _SOLVES_AHEAD * count * n**3 > _LONG:
+            self._has_warned = True
+            self._warn(
+                f"Each solve of the finite-width equations costs about {count:.0f} "
+                f"eigendecompositions of size {n}, where a trial takes two, so they "
+                "dominate this run: theory=cheap skips them."
+            )
+        self.spent += count * n**3
+
+    def smoothing(
+        self, heights: dict[int, np.ndarray], candidates: Iterable[int], dearest: float
+    ) -> Iterator[int]:
+        """Further widths at which a figure's curve bends, for as long as they are cheap.
+
+        Args:
+            heights: The curve's logarithmic heights by width. The caller adds each new width's.
+            candidates: The widths to choose from.
+            dearest: The most work that one width has taken so far.
+        """
+        left, allowed = set(candidates), self.spent + _SMOOTHING
+        while self.spent + dearest < allowed and (width := _most_bent(heights, left)):
+            left.remove(width)
+            yield width
+
+    def _moments(self, chain: Chain, test: bool) -> ChainMoments:
+        for moments in self._limits:
+            if moments.serves(chain):
+                if moments.has_test_rows or not test:
+                    return moments
+                del self._limits[moments]
+                break
+        self._latest.clear()
+        moments = ChainMoments(chain, self._x, self._x_test if test else self._x[:0])
+        while self._limits and (len(self._limits) + 1) * moments.most_bytes > _KEPT_BYTES:
+            # The newest goes. A second pass down the ladder then finds the widest still here.
+            self._limits.popitem()
+        self._limits[moments] = {}
+        return moments
+
+
+def nearest(known: dict[int, T], width: int) -> T | None:
+    """What is known at the width that is nearest in ratio, if at any."""
+    return known[min(known, key=lambda w: abs(math.log(w / width)))] if known else None
+
+
+def _most_bent(heights: dict[int, np.ndarray], candidates: set[int]) -> int | None:
+    """The candidate in the middle of the gap that a straight line spans worst."""
+    widths = sorted(heights)
+    if len(widths) < 2:
+        return None
+    gaps = np.diff(np.log(widths))
+    slopes = np.diff([heights[width] for width in widths], axis=0) / gaps[:, None]
+    turns = np.r_[len(widths) == 2, np.abs(np.diff(slopes, axis=0)).max(1), 0]
+    errors = np.maximum(turns[:-1], turns[1:]) * gaps / 8
+    for gap in np.argsort(-errors)[: (errors > _STRAIGHT).sum()]:
+        low, high = widths[gap : gap + 2]
+        if inside := [width for width in candidates if low < width < high]:
+            return min(inside, key=lambda width: abs(math.log(width**2 / (low * high))))
+    return None

@@ -1,0 +1,315 @@
+"""Ridge regression on a kernel at a finite width: its errors and its effective dimension.
+
+All of them are derivatives of yᵀRy, for the mean resolvent R. With one hidden layer a closed form
+gives them, wherever it is as accurate as the general equations. The labels y have k columns.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nnrmt.errors import AccuracyError, InputError
+from nnrmt.numerics.roots import bisect
+from nnrmt.numerics.spectra import rounding_floor
+from nnrmt.theory import thresholds
+from nnrmt.theory.answers import Refusal, require
+from nnrmt.theory.finite_width import diagnostics
+from nnrmt.theory.finite_width.bordered import diagonal_of, residual_weights, square
+from nnrmt.theory.finite_width.equations import Equations, MeanResolvent
+from nnrmt.theory.finite_width.ladder import Ladder, nearest
+from nnrmt.theory.finite_width.moments import FiniteKernel, KernelLimit
+
+_SWEEPS = 17  # that the general solver usually takes
+
+
+class Forecast(NamedTuple):
+    """The law of ridge regression's outputs on the test rows, over the draws of the weights.
+
+    At test row j the k outputs have the mean `mean[j]` and the covariance `spread[j] * covariance`.
+    """
+
+    mean: Tensor  # (n_test, k)
+    spread: Tensor  # (n_test,)
+    covariance: Tensor  # (k, k)
+
+    def columns(self, which: slice) -> "Forecast":
+        """The forecast for some of the columns of labels."""
+        return Forecast(self.mean[:, which], self.spread, self.covariance[which, which])
+
+    @property
+    def variance(self) -> float:
+        """The variance of one output, averaged over the test rows and the columns."""
+        return float(self.spread.mean() * self.covariance.diagonal().mean())
+
+    def test_error(self, target: Tensor) -> float:
+        """The expected mean square of the outputs' distance from the target."""
+        return float((self.mean - target).square().mean()) + self.variance
+
+    def outputs(self, standard: Tensor) -> Tensor:
+        """Gaussian outputs with these moments, from standard ones of shape (draws, n_test, k)."""
+        values, vectors = torch.linalg.eigh(self.covariance)
+        noise = (standard * values.clamp_min(0).sqrt()) @ vectors.T
+        return self.mean + self.spread.sqrt()[:, None] * noise
+
+
+def train_errors(ladder: Ladder, name: str, width: int, y: Tensor, ridge: float) -> Tensor:
+    """The expected mean square of the training residuals, for each column of labels."""
+    fit, found = _checked_fit(ladder, name, width, y, ridge)
+    # An error in the kernel moves the residuals only as much as a change of the ridge would.
+    most = thresholds.SCATTER_NTK_TRAIN if found.is_tangent else thresholds.SCATTER_CK_TRAIN
+    diagnostics.require_scatter(found.scatter * fit.sensitivity, most)
+    diagnostics.require_missed_loss(found.missed * fit.sensitivity, thresholds.MISSED_LOSS_TRAIN)
+    diagnostics.require_bottleneck(fit.bottleneck * fit.sensitivity, thresholds.BOTTLENECK_TRAIN)
+    diagnostics.require_shift(found.shift * fit.sensitivity, thresholds.SHIFT_TRAIN)
+    if ridge:  # without one, the training error at the peak is simply 0
+        _require_typical_draws(fit)
+    return fit.train_errors
+
+
+def test_outputs(ladder: Ladder, name: str, width: int, y: Tensor, ridge: float) -> Forecast:
+    """The law of the outputs on the test rows, which gives the test error and the accuracy."""
+    fit, _ = _checked_fit(ladder, name, width, y, ridge)
+    _require_typical_draws(fit)
+    return fit.forecast
+
+
+def effective_dimension(ladder: Ladder, name: str, width: int, y: Tensor, ridge: float) -> float:
+    """The mean of Tr K(K + λ)⁻¹. The labels only name the solve, which the errors share."""
+    return _checked_fit(ladder, name, width, y, ridge)[0].dimension
+
+
+class RidgeFit(NamedTuple):
+    """Ridge regression's means over the draws of the weights, before any check.
+
+    Attributes:
+        train_errors: The mean square of the training residuals, of shape (k,).
+        forecast: The law of the test outputs.
+        dimension: Tr K(K + λ)⁻¹.
+        amplification: The factor by which feedback multiplies the noise, largest at the peak.
+        sensitivity: The slope of the log residuals in log λ: 1 if K fits the labels, 0 if not.
+        bottleneck: The share of a deep NTK that the equations only estimate.
+    """
+
+    train_errors: Tensor
+    forecast: Forecast
+    dimension: float
+    amplification: float
+    sensitivity: float
+    bottleneck: float = 0.0
+
+
+@dataclass(frozen=True)
+class _Statistics:
+    """The diagnostics of a fit, which stand in for its resolvent once that is dropped."""
+
+    is_tangent: bool
+    scatter: float
+    shift: float
+    missed: float = 0.0
+    saturation: float = 1.0
+
+    @classmethod
+    def of(cls, kernel: FiniteKernel, resolvent: Tensor) -> "_Statistics":
+        scatter = diagnostics.scatter(kernel, resolvent)
+        shift = diagnostics.relative_shift(kernel.limit, resolvent)
+        if not kernel.limit.is_tangent:
+            return cls(False, scatter, shift)
+        saturation = max(diagnostics.saturation(kernel, resolvent), 1)
+        return cls(True, scatter, shift, diagnostics.missed_loss(kernel, resolvent), saturation)
+
+
+def _checked_fit(
+    ladder: Ladder, name: str, width: int, y: Tensor, ridge: float
+) -> tuple[RidgeFit, _Statistics]:
+    """The fit, solved only once, if it passes the checks that all three quantities need."""
+    key = name, width, ridge, y  # a tensor is hashed by its identity
+    if key not in ladder.fits:
+        try:
+            kernel = ladder.kernel(name, width, test=True)
+            fit, resolvent = _solve(ladder, kernel, name, width, y, ridge)
+            ladder.fits[key] = fit, _Statistics.of(kernel, resolvent)
+        except (Refusal, AccuracyError, InputError) as error:
+            ladder.fits[key] = error
+    if isinstance(solved := ladder.fits[key], Exception):
+        raise solved.with_traceback(None)  # whose frames held the solver's matrices
+
+    fit, found = solved
+    diagnostics.require_shift(found.shift, thresholds.SHIFT_RIDGE)
+    if found.is_tangent:
+        is_peak = found.saturation > 1
+        most = thresholds.SCATTER_NTK_PEAK if is_peak else thresholds.SCATTER_NTK_RIDGE
+        diagnostics.require_scatter(found.scatter, most)
+        missed = found.missed / found.saturation
+        diagnostics.require_missed_loss(missed, thresholds.MISSED_LOSS_RIDGE)
+        diagnostics.require_bottleneck(fit.bottleneck, thresholds.BOTTLENECK_RIDGE)
+    else:
+        diagnostics.require_scatter(found.scatter, thresholds.SCATTER_CK_RIDGE)
+    return fit, found
+
+
+def _require_typical_draws(fit: RidgeFit) -> None:
+    base, slope = thresholds.PEAK_AMPLIFICATION
+    cause = (
+        "at the very peak and with so small a ridge, rare draws decide the mean; raise the ridge"
+    )
+    evidence = f"the noise is amplified {fit.amplification:.2g} times"
+    require(fit.amplification < base + slope * fit.dimension, cause, evidence)
+
+
+def _solve(
+    ladder: Ladder, kernel: FiniteKernel, name: str, width: int, y: Tensor, ridge: float
+) -> tuple[RidgeFit, Tensor]:
+    """The fit and the mean resolvent, in closed form if that is accurate."""
+    limit = kernel.limit
+    ladder.charge_checks()
+    if limit.depth == 1:
+        key = limit, ridge, id(y)  # `ladder.fits` keeps y alive
+        closed = ladder.latest("ridge", key, lambda: SampleCovarianceRidge(limit, y, ridge))
+        fit, resolvent, defect = closed.fit(kernel)
+        most = thresholds.CLOSED_RIDGE if ladder.is_thorough else thresholds.CLOSED_RIDGE_CHEAP
+        if defect < most:
+            return fit, resolvent
+    ladder.charge_sweeps(kernel, _SWEEPS)
+    starts = ladder.starts("ridge", name, ridge)
+    resolvent = MeanResolvent(kernel, ridge, nearest(starts, width))
+    starts[width] = resolvent.state
+    return general_fit(kernel, resolvent, y, ridge), resolvent.matrix
+
+
+# ── The closed form ──
+
+
+class SampleCovarianceRidge:
+    """Ridge regression with K + F, for a sample covariance K of mean Φ and a fixed matrix F.
+
+    F is λI, plus for the NTK the mean of the first layer's part. Then (K + F)⁻¹ acts as κQ, where
+    Q = (Φ + κF)⁻¹ and κ = 1 + κ Tr ΦQ/width. For the CK this is the deterministic equivalent of
+    Louart, Liao and Couillet (2018). Everything is done in a basis that makes both Φ and F
+    diagonal, which all the widths share.
+    """
+
+    def __init__(self, limit: KernelLimit, y: Tensor, ridge: float) -> None:
+        n, top = limit.n, limit.top
+        values, vectors = limit.eigenpairs
+        solvable = values + ridge > rounding_floor(float(values[-1]), n)
+        values, basis = values[solvable].clamp_min(0), vectors[:, solvable]
+        self._unfitted = vectors[:, ~solvable].T @ y
+        self._cross_rest: Tensor | float = 0.0
+        if limit.is_tangent:
+            basis = basis / (values + ridge).sqrt()
+            phi, rotation = torch.linalg.eigh(basis.T @ square(top, n) @ basis)
+            phi, basis = phi.clamp(0, 1), basis @ rotation
+            self._fixed, self._least, self._damping = 1 - phi, 1.0, ridge
+            self._cross_rest = basis.T @ limit.rest[:n, n:]
+        else:  # λ is folded into κ, which keeps λ = 0 finite
+            phi, self._fixed, self._least, self._damping = values, values**0, ridge, 1.0
+        self._phi, self._basis, self._lengths = phi, basis, basis.square().sum(0)
+        self._labels, self._cross = basis.T @ y, basis.T @ top[:n, n:]
+        self._diagonal = diagonal_of(top, n)[n:]
+        self._squares = limit.scale * (limit.moments.samples[0].outputs @ basis).square()
+
+    def fit(self, kernel: FiniteKernel) -> tuple[RidgeFit, Tensor, float]:
+        """The fit, a multiple of the mean resolvent, and the share of the kernel that they miss."""
+        (width,), phi, is_tangent = kernel.widths, self._phi, kernel.limit.is_tangent
+        kappa, q = self._kappa(width)
+        cross = self._cross + kappa * self._cross_rest
+        fit, gains = q[:, None] * self._labels, q[:, None] * cross
+        spread = self._diagonal + ((phi[:, None] * gains - 2 * self._cross) * gains).sum(0)
+        freedom = max(width - float((phi * q).square().sum()), 1e-6)
+        covariance = fit.T @ (phi[:, None] * fit) / freedom
+        residuals = (self._basis @ fit).square().sum(0)
+        residuals += covariance.diagonal() * (phi * q**2 * self._lengths).sum()
+        gain = self._damping * kappa if kappa > 1e-60 else 0.0
+        train = (gain**2 * residuals + self._unfitted.square().sum(0)) / kernel.limit.n
+        # Where the features span the test rows, as linear ones can, there is no noise to amplify.
+        is_exact = bool((spread <= 1e-9 * self._diagonal).all())
+        spread = spread.clamp_min(0) * (not is_exact)
+        resolvent = (self._basis * q) @ self._basis.T
+        # λ(K + λ)⁻¹y moves with κ, which follows λ only as far as the features can fit.
+        mean = gain * self._basis @ fit
+        pace = 1.0 if is_tangent else self._least / kappa * width / freedom
+        slopes = pace * (mean - gain * resolvent @ mean)
+        found = RidgeFit(
+            train,
+            Forecast(gains.T @ self._labels, spread, covariance),
+            dimension=len(q) - gain * float(q @ self._lengths),
+            amplification=1.0 if is_exact else width / freedom,
+            sensitivity=_sensitivity(mean, slopes, self._unfitted),
+        )
+        # It misses that the neurons' loads vary more than a Gaussian vector's, and the noise in F.
+        shares, loads = phi * q, self._squares @ q
+        excess = float(loads.var() - 2 * shares.square().sum())
+        defect = abs(excess) / (2 * float(shares.sum()) * width + 1e-100)
+        if is_tangent:
+            resolvent *= kappa
+            defect += diagnostics.first_layer_loss(kernel, resolvent, resolvent)
+        return found, resolvent, defect
+
+    def _kappa(self, width: int) -> tuple[float, Tensor]:
+        """The κ that solves its equation, or nearly 0 if none does, and the diagonal of Q."""
+        phi, fixed = self._phi.numpy(), self._fixed.numpy()
+
+        def is_above(log_kappa: np.ndarray) -> np.ndarray:
+            kappa = np.exp(log_kappa)
+            return self._least / kappa + (phi / (phi + kappa * fixed)).sum() / width < 1
+
+        kappa = math.exp(bisect(is_above, 80.0, -160.0))
+        return kappa, 1 / (self._phi + kappa * self._fixed)
+
+
+# ── The general equations ──
+
+
+def general_fit(
+    kernel: FiniteKernel, resolvent: MeanResolvent, y: Tensor, ridge: float
+) -> RidgeFit:
+    """Differentiates yᵀRy at a solution of the equations.
+
+    Give the test rows a ridge of 1/ε. The sum of squared test errors is then the derivative in ε
+    at 0, and that of the training errors is the derivative in 1/λ.
+    """
+    n, r, null, state = len(y), resolvent.matrix, resolvent.null_space, resolvent.state
+    unfitted = null.T @ y
+    fit = r @ (y - null @ unfitted)
+    growth, amplification = resolvent.response(torch.eye(n, dtype=y.dtype, device=y.device), 0.0)
+    slopes = fit - resolvent.ridge * r @ (growth @ fit)
+    if ridge < resolvent.ridge:
+        # Below the ridge that was solved at, the residuals fall with λ if the kernel interpolates,
+        # and stay as they are if it cannot.
+        slope, (low, high) = _sensitivity(fit, slopes, unfitted[:0]), thresholds.UNDECIDED_SLOPE
+        cause = "the ridge is too small to resolve so near to the peak; raise it"
+        require(not low < slope < high, cause, f"it needs {resolvent.ridge:.0e}")
+        ridge = ridge if slope >= high else resolvent.ridge
+    train = ridge**2 * (fit * (growth @ fit)).sum(0) + unfitted.square().sum(0)
+
+    whole = Equations(kernel, test=True)
+    cross = whole.equivalent(state)[:n, n:]
+    gains = r @ cross
+    weights = residual_weights(gains)
+    push = whole.tangent_derivative(state, weights), whole.loads(state, weights)
+    covariance = -fit.T @ resolvent.response(*push)[0] @ fit
+    # That is the sum over the test rows. They share it as they do the last layer's noise.
+    limit = kernel.limit.matrix
+    pulls = square(limit, n) @ gains - 2 * limit[:n, n:]
+    spread = (diagonal_of(limit, n)[n:] + (pulls * gains).sum(0)).clamp_min(1e-300)
+    return RidgeFit(
+        train / n,
+        Forecast(cross.T @ fit, spread / spread.sum(), covariance),
+        resolvent.effective_dimension,
+        amplification,
+        _sensitivity(ridge * fit, ridge * slopes, unfitted),
+        resolvent.equations.bottleneck(state, r),
+    )
+
+
+def _sensitivity(residuals: Tensor, slopes: Tensor, unfitted: Tensor) -> float:
+    """The slope of the residuals' log norm in log λ, from the mean residuals and their slopes.
+
+    `unfitted` is the labels' part in the kernel's null space, which no ridge changes.
+    """
+    size = residuals.square().sum() + unfitted.square().sum() + 1e-300
+    return abs(float((residuals * slopes).sum() / size))

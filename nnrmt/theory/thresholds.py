@@ -1,0 +1,111 @@
+"""Every cut-off of the theory that was fitted to simulations, or chosen, rather than derived.
+
+A formula refuses to answer beyond its cut-offs. Unless a line says otherwise, each is an upper
+bound that lies where simulations over many activations and data sets begin to miss by 20 to 25%.
+`python -m benchmarks accuracy` repeats those simulations. The statistics of the finite-width
+formulas are defined in `finite_width/diagnostics.py`, under the names used here.
+"""
+
+# ── Scatter: the relative variance of eᵀKe between draws, along the directions e that decide ──
+
+SCATTER_WORTH_SOLVING = 1.0  # of K's diagonal; beyond it no check could pass, so nothing is solved
+SCATTER_CK_RIDGE = 0.8  # for the test error and the effective dimension
+SCATTER_NTK_RIDGE = 0.4  # lower, as the equations hold only a part of the NTK's noise
+SCATTER_NTK_PEAK = 0.16  # in its place, around the NTK's peak at width·dim = n
+SCATTER_CK_TRAIN = 0.075  # for the training error, times the residuals' slope in log λ
+SCATTER_NTK_TRAIN = 0.05  # likewise
+SCATTER_CK_LAMBDA_MIN = 0.06  # for λ_min by the general solver
+SCATTER_NTK_LAMBDA_MIN = 0.2  # with one hidden layer
+SCATTER_DEEP_NTK_LAMBDA_MIN = 0.08  # with more
+SCATTER_CK_LAW = 1.0  # for the law by the general solver
+SCATTER_NTK_LAW = 0.04  # likewise
+
+# ── Missed loss: the share of the NTK that is lost where few neurons tell close rows apart ──
+
+MISSED_LOSS_RIDGE = 0.6  # for the test error and the effective dimension
+MISSED_LOSS_TRAIN = 0.12  # for the training error, times the residuals' slope in log λ
+MISSED_LOSS_LAMBDA_MIN = 0.5  # for λ_min
+
+# ── Bottleneck: the share of a deep NTK that rests on how an inner layer's loss averages out ──
+
+BOTTLENECK_RIDGE = 0.2  # for the test error and the effective dimension
+BOTTLENECK_TRAIN = 0.15  # for the training error, times the residuals' slope in log λ
+BOTTLENECK_LAMBDA_MIN = 0.3  # for λ_min
+
+# ── Weights that are not Gaussian: Edgeworth's shift of the expected kernel, relative to … ──
+
+SHIFT_RIDGE = 0.2  # the kernel, as the resolvent at the ridge weighs it
+SHIFT_TRAIN = 0.02  # that too, times the residuals' slope in log λ, for the training error
+SHIFT_LAMBDA_MIN = 0.05  # the kernel, as the resolvent at the left edge weighs it
+SHIFT_LAW = 0.2  # the kernel, as a resolvent just below the bulk weighs it
+SHIFT_EIGENVALUE = 0.3  # an extreme eigenvalue, in spectral norm
+SHIFT_NOISE = 0.15  # ‖K − EK‖_F, with both squared
+
+# ── When a closed form replaces the general solver: the share of the kernel that it leaves out ──
+
+CLOSED_RIDGE = 0.033  # below it the two are equally accurate
+CLOSED_RIDGE_CHEAP = 0.05  # under theory=cheap, where the general solver does not run
+CLOSED_NTK_LAMBDA_MIN = 0.06  # below it the two are equally accurate
+CLOSED_NTK_LAMBDA_MIN_CHEAP = 0.12  # under theory=cheap
+
+# ── λ_min ──
+
+CK_EDGE_CORRECTION = 0.15  # the closed form's relative correction for a neuron's true law
+CK_EDGE_LOAD_SPREAD = 0.5  # the relative standard deviation of 1 + yᵀRy/width, in the closed form
+LOAD_DISPERSION = 0.25  # of the last layer's loads, in the general solver
+LAMBDA_MIN_SPREAD = 0.3  # its standard deviation over its mean; beyond it there is no clear edge
+LEAST_FEATURES_A_ROW = 1.05  # a lower bound: nearer to a short rank, the general solver is off
+
+# ── One hidden layer: how far a neuron's outputs y may be from a Gaussian vector ──
+
+COUNT_ERROR = 0.05  # the change that y's true law makes to the CK's distribution function
+FOURTH_MOMENT_EXCESS = 0.35  # of whitened y, relative to a Gaussian vector's, for the centred law
+TANGENT_NOISE = 0.35  # the noise of Ψ over the CK's, whitened, for the NTK's centred law
+NOISE_RATIO = 0.3, 2.5  # the range of the exact noise over the law's, for the ends of K − EK
+SAMPLED_NOISE_FACTOR = 1.4  # between the sampled noise and the exact one, either way
+SAMPLED_NOISE_FACTOR_NON_GAUSSIAN = 1.25  # in its place, once the kurtosis is 1 or more from 3
+NOISE_VARIANCE = 0.6  # the relative variance of ‖K − EK‖_F² between draws
+NEGLIGIBLE_NOISE = 0.1  # of a squared norm; below it the noise need not be typical
+HEAVIEST_NEURON = 0.33  # the share of an extreme eigenvalue that one neuron may add
+EDGE_SPREAD = 0.6  # the standard deviation of an end of K − EK, over its mean
+SEPARATED_SPIKE = 0.5  # a lower bound on z′ at Φ's top eigenvalue, for λ_max to be an outlier
+
+# ── The law by the general solver, and ridge regression ──
+
+LAW_MISFIT = 5e-3  # between the fitted law's effective dimensions and the equations', over n
+PEAK_AMPLIFICATION = 2.0, 1 / 3  # (a, b): feedback may amplify noise a + b·Tr K(K + λ)⁻¹ times
+UNDECIDED_SLOPE = 0.05, 0.95  # the residuals' slopes in log λ at which a tiny ridge is refused
+
+# ── What float64 and the integrals resolve, as lower bounds relative to the kernel's diagonal ──
+
+RESOLVED_LAMBDA_MIN = 1e-9  # ten times the tolerance of the finite-width moments
+RESOLVED_LIMIT = 1e-6  # ten times the tolerance of the infinite-width kernels
+LEAST_RIDGE = 1e-8  # the general solver takes it in place of any smaller ridge
+RESOLVED_NOISE = 1e-11  # of ‖EK‖_F²; one neuron's noise is a difference of two such numbers
+
+# ── The law of Fan and Wang at depth ──
+
+DEEP_LAW_ERROR = 0.04  # its estimated error, in Kolmogorov distance
+DEEP_LAW_TOP_OF_ROWS = 1.2  # λ_max(XXᵀ) over that of isotropic rows; beyond it there are outliers
+DEEPEST_LAW = 12  # the last hidden layer with a prediction: each costs as much as all below it
+
+# ── The limits of Wang and Zhu. Gaussian rows with n = dim have about 1 and 2 ──
+
+N_EPSILON4 = 5.0  # nε⁴, which their theorems take to 0
+ORTHONORMALITY_B = 5.0  # B, which they take as bounded
+
+# ── A centring other than the exact one, relative to the breadth of the centred law ──
+
+CENTRING_LARGEST_ERROR = 0.25  # beyond it an eigenvalue of the error leaves the semicircle
+CENTRING_TYPICAL_ERROR = 0.05  # the root mean square of those eigenvalues, which moves the bulk
+
+# ── The linear equivalent of Benigni and Péché: what it leaves out, relative to the right edge ──
+
+LINEAR_UNEVEN_NORMS = 0.15  # from the rows of W and X of largest and smallest norm
+LINEAR_LARGEST_ENTRY = 0.3  # from the largest entry of Y
+LINEAR_QUADRATIC_RANK = 0.3  # from the low rank of σ's quadratic part
+
+# ── Other formulas ──
+
+LEARNING_CURVE_DISPERSION = 0.13  # how much the cavity method's terms may vary between subsets
+LIMIT_ROUGHNESS = 0.1  # a traced first layer's distance from Gaussian: uniform weights on 30 inputs
