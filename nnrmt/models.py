@@ -9,11 +9,12 @@ from torch.nn import functional
 
 from nnrmt.activations import ActivationLike, as_activation, as_floating, calculus_of
 from nnrmt.errors import InputError
+from nnrmt.numerics.capacity import require_memory
 from nnrmt.numerics.checks import non_negative, one_of, positive, whole
 from nnrmt.numerics.entries import Entries, Neurons, as_entries
 from nnrmt.numerics.gram import gram
 from nnrmt.numerics.seeds import derive
-from nnrmt.numerics.tensors import CPU, Rows, as_rows, require_memory
+from nnrmt.numerics.tensors import CPU, Rows, as_rows, kernel_dtype
 
 Device = torch.device | str
 POOLINGS = ("none", "average", "global")
@@ -49,18 +50,15 @@ def _layer_widths(widths: Sequence[int]) -> list[int]:
     return [whole("widths", width) for width in widths]
 
 
-def kernel_dtype(dtype: torch.dtype | None) -> torch.dtype | None:
-    """The argument `dtype` of a kernel function, checked. None stands for that of the samples."""
-    if dtype not in (None, torch.float32, torch.float64):
-        raise InputError(f"dtype must be torch.float32 or torch.float64, not {dtype!r}.")
-    return dtype
-
-
 def _both(
     x: Rows, x2: Rows | None, dim: int, dtype: torch.dtype | None
 ) -> tuple[Tensor, Tensor | None]:
     x = as_rows(x, dim=dim).to(dtype=kernel_dtype(dtype))
-    return x, None if x2 is None else as_rows(x2, "x2", dim).to(x)
+    x2 = None if x2 is None else as_rows(x2, "x2", dim).to(x)
+    n, n2 = len(x), len(x if x2 is None else x2)
+    remedy = "pass fewer samples, or use ck_operator or ntk_operator, which hold no n × n matrix"
+    require_memory(n * n2 * x.itemsize, f"A kernel of {n:,} × {n2:,} samples", x.device, remedy)
+    return x, x2
 
 
 class TwoLayerNet(nn.Module):

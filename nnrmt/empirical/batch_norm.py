@@ -28,9 +28,9 @@ from torch.overrides import TorchFunctionMode
 from nnrmt.empirical.factors import Pairing, inner, whole
 from nnrmt.empirical.gradients import Gradients, KeyedFeatures
 from nnrmt.errors import InputError
+from nnrmt.numerics.capacity import require_memory
 from nnrmt.numerics.progress import progress_bar
 from nnrmt.numerics.samples import Batch, Samples
-from nnrmt.numerics.tensors import require_memory
 from nnrmt.tracing.function import Function
 from nnrmt.tracing.independence import refusing_a_fixed_batch
 
@@ -145,8 +145,11 @@ def _other_calls() -> InputError:
     )
 
 
-def normalised_by(batch: Samples, function: Function) -> Function:
-    """`function` under the statistics of `batch`, whose derivatives it follows on any samples."""
+def normalised_by(batch: Samples, function: Function, follow: bool = True) -> Function:
+    """`function` with the statistics of `batch`, whatever samples it is given.
+
+    With `follow` its derivatives run through the statistics, so it keeps the batch's graph.
+    """
     if len(batch.parts) > 1:
         raise InputError(
             "With batch_statistics=True, x is one batch, but its samples differ in shape. Pad "
@@ -164,8 +167,15 @@ def normalised_by(batch: Samples, function: Function) -> Function:
         few = batch.probe()
         each = (bytes_for(few[[0, 1, 2] * 2]) - bytes_for(few)) / len(few)
     # Autograd keeps about half of what a pass computes.
-    require_memory(each * len(batch) / 2, f"One batch of {len(batch):,} samples", batch.device)
+    require_memory(
+        each * len(batch) / 2,
+        f"A batch of {len(batch):,} samples",
+        batch.device,
+        "pass a smaller batch as x, and the other samples as x2",
+    )
     bytes_for(batch.parts[0])
+    if not follow and (found := model.statistics):
+        model.statistics = BatchStatistics(found.moments, [v.detach() for v in found.affine])
     return normalised
 
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from nnrmt.empirical.batch_norm import Coupling, normalised_by
-from nnrmt.empirical.measures import require_dense
+from nnrmt.empirical.batch_norm import normalised_by
 from nnrmt.errors import InputError
+from nnrmt.numerics.capacity import require_memory
 from nnrmt.numerics.checks import flag, positive
 from nnrmt.numerics.gram import gram
 from nnrmt.numerics.progress import progress_bar
@@ -15,6 +15,7 @@ from nnrmt.tracing.function import Function, Select, plain_autograd
 from nnrmt.tracing.independence import refusing_a_fixed_batch, repeats
 from nnrmt.tracing.inputs import Inputs
 
+_USE_AN_OPERATOR = "pass fewer samples, or use ck_operator, which holds no n × n matrix"
 _BATCHES = 8, 2048  # the fewest and the most samples in a forward pass
 
 
@@ -66,12 +67,12 @@ def empirical_ck(
         inputs.warn_of_detaching("Pass differentiable=True.")
     n, n2, itemsize = len(inputs.x), len(inputs.x2), inputs.dtype.itemsize
     name = f"The CK of {n:,} × {n2:,} samples"
-    require_dense(n * n2 * itemsize, name, "ck_operator", inputs.device)
+    require_memory(n * n2 * itemsize, name, inputs.device, _USE_AN_OPERATOR)
     with plain_autograd(inputs.device):
         function = Function(model, [], inputs.dtype, select, attached=differentiable)
         features = LayerFeatures(function, inputs, layer, memory, batch_statistics)
         held = n * n2 + sum(map(len, inputs.sets)) * features.size
-        require_dense(held * itemsize, name, "ck_operator", inputs.device)
+        require_memory(held * itemsize, name, inputs.device, _USE_AN_OPERATOR)
         factors = [features(samples, progress) for samples in inputs.sets]
         kernel = factors[0] @ factors[-1].T if differentiable else gram(*factors)
         return inputs.result(kernel.div_(features.size))
@@ -94,11 +95,7 @@ class LayerFeatures:
                 "select= takes them from what the model returns."
             )
         if flag("batch_statistics", batch_statistics):
-            if function.attached:
-                function = normalised_by(inputs.x, function)
-            else:  # which lets go of the batch's graph
-                fixed = Coupling(function, inputs.x).fixed
-                function = Function(fixed, [], function.dtype, function.select)
+            function = normalised_by(inputs.x, function, follow=function.attached)
         self._capture = Capture(function, layer if function.select is None else "")
         room, self.batch = positive("memory", memory) / 4, _BATCHES[1]
         for samples in inputs.sets:

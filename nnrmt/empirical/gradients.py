@@ -108,7 +108,7 @@ class Gradients:
                 self._route(self.taped - failure.names)
 
     def survey(self, x: Samples) -> Survey:
-        """Takes sizes from three of the largest samples."""
+        """Checks the model on three of the largest samples, and takes its sizes from them."""
         batch, untaped = x.probe(), self._jacobians.names
         with refusing_a_fixed_batch(self.function, x):
             tape, outputs = self._forward(batch)

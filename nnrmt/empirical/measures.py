@@ -1,32 +1,19 @@
-"""The numbers that sum up a kernel or a weight matrix, and the room that a dense kernel needs."""
+"""The numbers that sum up a kernel or a weight matrix."""
 
 import math
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from nnrmt.errors import InputError
-from nnrmt.numerics.capacity import free_memory
 from nnrmt.numerics.float64 import as_float64
 from nnrmt.numerics.gram import gram
 from nnrmt.numerics.operators import DenseOperator, Operator
 from nnrmt.numerics.samples import is_finite
 from nnrmt.numerics.spectra import eigenvalues, rounding_floor
-from nnrmt.numerics.tensors import fits_in_memory
 from nnrmt.tracing.inputs import Selection, chosen
 
 _TRACY_WIDOM_99 = 2.0234  # the 99% point of the Tracy–Widom law for real matrices
-
-
-def require_dense(size: float, kernel: str, operator: str, device: torch.device) -> None:
-    """Refuses a dense `kernel` of `size` bytes that cannot fit, and names the `operator` for it."""
-    if not fits_in_memory(size, device):
-        raise InputError(
-            f"{kernel} needs about {size / 1e9:,.1f} GB of memory and {device} has "
-            f"{free_memory(device) / 1e9:,.1f} GB left. Pass fewer samples, or use {operator}, "
-            "which holds no n × n matrix."
-        )
 
 
 def measures(

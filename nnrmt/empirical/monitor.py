@@ -17,12 +17,12 @@ from nnrmt.empirical.measures import WeightSpectrum, measures, weight_spectra
 from nnrmt.empirical.ntk import empirical_ntk
 from nnrmt.empirical.operators import ck_operator, ntk_operator
 from nnrmt.errors import AccuracyWarning, InputError
+from nnrmt.numerics.capacity import fits_in_memory
 from nnrmt.numerics.checks import flag, one_of, several, whole
 from nnrmt.numerics.float64 import as_float64, float64_device
 from nnrmt.numerics.labels import read_labels
 from nnrmt.numerics.operators import DenseOperator, Operator, Spectrum, distance
 from nnrmt.numerics.samples import Samples, Source, labelled
-from nnrmt.numerics.tensors import fits_in_memory
 from nnrmt.tracing.function import Select, has_unfitted_batch_norm
 from nnrmt.tracing.inputs import Inputs, Selection, chosen
 
@@ -197,6 +197,8 @@ class KernelMonitor:
 
     def _of_kernel(self, name: str) -> tuple[np.ndarray | Spectrum, dict[str, float]]:
         kernel, initial = self._kernel(name), self._initial[name]
+        if not isinstance(kernel, DenseOperator):
+            _require_products(kernel)
         spectrum = kernel.spectrum()
         numbers = measures(kernel, spectrum.eigenvalues, self._y)
         if self._y is not None:
@@ -218,6 +220,13 @@ class KernelMonitor:
                 self._writer.add_histogram(f"{tag}/eigenvalues", shown, step)
         for quantity, value in numbers.items():
             self._writer.add_scalar(f"{tag}/{quantity}", value, step)
+
+
+def _require_products(kernel: Operator) -> None:
+    """Refuses an operator whose products, or their squared norms, leave the range of a float."""
+    trace, largest = float(as_float64(kernel.diagonal()).sum()), torch.finfo(kernel.torch_dtype).max
+    if trace and not 1 / _SQUARABLE < trace < min(_SQUARABLE, largest / kernel.shape[0]):
+        raise InputError(f"Its trace is {trace:.1e}, at which an operator's products are lost.")
 
 
 def _is_unfitted(model: nn.Module, x: Samples) -> bool:

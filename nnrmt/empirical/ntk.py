@@ -20,8 +20,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from nnrmt.empirical.batch_norm import CoupledGradients, Coupling, normalised_by
 from nnrmt.empirical.factors import Pairing, accumulate
 from nnrmt.empirical.gradients import Block, Gradients, Jacobians, KeyedFeatures
-from nnrmt.empirical.measures import require_dense
 from nnrmt.errors import InputError
+from nnrmt.numerics.capacity import require_memory
 from nnrmt.numerics.checks import flag
 from nnrmt.numerics.gram import mirror_
 from nnrmt.numerics.products import resolve_backend
@@ -33,6 +33,7 @@ from nnrmt.tracing.inputs import Inputs, Selection, chosen, layer_of
 Outputs = Literal["sum", "full"]
 Method = Literal["auto", "jacobian"]
 
+_USE_AN_OPERATOR = "pass fewer samples, or use ntk_operator, which holds no n × n matrix"
 WORKSPACE = 0.25
 _FAIR_BATCH = 8  # passes over fewer samples than this waste most of their time
 _CACHED_BATCH = 2048  # and on a CPU, passes over more outgrow its cache
@@ -81,7 +82,8 @@ def empirical_ntk(
             per-sample Jacobians for all of them, as a cross-check.
         memory: About how many bytes to use, besides the result and a few copies of the
             parameters. It changes the speed, and the result only by rounding.
-        backend: For float32 products on the CPU: "torch", "onednn", or "auto" for the faster.
+        backend: For float32 products on the CPU: "torch", "onednn", or "auto" for the one that
+            suits the processor.
         progress: Whether a call that lasts over two seconds shows a bar.
 
     Raises:
@@ -194,7 +196,7 @@ def _require_room(inputs: Inputs, pairing: Pairing, matrices: int) -> None:
     if not pairing.diagonal:
         size = matrices * len(inputs.x) * len(inputs.x2) * inputs.dtype.itemsize
         kernel = f"The NTK of {len(inputs.x):,} × {len(inputs.x2):,} samples"
-        require_dense(size, kernel, "ntk_operator", inputs.device)
+        require_memory(size, kernel, inputs.device, _USE_AN_OPERATOR)
 
 
 @dataclass(frozen=True)
@@ -241,7 +243,7 @@ class BlockPlan:
         return self.chunks[-1].stop
 
     def directions(self, chunk: range, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """The unit vectors of those outputs."""
+        """The unit vector of each output in `chunk`, as a row."""
         chosen = torch.arange(chunk.start, chunk.stop, device=device)
         return F.one_hot(chosen, self.outputs).to(dtype)
 

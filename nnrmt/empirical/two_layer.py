@@ -17,18 +17,17 @@ import torch
 from torch import Tensor
 
 from nnrmt.activations import Activation, ActivationLike, as_activation, calculus_of
-from nnrmt.empirical.measures import require_dense
 from nnrmt.errors import InputError
-from nnrmt.models import kernel_dtype
+from nnrmt.numerics.capacity import require_memory
 from nnrmt.numerics.checks import flag, one_of, several, whole
 from nnrmt.numerics.entries import Entries, Neurons, as_entries
 from nnrmt.numerics.float64 import as_float64
 from nnrmt.numerics.gram import GramSum, gram
 from nnrmt.numerics.products import BACKENDS, PRECISIONS, Products, has_tensor_cores, products_for
 from nnrmt.numerics.spectra import rough_norm
-from nnrmt.numerics.tensors import Rows, as_rows, require_memory
+from nnrmt.numerics.tensors import Rows, as_rows, kernel_dtype
 
-_WORTH_A_BACKEND = 1e10  # operations; below this, timing the back ends costs more than it saves
+_WORTH_A_BACKEND = 1e10  # operations; a shorter pass stays on torch's own products
 
 SHARE = 0.01  # of the sampling noise, and of λ_min + λ, that rounding may take
 _SAFETY = 2  # for other draws than the pilot's, and for the roughness of the norms
@@ -206,8 +205,8 @@ def stream_kernels(
         dtype: `torch.float32` or `torch.float64`, for the work and the kernels, whatever x's is.
         precision: the arithmetic alone: "float64", "float32", "half", or "auto" for the fastest
             whose rounding stays below 1% of the sampling noise. By default, the kernels' dtype.
-        backend: "torch" or "onednn", for float32 products on a CPU. "auto" times both, once, if
-            the work is large enough to repay that.
+        backend: "torch" or "onednn", for float32 products on a CPU. "auto" takes the one that
+            suits the processor, if the pass is long.
         block: how many neurons are multiplied at once. It changes the result only by rounding.
 
     Examples:
@@ -218,11 +217,11 @@ def stream_kernels(
     """
     x = as_rows(x).to(dtype=kernel_dtype(dtype))
     x2 = None if x2 is None else as_rows(x2, "x2", x.shape[1]).to(x)
-    require_dense(
+    require_memory(
         _bytes_of_kernels(x, x2, flag("ntk", ntk)),
         f"A pass over n={len(x)} samples",
-        "ck_operator or ntk_operator on a TwoLayerNet",
         x.device,
+        "pass fewer samples, or use ck_operator or ntk_operator on a TwoLayerNet",
     )
     widths, seed = several("widths", widths, whole), whole("seed", seed, least=0)
     stream = Stream(
@@ -303,7 +302,7 @@ class _Pilot:
         self._flips = {k: _flip(self._stream, k, full.ck) for k in kernels}
 
     def noise(self, kernel: str, width: int) -> float:
-        """An estimate of ‖K − EK‖ from below."""
+        """An estimate, from below, of the sampling noise ‖K − EK‖ at this width."""
         # Short of width n the noise falls as 1/width, and only beyond as 1/√width.
         skew = 1 + math.sqrt(len(self._stream.x) / self._size) / 2
         return self._noise[kernel] / skew * math.sqrt(self._size / width)

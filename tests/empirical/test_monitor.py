@@ -122,18 +122,19 @@ def test_no_size_of_the_weights_stops_the_training(scale, matrix_free, tmp_path)
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 8, False), nn.Linear(8, 1, False)).double()
     x, y = torch.randn(3, 4), [0, 1, 1]
-    is_finite = scale < 1e200
+    is_measured = scale < 1e200 and not (matrix_free and scale in (1e-100, 1e100))
     with SummaryWriter(tmp_path) as writer:
         monitor = nnrmt.KernelMonitor(model, x, y, writer, weights=True, matrix_free=matrix_free)
         before = monitor.log(0)
         for weight in model.parameters():
             weight.detach().mul_(scale)
-        with nullcontext() if is_finite else pytest.warns(nnrmt.AccuracyWarning, match="as NaN"):
+        with nullcontext() if is_measured else pytest.warns(nnrmt.AccuracyWarning, match="as NaN"):
             after = monitor.log(1)
     assert list(after) == list(before)
-    assert is_finite or all(map(math.isnan, after.values()))
+    assert is_measured or all(math.isnan(after[tag]) for tag in after if "weight" not in tag)
+    assert math.isnan(after["0.weight/lambda_max"]) != (scale < 1e200)
     events = EventAccumulator(str(tmp_path), {"histograms": 0}).Reload()
-    for name in ("ck", "ntk") if is_finite else ():
+    for name in ("ck", "ntk") if is_measured else ():
         expected = before[f"{name}/lambda_max"] * scale**2
         assert after[f"{name}/lambda_max"] == pytest.approx(expected, rel=1e-9, abs=0)
         assert sum(events.Histograms(f"kernels/{name}/eigenvalues")[1].histogram_value.bucket) == 3

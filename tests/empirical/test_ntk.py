@@ -319,6 +319,7 @@ def test_float64_is_computed_and_returned_on_request(kernel):
         (empirical_ntk, "ntk_operator"),
         (empirical_ntk_by_layer, "ntk_operator"),
         (empirical_ck, "ck_operator"),
+        (lambda _, x: MLP(1, [2]).ntk(x), "ntk_operator"),
     ],
 )
 def test_a_kernel_too_large_to_hold_is_refused_before_the_model_runs(kernel, operator):
