@@ -25,6 +25,8 @@ _POLYLINE_SPEEDUP = 20
 
 
 class Integrals(Protocol):
+    """The Gaussian expectations of one function f, by one of the methods below."""
+
     def means(self, scales: Tensor) -> Tensor:
         """E f(sξ) for each scale s."""
 
@@ -67,7 +69,11 @@ def pair_means(
 
 @dataclass(frozen=True)
 class HalfLines:
-    """f(z) = constant + step·sign(z) + slope·z + fold·|z|, with f(0) = `at_zero`."""
+    """A function that is affine on each half-line, as ReLU, its relatives and their slopes are.
+
+    It is f(z) = constant + step·sign(z) + slope·z + fold·|z|, with f(0) = `at_zero`. Its
+    expectations are the arc-cosine kernels of Cho and Saul (2009).
+    """
 
     constant: float
     step: float
@@ -107,7 +113,7 @@ class HalfLines:
         return torch.where(scales > 0, self.constant + self.fold * _MEAN_ABS * scales, self.at_zero)
 
     def pair_means(self, pairs: Pairs) -> Tensor:
-        """Even and odd parts are uncorrelated, which leaves these terms."""
+        """E f(u)f(v) for each pair. The even and the odd parts of f are uncorrelated."""
         s, t = pairs.left, pairs.right
         if self.fold:
             folded = torch.addcmul(pairs.sines, pairs.cosines, pairs.arcsines)
@@ -133,7 +139,10 @@ class HalfLines:
 
 
 class SeriesOrQuadrature:
-    """The series, which grows longer once that costs less than the quadratures that it spares."""
+    """Mehler's series, with a quadrature for the pairs that are too nearly parallel for it.
+
+    The series grows longer once that costs less than the quadratures that it spares.
+    """
 
     def __init__(self, f: Piecewise, scales: Tensor, tolerance: float) -> None:
         self._f, self._scales, self._tolerance = f, scales, max(tolerance, f.error)
@@ -173,7 +182,10 @@ class SeriesOrQuadrature:
 
 @dataclass(frozen=True)
 class Polyline:
-    """f(z) = constant + slope·z + Σ_j [z > b_j] (jumps_j + bends_j·(z − b_j)) at the breaks b."""
+    """A function that is affine between its breaks b, whose Gaussian means have a closed form.
+
+    It is f(z) = constant + slope·z + Σ_j [z > b_j] (jumps_j + bends_j·(z − b_j)).
+    """
 
     constant: float
     slope: float
@@ -209,7 +221,10 @@ class Polyline:
 
 
 class DirectQuadrature:
-    """The inner mean is in closed form if f is a polyline, as a clamp and its derivative are."""
+    """E f(su)f(tv) by nested quadrature: over u, of f(su) times the mean of f(tv) given u.
+
+    The inner mean is in closed form if f is a polyline, as a clamp and its derivative are.
+    """
 
     def __init__(self, f: Piecewise, largest_scale: float) -> None:
         self._f = f

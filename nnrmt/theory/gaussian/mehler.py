@@ -25,10 +25,10 @@ _ZERO = -1000.0  # the log₂ that stands for a scale of 0
 
 
 class MehlerSeries:
-    """The first `length` terms, for a table of scales. They serve every pair with |ρ| ≤ `reach`.
+    """The first `length` terms of the series, which serve every pair with |ρ| ≤ `reach`.
 
-    By Cauchy–Schwarz, the terms from the k-th on sum to at most |ρ|^k times the part of E f²
-    that the earlier coefficients leave over, and Parseval's identity gives that part.
+    By Cauchy–Schwarz, the terms from the k-th on sum to at most |ρ|^k times the part of E f² that
+    the earlier coefficients leave over, and Parseval's identity gives that part.
     """
 
     def __init__(self, f: Piecewise, scales: Tensor, length: int, tolerance: float) -> None:
@@ -89,10 +89,10 @@ class MehlerSeries:
 
 
 class Expansion:
-    """A table over the given scales, whose row k < `length` is c_k and whose last row is E f(sξ)².
+    """The Hermite coefficients c_k(s) for k < `length`, and then E f(sξ)², at the given scales.
 
     Attributes:
-        samples: The table at the scales where it was integrated, on the CPU.
+        samples: That table at the scales where it was integrated, on the CPU.
     """
 
     def __init__(self, f: Piecewise, scales: Tensor, length: int) -> None:
@@ -111,7 +111,7 @@ class Expansion:
         self._keys, self._table = distinct.to(scales.device), self.samples.to(scales.device)
 
     def at(self, scales: Tensor, rows: Tensor | slice) -> Tensor:
-        """Those rows of the table at some of the scales, of shape (rows, *scales.shape)."""
+        """Some rows of the table at some of the scales, of shape (rows, *scales.shape)."""
         flat = scales.flatten().contiguous()
         if not self._per_octave:
             found = self._table[rows][:, torch.searchsorted(self._keys, flat)]

@@ -100,6 +100,8 @@ class Pairs:
         return self.left.expand_as(self.cosines)[index], self.right.expand_as(self.cosines)[index]
 
 
+# On a CPU torch leaves these two to MKL, which on AMD processors takes two to three times as long
+# as NumPy does.
 def arcsin(values: Tensor) -> Tensor:
     return torch.from_numpy(np.arcsin(values.numpy())) if values.is_cpu else values.asin()
 

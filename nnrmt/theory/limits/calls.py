@@ -32,9 +32,9 @@ MIXES_SAMPLES = (
     "kernel of its own. Keep the batch on the first axis, and its samples apart."
 )
 F = TypeVar("F", bound=Callable[..., Any])
-# Called with the `TorchCall` and then its own arguments. It returns the value of each result.
+
+# The readers, by the names of their torch functions without underscores at either end.
 PRIMITIVES: dict[str, Callable[..., Any]] = {}
-# Called in place of the function, and read in turn. NotImplemented leaves the call as it is.
 COMPOSITES: dict[str, Callable[..., Any]] = {}
 
 
@@ -62,8 +62,8 @@ class Static:
 
     Attributes:
         origins: The `id` of each tensor that it was made from.
-        name: That of the parameter, if there is one.
-        rate: If it trains, the square of its derivative with respect to the parameter. Else 0.
+        name: The parameter's name, if it comes from one.
+        rate: The square of its derivative with respect to the parameter, or 0 if that is frozen.
         is_whole: Whether it holds each of the original entries exactly once.
     """
 
@@ -80,9 +80,9 @@ class Static:
 
 @dataclass(frozen=True, eq=False)
 class Expression:
-    """The output number `index` of `function`, whose arguments hold further expressions.
+    """A recorded function of x: the result number `index` of `function` on the `arguments`.
 
-    Without a function it is the tensor number `index` of the samples.
+    Those may hold further expressions. Without a function, it is that tensor of the samples.
     """
 
     index: int
@@ -92,7 +92,10 @@ class Expression:
 
 @dataclass(frozen=True, eq=False)
 class Data:
-    """A function of x alone. `expression` gives it, and it holds the `entries` of `origin`."""
+    """A tensor that depends on x alone, and that `expression` computes.
+
+    It holds the `entries` of `origin`, the latest expression that did more than move entries.
+    """
 
     expression: Expression
     origin: Expression
@@ -102,7 +105,10 @@ class Data:
 
 @dataclass(frozen=True, eq=False)
 class Hidden:
-    """A tensor that depends on random weights. `labels` say which of the `parts` is where."""
+    """A tensor that depends on x and on random weights. It may be a concatenation of `parts`.
+
+    Its `labels` have its shape, and say what each entry is.
+    """
 
     parts: tuple[Node, ...]
     labels: Tensor
@@ -121,14 +127,12 @@ class Unreadable:
 
 
 Value: TypeAlias = Static | Data | Hidden | Unreadable
-
-
 V = TypeVar("V", bound=Value)
 
 
 @dataclass(frozen=True)
 class LabelField:
-    """Some bits of a label."""
+    """The bits of a label that hold its feature, its position, its sample or its part."""
 
     shift: int
     bits: int
@@ -144,12 +148,10 @@ class LabelField:
         return labels & (~((2**self.bits - 1) << self.shift) | (labels >> 63))
 
 
-FEATURE, POSITION, SAMPLE, PART = (
-    LabelField(0, 24),
-    LabelField(24, 23),
-    LabelField(47, 5),
-    LabelField(52, 11),
-)
+FEATURE = LabelField(0, 24)
+POSITION = LabelField(24, 23)
+SAMPLE = LabelField(47, 5)
+PART = LabelField(52, 11)
 
 
 def with_features(sites: Tensor, count: int, axis: int = -1) -> Tensor:
@@ -158,7 +160,7 @@ def with_features(sites: Tensor, count: int, axis: int = -1) -> Tensor:
 
 
 def in_rows(labels: Tensor, axes: Sequence[int]) -> tuple[Tensor, torch.Size]:
-    """A matrix whose rows run along the axes, and the shape of the other axes."""
+    """A tensor as a matrix whose rows run along the axes, and the shape of its other axes."""
     moved = labels.movedim(tuple(axes), tuple(range(-len(axes), 0)))
     others = moved.shape[: moved.ndim - len(axes)]
     return moved.reshape(others.numel(), -1), others
@@ -207,7 +209,7 @@ class Place:
 
 @dataclass(frozen=True, eq=False)
 class Use:
-    """One use of a parameter or of drawn numbers."""
+    """One use of a parameter, or of a random buffer, by a layer."""
 
     place: Place
     static: Static
@@ -216,16 +218,21 @@ class Use:
 
 @dataclass
 class Trace:
-    """The notes on a pass over `samples` samples. Many nodes turn out not to matter.
+    """What a pass on a few samples has shown about its nodes, many of which no kernel needs.
 
     Attributes:
-        pooling: The parameters' moments over other draws, if there are any.
-        steps: The entrywise call that made a node.
-        laws: Those of the weights and the biases.
-        widths: How many features a node has, where a mean over them stands for their limit.
+        samples: How many samples are traced.
+        sample_size: The number of entries of one sample, in all its tensors.
+        pooling: The moments of the parameters over other draws, if there are any.
+        preprocessing: For each leaf, the function that computes its data from all the samples.
+        laws: The law of the entries of each weight and bias.
+        uses: The parameters that a node uses.
+        widths: How many features a node averages over, where that mean stands for their limit.
+        fan_ins: The fan-in of each layer of weights.
+        places: The module in which a node was made.
         refusals: Why a node has no rule.
         lines: The account of a node: its layer, its operation and the numbers that were read.
-        latest_input: That of the last weights.
+        latest_input: The input of the last layer of weights that ran.
     """
 
     samples: int
@@ -237,6 +244,7 @@ class Trace:
     laws: dict[Node, EntryLaw] = field(default_factory=dict)
     uses: dict[Node, list[Use]] = field(default_factory=lambda: defaultdict(list))
     widths: dict[Node, int] = field(default_factory=dict)
+    fan_ins: dict[Node, int] = field(default_factory=dict)
     places: dict[Node, Place] = field(default_factory=dict)
     refusals: dict[Node, str] = field(default_factory=dict)
     lines: dict[Node, tuple[str, str, str]] = field(default_factory=dict)
@@ -269,7 +277,7 @@ class TorchCall:
         return [value for value in self.values.values() if isinstance(value, kind)]
 
     def through(self, rule: Callable[..., Any], *first: Any) -> Any:
-        """What a rule makes of the call's arguments. One that it cannot take has no rule."""
+        """Calls a reader with this call's arguments. Arguments that it cannot take have no rule."""
         try:
             return rule(*first, *self.args, **self.kwargs)
         except InputError:
@@ -281,12 +289,14 @@ class TorchCall:
         return self.values.get(id(arg)) if isinstance(arg, Tensor) else None
 
     def traced(self, arg: Any) -> Data | Hidden:
+        """The value of an argument that must depend on x."""
         value = self.value(arg)
         if not isinstance(value, Data | Hidden):
             raise self.unknown()
         return value
 
     def static(self, arg: Any) -> Static:
+        """The value of an argument that must not depend on x."""
         value = self.value(arg)
         if not isinstance(value, Static):
             raise NoRule(
@@ -296,6 +306,7 @@ class TorchCall:
         return value
 
     def note(self, node: Node, operation: str, numbers: str = "", name: str = "") -> None:
+        """Enters a node in the account that the user can print."""
         self.trace.places[node] = self.place
         self.trace.lines[node] = name or self.place.name or "forward", operation, numbers
 
@@ -307,10 +318,19 @@ class TorchCall:
 
 
 def primitive(names: str) -> Callable[[F], F]:
+    """Enters a reader that makes nodes, for the torch functions of these names.
+
+    The reader takes the `TorchCall` and then the function's own arguments, and returns the `Hidden`
+    value of the result, or a list of them.
+    """
     return _entered_in(PRIMITIVES, names)
 
 
 def composite(names: str) -> Callable[[F], F]:
+    """Enters torch code that is run, and read, in place of the functions of these names.
+
+    It takes the function's own arguments, and may return NotImplemented to leave the call as it is.
+    """
     return _entered_in(COMPOSITES, names)
 
 
@@ -320,12 +340,3 @@ def _entered_in(table: dict[str, Callable[..., Any]], names: str) -> Callable[[F
         return function
 
     return enter
-
-
-def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
-    """`value` with `change(leaf)` for each leaf of its lists, tuples and dicts."""
-    if type(value) in (list, tuple):
-        return type(value)(map_leaves(change, item) for item in value)
-    if type(value) is dict:
-        return {key: map_leaves(change, item) for key, item in value.items()}
-    return change(value)

@@ -98,7 +98,7 @@ def as_chain(features: Endpoint, output: Endpoint) -> Chain | None:
 
 
 def _unscaled(node: Node) -> tuple[Node, float]:
-    """What the node is a fixed multiple of, and the square of the factor."""
+    """The node of which this one is a fixed multiple, and the square of the factor."""
     square = 1.0
     while isinstance(node, Scale) and not node.rate:
         square *= node.factor**2
@@ -107,7 +107,7 @@ def _unscaled(node: Node) -> tuple[Node, float]:
 
 
 def _affine(node: Node, width: int) -> tuple[Dense, Weights] | None:
-    """The node as weights, followed by nothing but fixed factors and centred biases."""
+    """The layer that a node is, if it is weights followed by fixed factors and centred biases."""
     square, bias, bias_rate, cumulant = 1.0, 0.0, 0.0, 0.0
     while True:
         node, factor = _unscaled(node)

@@ -29,7 +29,11 @@ _BYTES_TO_PLAN_A_TERM = 64
 
 
 class Evaluation:
-    """Named terms on the `data` of their leaves, whose samples are those of x and then of x2."""
+    """Evaluates named terms of a graph on the `data` of its leaves: the samples of x, then of x2.
+
+    `memory` bounds the bytes of a tile, and `tolerance` overrides the error that the rules allow in
+    a Gaussian expectation.
+    """
 
     def __init__(
         self,
@@ -83,7 +87,7 @@ class Evaluation:
         return n * (self._count - n or n / 2) * self._schedule.seconds_per_pair
 
     def diagonal(self, node: Node) -> Tensor:
-        """C of a term's node between each sample and itself."""
+        """The diagonal of C for the node of a term, over all the samples."""
         return self._marginals.squares[node][0]
 
     @property
@@ -91,12 +95,13 @@ class Evaluation:
         return self._device.type == "cpu"
 
     def _pairs_at_once(self, schedule: "Schedule") -> int:
-        """A CPU likes tiles that stay in its cache, as long as their rows are not too short."""
+        """The pairs of samples in a tile. On a CPU it stays in the cache, if its rows allow that."""
         best = max(2**18 // schedule.breadth, 64) if self._is_cpu else 2**25 // schedule.breadth
         return max(min(best, int(self._memory // schedule.bytes_per_pair)), 1)
 
     @cached_property
     def _marginals(self) -> Marginals:
+        """The means and variances of each sample by itself, which the rules need for the pairs."""
         measured = self._roots.union(*(node.measures for node in self._nodes))
         tables = sum(node.positions for node in self._nodes)
         require_memory(16 * tables * self._count, f"n={self._count}", self._device)
@@ -121,14 +126,14 @@ class Evaluation:
 
 
 def in_dtype(kernel: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A kernel of a sweep as the caller gets it, unless it overflows."""
+    """A float64 kernel in the caller's dtype and on the caller's device. Overflow is refused."""
     return (kernel if dtype == kernel.dtype else _finite(kernel.to(dtype))).to(device)
 
 
 class Schedule:
-    """The way through the nodes in `order` to the moments of `roots` at equal positions.
+    """The pairs of positions that each node holds, so that `roots` have their equal positions.
 
-    A pair (p, q) of P positions has the code p·P + q.
+    The nodes are evaluated in `order`. A pair (p, q) of P positions has the code p·P + q.
 
     Attributes:
         breadth: The most pairs of positions that a node holds.
@@ -161,7 +166,7 @@ class Schedule:
     def run(
         self, known: Marginals, rows: slice, columns: slice | None
     ) -> Iterator[tuple[Node, SecondMoments | None]]:
-        """Every node in turn, with its moments at equal positions if it is a root."""
+        """Evaluates one tile. Yields every node in turn, and with a root its C and T."""
         waiting: dict[Node, SecondMoments] = {}
         for node in self._order:
             if node in self._held:
@@ -174,6 +179,7 @@ class Schedule:
             yield node, self._follow(node, node, waiting[node]) if node in self._roots else None
 
     def _follow(self, reader: Node, source: Node, moments: SecondMoments) -> SecondMoments:
+        """C and T of a source at the pairs of positions that its reader asks for."""
         link = self._links.get((reader, source))
         if link is None:
             return moments
@@ -239,6 +245,7 @@ def _finite(kernel: Tensor) -> Tensor:
 
 
 def _mark_kinks(nodes: Sequence[Node]) -> None:
+    """Tells each activation whether a later one has a kink, which magnifies its error."""
     is_later = False
     for node in reversed(nodes):
         if isinstance(node, Entrywise):
@@ -247,7 +254,7 @@ def _mark_kinks(nodes: Sequence[Node]) -> None:
 
 
 def _needed(rows: slice, columns: slice) -> list[tuple[slice, slice]]:
-    """A tile, but without its upper quarter if it is large and lies on the diagonal."""
+    """The parts of a tile to compute. A large one on the diagonal skips its upper quarter."""
     if rows != columns or rows.stop - rows.start <= 256:
         return [(rows, columns)]
     middle = (rows.start + rows.stop) // 2

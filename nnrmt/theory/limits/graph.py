@@ -22,11 +22,14 @@ _SERIALS = itertools.count()
 
 
 class NoRule(Exception):
-    """A call that has no rule. The text continues a sentence whose subject is the layer."""
+    """Raised for a call that has no rule. Its text goes on from the layer's name, as a sentence."""
 
 
 class SecondMoments(NamedTuple):
-    """C and T on a tile. T is None where it is 0."""
+    """C and T of a node on a tile of pairs. T is None where it is 0.
+
+    `parallel` holds the exact sines of the nearly parallel pairs, for as long as they are known.
+    """
 
     c: Tensor
     t: Tensor | None = None
@@ -62,7 +65,7 @@ class Marginals:
 
 @dataclass(frozen=True)
 class Constant:
-    """A tensor whose entries all have this value. If it trains, it has a `rate` and `classes`."""
+    """A tensor whose entries all have one value. If it trains, it has a `rate` and `classes`."""
 
     value: float
     rate: float = 0.0
@@ -71,7 +74,7 @@ class Constant:
 
 @dataclass(frozen=True)
 class Step:
-    """One entrywise call. Its tensors are nodes or slots, and constants."""
+    """One call of an entrywise function. Its operands are nodes, slots and constants."""
 
     name: str
     function: Callable[..., Tensor]
@@ -137,7 +140,7 @@ class Node:
 
 
 class Term(NamedTuple):
-    """A kernel: `factor` times C, or T if `is_tangent`, of a node with one position."""
+    """A kernel of the graph: `factor` times C, or T if `is_tangent`, of a node with one position."""
 
     node: Node
     factor: float = 1.0
@@ -150,8 +153,10 @@ class Term(NamedTuple):
 
 @dataclass(frozen=True)
 class Endpoint:
-    """A tensor whose kernel is wanted: a node of one position, with a sample's `size` entries as
-    its features. They hold `width` different ones."""
+    """A tensor whose kernel is wanted, with all of a sample's entries as the features of a node.
+
+    There are `size` entries, among which are `width` different features.
+    """
 
     node: Node
     size: int
@@ -159,7 +164,7 @@ class Endpoint:
 
 
 def ancestry(nodes: Iterable[Node]) -> list[Node]:
-    """The nodes and all that they need, each after what it needs."""
+    """The nodes and all that they need, in an order in which they can be evaluated."""
     found = set(nodes)
     waiting = list(found)
     while waiting:
@@ -170,13 +175,16 @@ def ancestry(nodes: Iterable[Node]) -> list[Node]:
 
 
 def total(*terms: Tensor | None) -> Tensor | None:
-    """The sum, where None stands for 0."""
+    """The sum of some tensors, where None stands for 0."""
     present = [term for term in terms if term is not None]
     return sum(present[1:], start=present[0]) if present else None
 
 
 def sharing(tile: PairTile, classes: Tensor | None) -> Tensor | float:
-    """1 at the pairs of positions that are of one class, and else 0. With None, all are."""
+    """The indicator of the pairs of positions that share a parameter's entries.
+
+    Those are the positions of one class. With None for `classes`, all positions share them.
+    """
     if classes is None:
         return 1.0
     classes = classes.to(tile.p.device)

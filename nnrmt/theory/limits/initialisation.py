@@ -7,9 +7,12 @@ initial values, but there the rules nearly hold.
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from scipy import special
 from torch import Tensor, nn
 
 from nnrmt.numerics.float64 import as_float64
@@ -17,14 +20,18 @@ from nnrmt.numerics.seeds import gaussian
 from nnrmt.theory.limits.graph import NoRule
 
 _DEVIATIONS = 6
+_FALSE_ALARMS = 1e-9  # the rate of a test whose null distribution is known
 _MOST_KURTOSIS = 20
-_MOST_DIRECTIONS = 16
-_LEAST_TO_TELL = 256
+_MOST_DIRECTIONS = 16  # principal components of a layer's inputs
+_LEAST_TO_COMPARE = 16  # entries of a bias, or that two tensors have in common
+_LEAST_TO_TELL = 256  # entries of a buffer that may be a random matrix
+_CORNER = 64  # the rows and columns by which two tensors are compared
+_ROUNDING = 1 + 2**-7  # by which bfloat16 may carry a uniform number past its bound
 
 
 @dataclass(frozen=True)
 class EntryLaw:
-    """`excess` is the kurtosis less 3, or 0 where the tensor is too small to tell."""
+    """The law of a tensor's entries. `excess` is the kurtosis less 3, or 0 unless that is clear."""
 
     mean: float
     variance: float
@@ -32,13 +39,14 @@ class EntryLaw:
 
 
 class PooledMoments:
-    """It starts from the model that is read. Parameters go by their names."""
+    """The second and fourth moments of each parameter, over several initialisations of a model."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._model = model
+        self._model, self.draws = model, 1
         self._moments: dict[str, list[tuple[float, float]]] = defaultdict(list)
 
     def add(self, draw: nn.Module) -> None:
+        self.draws += 1
         for model in [draw] if self._moments else [self._model, draw]:
             for name, parameter in model.named_parameters():
                 squares = as_float64(parameter.detach()).square()
@@ -66,11 +74,19 @@ def constant_of(tensor: Tensor | float) -> float | None:
     return float(first.detach()) if (tensor == first).all() else None
 
 
-def bias_law(bias: Tensor) -> EntryLaw:
-    """A bias is centred, unless its mean is beyond doubt."""
+def bias_law(bias: Tensor, pre_activations: Tensor) -> EntryLaw:
+    """The law of a bias, (features,), that was added to these rows. Only a clear mean counts."""
     b = _finite(bias)
     mean = float(b.mean()) if _has_a_mean(b) else 0.0
     variance, kurtosis = _moments(b - mean)
+    if len(b) >= _LEAST_TO_COMPARE:
+        rows = _some_rows(pre_activations)
+        if _is_aligned((b - b.mean())[None], rows - rows.mean(1, keepdim=True)):
+            raise NoRule(
+                "has a bias that depends on the values to which it is added, as one does that was "
+                "trained or set from the data. The limit is that of an independent bias: pass the "
+                "model as it was drawn, or use empirical_ck and empirical_ntk."
+            )
     return EntryLaw(mean, variance, _excess(kurtosis, b.numel()))
 
 
@@ -85,7 +101,9 @@ def weight_law(weight: Tensor, inputs: Tensor | None = None) -> EntryLaw:
             f"has weights of mean {w.mean():.3g} and standard deviation {w.std():.3g}, but the "
             "limit needs centred ones. Draw them with mean 0."
         )
-    if kurtosis > _MOST_KURTOSIS or 2 * w.count_nonzero() <= w.numel():
+    if 2 * w.count_nonzero() <= w.numel():
+        raise _not_fresh("half of them or more are 0, as after pruning")
+    if kurtosis > _MOST_KURTOSIS:
         raise _not_fresh("a few entries carry most of their size, as in an identity matrix")
     matrix = w.flatten(1) / math.sqrt(variance)
     norm, (short, long) = _spectral_norm(matrix), sorted(matrix.shape)
@@ -93,8 +111,16 @@ def weight_law(weight: Tensor, inputs: Tensor | None = None) -> EntryLaw:
         raise _not_fresh("their top singular value stands out")
     if _is_uneven(w.square() / variance, kurtosis):
         raise _not_fresh("their variance differs between rows, columns or taps")
-    if inputs is not None and _is_aligned(matrix, as_float64(inputs.detach())):
-        raise _not_fresh("they are aligned with their inputs")
+    if inputs is not None and _is_aligned(matrix, _some_rows(inputs), kurtosis):
+        raise _not_fresh("they depend on their inputs")
+    if _has_left_the_default(w.flatten(1), variance):
+        raise _not_fresh("they have spread past the bounds of PyTorch's default uniform law")
+    if _has_repeated_rows(matrix):
+        raise NoRule(
+            "has neurons that are copies of each other, up to sign, as in a symmetric "
+            "initialisation. The limit is that of independent neurons: draw each one afresh, or "
+            "use empirical_ck and empirical_ntk."
+        )
     return EntryLaw(0.0, variance, _excess(kurtosis, w.numel()))
 
 
@@ -112,6 +138,41 @@ def looks_drawn(tensor: Tensor) -> bool:
     # The second moment of the Marchenko–Pastur law, which one draw has to within about 2/long.
     second = (matrix @ matrix.T / (long * variance)).square().sum() / short
     return bool((second - 1 - (short + kurtosis - 2) / long).abs() < 2 * _DEVIATIONS / long)
+
+
+def fits_the_default(tensor: Tensor, fan_in: int) -> bool:
+    """Whether the entries may be uniform on ±1/√fan-in, as PyTorch draws weights and biases."""
+    sizes, count = _finite(tensor).abs() * math.sqrt(fan_in), tensor.numel()
+    is_bounded = _FALSE_ALARMS ** (1 / count) / _ROUNDING < sizes.max() <= _ROUNDING
+    return bool(is_bounded and abs(3 * sizes.square().mean() - 1) < _DEVIATIONS / math.sqrt(count))
+
+
+def correlated_pair(tensors: Sequence[Tensor]) -> tuple[int, int] | None:
+    """The places of the first two tensors of which one is a copy of the other, if there are any.
+
+    A copy may be negated, scaled, transposed, cut or perturbed, so the test is on the correlation r
+    of the m entries that their upper left corners share. For independent tensors, so large a
+    correlation has a probability of about (1 − r²)^(m/2 − 1).
+    """
+    if len(tensors) < 2:
+        return None
+    values = torch.zeros(len(tensors), _CORNER, _CORNER, dtype=torch.float64, device="cpu")
+    present = torch.zeros_like(values)
+    for index, tensor in enumerate(tensors):
+        corner = torch.atleast_2d(tensor.detach().squeeze()).flatten(1)[:_CORNER, :_CORNER]
+        place = index, slice(corner.shape[0]), slice(corner.shape[1])
+        values[place], present[place] = (corner - corner.mean()).cpu(), 1
+    sizes, surprises = present.sum((1, 2)), []
+    for others, mask in [(values, present), (values.mT, present.mT)]:
+        sums = [(present, mask), (values.square(), mask), (values, others)]
+        shared, norms, products = (a.flatten(1) @ b.flatten(1).T for a, b in sums)
+        squares = (products.square() / (norms * norms.T)).nan_to_num(0)
+        # A common first row, which equal seeds give layers of unequal shapes, changes no limit.
+        matters = (shared >= _LEAST_TO_COMPARE) & (4 * shared >= sizes.maximum(sizes[:, None]))
+        surprises.append(-(shared / 2 - 1) * (1 - squares).clamp_min(1e-12).log() * matters)
+    is_copy = torch.maximum(*surprises) > math.log(len(tensors) ** 2 / _FALSE_ALARMS)
+    pairs = is_copy.tril(-1).nonzero().tolist()
+    return (pairs[0][1], pairs[0][0]) if pairs else None
 
 
 def _finite(tensor: Tensor) -> Tensor:
@@ -137,6 +198,7 @@ def _moments(values: Tensor) -> tuple[float, float]:
 
 
 def _has_a_mean(values: Tensor) -> bool:
+    """Whether the sum of the entries is too large for a law that is symmetric about 0."""
     return bool(values.sum().abs() > _DEVIATIONS * values.norm())
 
 
@@ -151,7 +213,7 @@ def _chi_square_bound(freedom: int) -> float:
 
 
 def _spectral_norm(matrix: Tensor) -> float:
-    """A lower bound, which an outlier reaches in a few steps of the power method."""
+    """A lower bound on the top singular value, which an outlier reaches in a few power steps."""
     vector = gaussian((matrix.shape[1],), 0, "power method").to(matrix.device)
     for _ in range(8):
         vector = (matrix @ (vector / vector.norm())) @ matrix
@@ -159,6 +221,7 @@ def _spectral_norm(matrix: Tensor) -> float:
 
 
 def _is_uneven(squares: Tensor, kurtosis: float) -> bool:
+    """Whether the mean square differs between rows, columns or taps by more than chance allows."""
     for axis, count in enumerate(squares.shape):
         means = squares.mean([other for other in range(squares.ndim) if other != axis])
         spread, noise = float((means - 1).square().mean()), (kurtosis - 1) / squares.numel()
@@ -167,8 +230,60 @@ def _is_uneven(squares: Tensor, kurtosis: float) -> bool:
     return False
 
 
-def _is_aligned(matrix: Tensor, inputs: Tensor) -> bool:
-    """Fresh weights have no more of their size in the span of a few inputs than anywhere else."""
-    count = min(len(inputs), _MOST_DIRECTIONS, matrix.shape[1] // 4)
-    basis = torch.linalg.qr(inputs[:: len(inputs) // max(count, 1)][:count].T).Q
-    return float((matrix @ basis).square().sum()) > _chi_square_bound(count * len(matrix))
+def _some_rows(rows: Tensor) -> Tensor:
+    """Enough of the rows, evenly spaced, to find their leading principal components."""
+    return as_float64(rows.detach()[:: max(len(rows) // (2 * _MOST_DIRECTIONS), 1)])
+
+
+def _is_aligned(matrix: Tensor, inputs: Tensor, kurtosis: float = 3.0) -> bool:
+    """Whether too much or too little of the matrix lies in the top k components of the inputs.
+
+    For m × F Gaussian weights that are independent of the inputs, that share of the squared norm is
+    Beta(mk/2, m(F − k)/2). It is tried for every k up to F/2.
+    """
+    (rows, features), gram = matrix.shape, inputs @ inputs.T
+    if not gram.isfinite().all():
+        return False  # the overflow is refused where the kernels are computed
+    values, vectors = (part.flip(-1) for part in torch.linalg.eigh(gram))
+    count = min(int((values > 1e-10 * values[0]).sum()), _MOST_DIRECTIONS, features // 2)
+    basis = inputs.T @ (vectors[:, :count] / values[:count].sqrt())
+    parts = (matrix @ basis).square().sum(0) / torch.linalg.vector_norm(matrix) ** 2
+    shares, k = parts.cumsum(0).clamp_max(1).cpu().numpy(), np.arange(1, count + 1)
+    # Heavy tails let the squared norm of a column scatter more than a χ² does.
+    half = max(rows / max(kurtosis - 1, 2), 1 / 2)
+    above = special.betaincc(half * k, half * (features - k), shares)
+    below = special.betainc(half * k, half * (features - k), shares)[rows * k >= _LEAST_TO_COMPARE]
+    return bool((above < _FALSE_ALARMS).any() or (below < _FALSE_ALARMS).any())
+
+
+def _has_left_the_default(matrix: Tensor, variance: float) -> bool:
+    """Whether the weights are PyTorch's default draw plus a small step, as training leaves them.
+
+    The default law is uniform on ±1/√fan-in, and a step blurs its edges. The likelihood of such a
+    blurred law is held against that of the best truncated Gaussian, a family that runs from the
+    uniform laws to the Gaussians. A default draw lies within its bounds and is not tested. Other
+    fresh draws of about its variance have a logarithm of that ratio below 0, all but very rarely.
+    """
+    fan_in = matrix.shape[1]
+    sizes = matrix.flatten()[: 2**14].abs().cpu().numpy() * math.sqrt(fan_in)
+    is_rounded = (sizes == sizes.max()).sum() > 1
+    if not 0.7 < 3 * fan_in * variance < 2 or sizes.max() < (_ROUNDING if is_rounded else 1 + 1e-6):
+        return False
+    steps = 0.5 ** np.arange(1, 12)[:, None]
+    densities = special.ndtr((1 - sizes) / steps) - special.ndtr((-1 - sizes) / steps)
+    blurred = special.logsumexp(np.log(densities + 1e-300).sum(1), b=1 / len(steps))
+
+    # A Gaussian that is cut at the largest entry, which is `cuts` standard deviations out.
+    cuts, spread = np.linspace(1e-3, 8, 2000), np.mean((sizes / sizes.max()) ** 2)
+    masses = sizes.max() * math.sqrt(math.pi / 2) * special.erf(cuts / math.sqrt(2)) / cuts
+    truncated = len(sizes) * np.max(-(cuts**2) * spread / 2 - np.log(masses))
+    return bool(blurred - truncated > 3)
+
+
+def _has_repeated_rows(matrix: Tensor) -> bool:
+    """Whether every row comes several times, up to sign. Discrete weights repeat only some."""
+    start = matrix[:, :_CORNER].cpu()
+    marks = (start @ gaussian(start.shape[1:], 0, "repeated rows")).abs().sort().values.numpy()
+    firsts = np.flatnonzero(np.diff(marks, prepend=-1) > 1e-12)
+    counts = np.diff(firsts, append=len(marks))
+    return len(counts) >= _LEAST_TO_COMPARE and bool(np.gcd.reduce(counts) > 1)

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,8 +13,8 @@ from nnrmt.errors import AccuracyWarning, InputError
 from nnrmt.numerics.checks import one_of, several
 from nnrmt.numerics.float64 import as_float64
 from nnrmt.numerics.samples import Batch, Samples, Source
-from nnrmt.numerics.tensors import warn_of_detaching
 from nnrmt.theory.chain import Chain
+from nnrmt.theory.limits.calls import SAMPLE
 from nnrmt.theory.limits.chains import as_chain, chain_graph
 from nnrmt.theory.limits.evaluation import Evaluation, in_dtype
 from nnrmt.theory.limits.graph import Node, Term, ancestry
@@ -22,16 +22,15 @@ from nnrmt.theory.limits.initialisation import PooledMoments
 from nnrmt.theory.limits.tracing import ForwardPass
 from nnrmt.theory.limits.validity import (
     caveats,
+    require_independence,
     require_linear_end,
     require_rules,
     roughness,
     settle_output_bias,
 )
 from nnrmt.tracing.capture import Capture
-from nnrmt.tracing.function import Function, plain_autograd
-from nnrmt.tracing.inputs import Inputs
-from nnrmt.tracing.parameters import Selection, chosen
-from nnrmt.tracing.selection import Select
+from nnrmt.tracing.function import SHAPE_ERRORS, Function, Select, plain_autograd
+from nnrmt.tracing.inputs import Inputs, Selection, chosen
 
 KERNELS = ("ck", "ntk", "nngp")
 
@@ -43,17 +42,29 @@ class LimitKernels:
     Attributes:
         ck: The limit of `empirical_ck`.
         ntk: The limit of `empirical_ntk`, summed over the outputs.
-        nngp: E f(x)f(x′) of one output, over the initialisations.
         account: What was read: the layer, the name and the numbers of each operation.
     """
 
     ck: Tensor | None
     ntk: Tensor | None
-    nngp: Tensor | None
+    _nngp: Tensor | str | None  # or why there is none
     account: Sequence[tuple[str, str, str]]
 
+    @property
+    def nngp(self) -> Tensor | None:
+        """E f(x)f(x′) of one output, over the initialisations.
+
+        Raises:
+            InputError: If the last bias has too few entries to show its variance, and is neither a
+                constant nor drawn by PyTorch's default.
+        """
+        if isinstance(self._nngp, str):
+            raise InputError(self._nngp)
+        return self._nngp
+
     def __repr__(self) -> str:
-        held = {name: kernel for name in KERNELS if (kernel := getattr(self, name)) is not None}
+        kernels = zip(KERNELS, (self.ck, self.ntk, self._nngp), strict=True)
+        held = {name: kernel for name, kernel in kernels if isinstance(kernel, Tensor)}
         shape = tuple(next(iter(held.values())).shape)
         wide = [max((len(line[column]) for line in self.account), default=0) for column in (0, 1)]
         table = [f"  {a:{wide[0]}}  {b:{wide[1]}}  {c}".rstrip() for a, b, c in self.account]
@@ -94,8 +105,8 @@ def limit_kernels(
         An object with the (n, n2) tensors `ck`, `ntk` and `nngp`. Printed, it shows what was read.
 
     Raises:
-        InputError: If the rules do not hold, as for tied or trained weights, max pooling or
-            attention. The message names the layer and the remedy.
+        InputError: If the rules do not hold, as for tied, copied or trained weights, max
+            pooling or attention. The message names the layer and the remedy.
 
     Warns:
         AccuracyWarning: If they hold only roughly, as for uniform weights on one or two inputs.
@@ -110,17 +121,13 @@ def limit_kernels(
         True
     """
     limit = Limit(model, x, x2, layer, kernels=kernels, select=select, parameters=parameters)
-    sets = zip(("x", "x2"), limit.inputs.sets, strict=False)
-    warn_of_detaching("the kernel", **{name: samples.parts[0].tensors for name, samples in sets})
+    limit.inputs.warn_of_detaching()
     for caveat in limit.caveats:
         warnings.warn(caveat, AccuracyWarning, stacklevel=2)
-    found, dtype, device = (
-        limit.cross(memory),
-        limit.inputs.result_dtype,
-        limit.inputs.result_device,
-    )
+    found = limit.cross(memory)
+    dtype, device = limit.inputs.result_dtype, limit.inputs.result_device
     ck, ntk, nngp = (in_dtype(found.pop(k), dtype, device) if k in found else None for k in KERNELS)
-    return LimitKernels(ck, ntk, nngp, limit.account)
+    return LimitKernels(ck, ntk, limit.unavailable.get("nngp", nngp), limit.account)
 
 
 class Limit:
@@ -163,10 +170,11 @@ class Limit:
                 )
             function = Function(model, trained, inputs.dtype, select)
             capture = Capture(function, layer or "")
-            forward = ForwardPass(function, probe, layer, pooling)
-            self._read(forward, wanted)
-            # This refuses what the calls cannot show, such as a division by the size of the batch.
-            (capture if wanted == ("ck",) else Capture(function, ""))(probe)
+            with _any_batch_size(function, samples[: self._n]):
+                forward = ForwardPass(function, probe, layer, pooling)
+                self._read(forward, wanted)
+                # This refuses what the calls cannot show, such as a division by the batch's size.
+                (capture if wanted == ("ck",) else Capture(function, ""))(probe)
             trace, nodes = forward.trace, ancestry(term.node for term in self._terms.values())
             self._data = {
                 leaf: as_float64(trace.preprocessing[leaf](samples.tensors, len(probe)))
@@ -231,7 +239,9 @@ class Limit:
         if wanted != ("ck",):
             output = forward.output
             terms |= {"ntk": Term(output.node, output.size, True), "nngp": Term(output.node)}
-        require_rules(trace, ancestry(term.node for term in terms.values()))
+        nodes = ancestry(term.node for term in terms.values())
+        require_rules(trace, nodes)
+        require_independence(trace, nodes)
         if "ntk" in terms:
             require_linear_end(trace, output)
         cause = settle_output_bias(trace, output) if "nngp" in wanted else None
@@ -242,14 +252,48 @@ class Limit:
         self._chain: Callable[[], Chain | None] = lambda: None
         with contextlib.suppress(InputError):  # an end that no wanted kernel needs may have no rule
             if "ntk" not in terms:
-                require_rules(trace, ancestry([forward.output.node]))
+                require_rules(trace, nodes := ancestry([forward.output.node]))
+                require_independence(trace, nodes)
             self._chain = partial(as_chain, forward.features, forward.output)
+
+
+def _is_flat(samples: Batch) -> bool:
+    return all(tensor.ndim <= 2 for tensor in samples.tensors)
 
 
 def _probe(samples: Batch) -> Batch:
     """The samples to trace. Flat rows are cheap, and more of them show trained weights better."""
-    count = 8 if all(tensor.ndim <= 2 for tensor in samples.tensors) else 2
+    has_tokens = not all(tensor.is_floating_point() for tensor in samples.tensors)
+    count = (
+        2
+        if not _is_flat(samples)
+        else 8
+        if has_tokens
+        else min(max(len(samples), 8), 2**SAMPLE.bits)
+    )
     return samples[[row % len(samples) for row in range(count)]]
+
+
+@contextlib.contextmanager
+def _any_batch_size(function: Function, x: Batch) -> Iterator[None]:
+    """Gives a failure its true cause, if the model runs on all of x but not on a part of it."""
+
+    def runs(batch: Batch) -> bool:
+        with contextlib.suppress(*SHAPE_ERRORS), torch.no_grad():
+            function.run(batch)
+            return True
+        return False
+
+    try:
+        yield
+    except SHAPE_ERRORS as error:
+        if not _is_flat(x) or runs(x[[0, -1]]) or not runs(x):
+            raise
+        raise InputError(
+            f"The model runs on all {len(x)} samples but not on a few of them, as a graph network "
+            "does whose samples are its nodes. No rule covers layers that mix the samples: pass "
+            "a model that takes a batch of any size, or use the empirical kernels."
+        ) from error
 
 
 def _joined(inputs: Inputs) -> Batch:
@@ -267,7 +311,7 @@ def _joined(inputs: Inputs) -> Batch:
 
 
 def _form(batch: Batch) -> tuple[object, ...]:
-    """The shapes of one sample's tensors, and the arguments that are the same for all samples."""
+    """What all samples must have in common: their tensors' shapes, and their other arguments."""
     rest = batch.map(lambda _: torch.zeros((), device="cpu"))
     return [tensor.shape[1:] for tensor in batch.tensors], rest.args, [*rest.kwargs.items()]
 

@@ -39,10 +39,9 @@ from nnrmt.theory.limits.layers.linear import WEIGHTED
 from nnrmt.theory.limits.layers.normalisation import require_features
 from nnrmt.theory.limits.layers.pooling import flattened
 from nnrmt.theory.limits.layers.reshapes import RESHAPES, SELECTIONS, is_copy, moved
-from nnrmt.tracing.function import Function
+from nnrmt.tracing.capture import Readout
+from nnrmt.tracing.function import Function, describe_output
 from nnrmt.tracing.guard import describe
-from nnrmt.tracing.readout import Readout
-from nnrmt.tracing.selection import describe_output
 from nnrmt.tracing.torch_internals import unwrapped, version_of
 
 # These tell nothing of a tensor's values, or make a new tensor from its shape and dtype alone.
@@ -61,7 +60,7 @@ _OPERANDS = ("condition", "input", "tensors", "mat1", "other", "mat2", "vec", "e
 
 
 class ForwardPass:
-    """A model as it was read on the `probe`. The book's `pooling` corrects its variances."""
+    """Runs a model once on the `probe`, and holds the `trace` and the two ends of its graph."""
 
     def __init__(
         self, function: Function, probe: Batch, layer: str | None, pooling: PooledMoments
@@ -89,7 +88,7 @@ class ForwardPass:
 
     @cached_property
     def features(self) -> Endpoint:
-        """The tensor of `empirical_ck`, or else the input of the last weights."""
+        """The tensor whose kernel is the CK: as in `empirical_ck`, or the last weights' input."""
         if self._features is None:
             cause = "No linear layer" if self._layer is None else f"No layer {self._layer!r}"
             raise InputError(
@@ -100,6 +99,7 @@ class ForwardPass:
 
     @cached_property
     def output(self) -> Endpoint:
+        """The tensor whose kernels are the NTK and the NNGP kernel."""
         if not isinstance(self._output, Tensor) or not self._output.is_floating_point():
             raise InputError(
                 f"The model returns {describe_output(self._output)}, not a floating-point tensor. "
@@ -133,7 +133,7 @@ class ForwardPass:
 
 
 class Reader(TorchFunctionMode):
-    """While active, gives each result a `Value`, and adds the nodes of hidden ones to the book.
+    """While active, gives the result of each torch call a `Value`, and so builds the graph.
 
     `place` tells which module is running.
     """
@@ -222,7 +222,7 @@ class Reader(TorchFunctionMode):
 
 
 def composite_for(call: TorchCall) -> Callable[..., Any] | None:
-    """The simpler calls that stand for this one, if it has to do with parameters."""
+    """The torch code that is read in place of this call, if the call involves parameters."""
     if call.name not in COMPOSITES or call.operands(Unreadable):
         return None
     is_of_parameters = not call.operands(Data) and any(f.name for f in call.operands(Static))
@@ -230,7 +230,7 @@ def composite_for(call: TorchCall) -> Callable[..., Any] | None:
 
 
 def values_of(call: TorchCall) -> Sequence[Value]:
-    """What each of the call's results is."""
+    """The value of each of the call's results, from the reader of its function."""
     if unreadable := call.operands(Unreadable):
         return unreadable[:1] * len(call.results)
     if not torch.is_grad_enabled() and any(value.trains for value in call.values.values()):
@@ -264,7 +264,7 @@ def _is_hidden(call: TorchCall) -> bool:
 
 
 def of_data(call: TorchCall) -> list[Data]:
-    """Any function of the data will do, since it is simply redone on all the samples."""
+    """Records a call on the data alone. Any will do, since it is redone on all the samples."""
 
     def recorded(arg: Tensor) -> Expression | Tensor:
         if isinstance(value := call.value(arg), Data):
@@ -285,7 +285,10 @@ def of_data(call: TorchCall) -> list[Data]:
 
 
 def of_static(call: TorchCall) -> list[Static]:
-    """A parameter that trains may be moved and scaled. Of a frozen one, any function will do."""
+    """Reads a call on parameters and buffers alone.
+
+    A parameter that trains may only be moved and scaled. Of a frozen one, any function will do.
+    """
     return [_derived(call, i, result) for i, result in enumerate(call.results)]
 
 
@@ -340,7 +343,7 @@ def _positional(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, dict[
 
 
 def _check_no_leak(call: TorchCall) -> None:
-    """A value that leaves torch may steer the rest of the pass, for these samples only."""
+    """Refuses a value that leaves torch, since it may steer the pass for these samples only."""
     for value in call.values.values():
         if isinstance(value, Unreadable):
             raise InputError(value.reason)

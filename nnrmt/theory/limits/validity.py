@@ -1,12 +1,14 @@
 """What only the whole graph shows: that the rules do not hold, or hold only roughly."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
 from nnrmt.errors import InputError
 from nnrmt.theory.limits.calls import Trace, Use
-from nnrmt.theory.limits.graph import Endpoint, Node
+from nnrmt.theory.limits.graph import Endpoint, Node, ancestry
+from nnrmt.theory.limits.initialisation import correlated_pair, fits_the_default
 from nnrmt.theory.limits.layers.activations import Entrywise
 from nnrmt.theory.limits.layers.arithmetic import Product, Scale, Shift
 from nnrmt.theory.limits.layers.inputs import Tokens, Vectors
@@ -37,13 +39,22 @@ def require_rules(trace: Trace, nodes: Sequence[Node]) -> None:
                     )
 
 
+def require_independence(trace: Trace, nodes: Sequence[Node]) -> None:
+    """Refuses two tensors of random parameters of which one is a copy of the other."""
+    uses = list(dict.fromkeys(trace.uses[node][0] for node in nodes if _is_drawn(trace, node)))
+    if pair := correlated_pair([use.tensor for use in uses]):
+        first, second = (_named(uses[index]) for index in pair)
+        raise InputError(
+            f"The entries of {second} are correlated with those of {first}, as those of a copy "
+            "are, even if it is scaled, transposed or frozen. The limit is that of independent "
+            "parameters. Draw each layer afresh, as reset_parameters() does after copy.deepcopy, "
+            "or use empirical_ck and empirical_ntk. For f(x) − f₀(x), pass f, which has its NTK."
+        )
+
+
 def require_linear_end(trace: Trace, output: Endpoint) -> None:
-    """A few outputs stay random at any width, and so does a gradient that depends on them."""
-    waiting = [output.node] if output.width < _FEW else []
-    while waiting:
-        node = waiting.pop()
-        if isinstance(node, Weights):
-            continue
+    """Refuses a nonlinear function of a few outputs, whose gradient stays random at any width."""
+    for node in _after_the_read_out(output):
         if _is_nonlinear(node):
             subject = trace.places[node].described if node in trace.places else "The model"
             raise InputError(
@@ -51,19 +62,91 @@ def require_linear_end(trace: Trace, output: Endpoint) -> None:
                 "NTK stays random at any width. End the model with its linear read-out, or ask "
                 'for kernels=["ck"].'
             )
-        waiting += node.needs()
+
+
+def settle_output_bias(trace: Trace, output: Endpoint) -> str | None:
+    """Gives the bias of a few outputs its true variance, or says why that cannot be known.
+
+    The mean square of so few entries is no estimate, and in a deep network it is most of the NNGP
+    kernel. The variance is known if the bias is a constant that someone chose, or if the rest of
+    the model shows that PyTorch drew it. Several draws of the model estimate it well enough.
+    """
+    for node in dict.fromkeys(_after_the_read_out(output)):
+        if not (isinstance(node, Shift) and node.variance):
+            continue
+        use = trace.uses[node][0]
+        entries = use.static.entries.shape.numel()
+        if entries * trace.pooling.draws >= _FEW or (entries == 1 and _is_round(use.tensor)):
+            continue
+        if not _is_default_bias(trace, node, ancestry([output.node])):
+            return (
+                f"There is no nngp, since it needs the variance of {_named(use)}, which its "
+                f"{entries} number(s) do not show, and which is not PyTorch's default. Set that "
+                "bias to 0 and add its variance to nngp yourself. The CK and NTK do not need it."
+            )
+        node.variance = 1 / (3 * trace.fan_ins[node.inputs[0]])
+        name, kind, _ = trace.lines[node]
+        numbers = f"variance {node.variance:.4g}, as PyTorch draws it"
+        trace.lines[node] = name, kind, numbers + ", frozen" * (not node.rate)
+    return None
 
 
 def caveats(
     trace: Trace, nodes: Sequence[Node], data: dict[Node, Tensor], ck: Endpoint | None
 ) -> list[str]:
-    """Why the limit may describe this model only roughly."""
+    """Sentences that say why the limit may describe this model only roughly."""
     return [*_bottlenecks(trace, nodes, ck), *_rough_layers(trace, nodes, data)]
 
 
 def roughness(trace: Trace, nodes: Sequence[Node], data: dict[Node, Tensor]) -> float:
     """The largest excess kurtosis that a first layer's weights pass on to an activation."""
     return max((_passed_on(trace, node, data) for node in _not_gaussian(trace, nodes)), default=0.0)
+
+
+def _named(use: Use) -> str:
+    layer = use.place.described
+    return (
+        repr(use.static.name) if use.static.name else f"a buffer in {layer[0].lower()}{layer[1:]}"
+    )
+
+
+def _is_drawn(trace: Trace, node: Node) -> bool:
+    """Whether the node is a layer of weights or a bias whose entries are random."""
+    return node in trace.laws and trace.laws[node].variance > 0
+
+
+def _after_the_read_out(output: Endpoint) -> Iterator[Node]:
+    """The nodes between the last weights and the output, if that has only a few features."""
+    waiting = [output.node] if output.width < _FEW else []
+    while waiting:
+        if not isinstance(node := waiting.pop(), Weights):
+            yield node
+            waiting += node.needs()
+
+
+def _is_round(number: Tensor) -> bool:
+    """Whether it has two digits, as 0.01 has. One float32 draw in 100,000 has so few."""
+    value = float(number.detach().flatten()[0])
+    return math.isclose(value, float(f"{value:.2g}"), rel_tol=1e-7)
+
+
+def _is_default_bias(trace: Trace, bias: Node, nodes: Sequence[Node]) -> bool:
+    """Whether all the random biases fit PyTorch's default law, and enough entries bear that out.
+
+    Those entries are the other biases, or else the weights of this bias's own layer.
+    """
+
+    def fits(node: Node, layer: Node) -> bool:
+        return fits_the_default(trace.uses[node][0].tensor, trace.fan_ins[layer])
+
+    shifts = (node for node in nodes if isinstance(node, Shift) and _is_drawn(trace, node))
+    biases = [
+        node for node in shifts if isinstance(node.inputs[0], Weights) and node.classes is None
+    ]
+    if bias not in biases or not all(fits(node, node.inputs[0]) for node in biases):
+        return False
+    is_borne_out = any(trace.uses[node][0].tensor.numel() >= _FEW for node in biases)
+    return is_borne_out or fits(bias.inputs[0], bias.inputs[0])
 
 
 def _is_random(node: Node) -> bool:
@@ -100,6 +183,7 @@ def _not_gaussian(trace: Trace, nodes: Sequence[Node]) -> list[Node]:
 
 
 def _passed_on(trace: Trace, node: Node, data: dict[Node, Tensor]) -> float:
+    """The excess kurtosis of a first layer's pre-activations, and 0 for any other node."""
     if isinstance(node, Shift) or _is_random(node.inputs[0]):
         return 0.0
     return abs(trace.laws[node].excess) * _concentration(node.inputs[0], data)
@@ -121,8 +205,10 @@ def _rough_layers(trace: Trace, nodes: Sequence[Node], data: dict[Node, Tensor])
 
 
 def _concentration(node: Node, data: dict[Node, Tensor]) -> float:
-    """Σx⁴/(Σx²)² over the inputs of a first layer: the share of its weights' excess kurtosis that
-    reaches its outputs."""
+    """The share of its weights' excess kurtosis that reaches a first layer's outputs.
+
+    It is Σx⁴/(Σx²)² over the inputs of one neuron.
+    """
     gathers = []
     while node.inputs:
         gathers += [node] if isinstance(node, Gather) else []
@@ -134,7 +220,3 @@ def _concentration(node: Node, data: dict[Node, Tensor]) -> float:
     for gather in reversed(gathers):
         second, fourth = gather.mix(second), gather.mix(fourth, power=2)
     return float(fourth.sum() / second.square().sum())
-
-
-def settle_output_bias(trace: Trace, output: Endpoint) -> str | None:
-    return None

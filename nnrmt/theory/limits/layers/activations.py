@@ -45,8 +45,11 @@ DEPENDENT = (
 
 
 class Nonlinearity(NamedTuple):
-    """σ, of the centred input. For each gain or bias θ inside it that trains, √rate·∂σ/∂θ and the
-    classes of the positions that share θ."""
+    """An activation σ as a function of its centred input, with its responses to its parameters.
+
+    For each gain or bias θ inside σ that trains, a response holds √rate·∂σ/∂θ and the classes of
+    the positions that share θ.
+    """
 
     value: Activation
     responses: tuple[tuple[Activation, Tensor | None], ...] = ()
@@ -60,11 +63,13 @@ class _Prepared(NamedTuple):
 
 
 class Entrywise(Node):
-    """C′ = E σ(u)σ(u′), and T′ = T·E σ′(u)σ′(u′) + Σ_θ rate·E ∂σ/∂θ(u) ∂σ/∂θ(u′).
+    """An activation of a Gaussian tensor u, with C′ = E σ(u)σ(u′).
 
-    The analysis of σ takes time, and most nodes are only steps of a longer formula. So `curves`
-    is called once the node is known to matter. With `derivative`, σ′ takes the place of σ,
-    and the node gives C alone.
+    Its tangent kernel is T′ = T·E σ′(u)σ′(u′) + Σ_θ rate·E ∂σ/∂θ(u) ∂σ/∂θ(u′). With `derivative`,
+    σ′ takes the place of σ, and the node gives C alone.
+
+    The analysis of σ takes time, and most nodes are only steps of a longer composition. So
+    `nonlinearity` is called once the node is known to matter.
     """
 
     def __init__(
@@ -141,14 +146,14 @@ class Entrywise(Node):
 
 @dataclass(frozen=True)
 class Slot:
-    """An earlier result in a formula. The input has the number 0."""
+    """The result of an earlier step of a composition. The input has the number 0."""
 
     number: int
 
 
 @dataclass(frozen=True)
 class Composition:
-    """z ↦ the last of the steps, where slot 0 holds z + `centre`.
+    """Entrywise steps as one function of z, whose input is z + `centre`.
 
     With `by`, it is instead √rate times the derivative by the constant in the step of that number.
     """
@@ -159,7 +164,7 @@ class Composition:
 
     @classmethod
     def of(cls, base: Node, steps: list[tuple[Node | None, Step]]) -> "Composition":
-        """From `base` through the steps, each with the node that it makes."""
+        """The function from `base` through the steps, each given with the node that it makes."""
         slots = {node: Slot(number) for number, (node, _) in enumerate([(base, None), *steps])}
         mapped = (
             step.mapped(lambda a: slots[a] if isinstance(a, Node) else a) for _, step in steps
@@ -222,7 +227,7 @@ def unwind(
 
 @functools.lru_cache(maxsize=256)
 def _analysed(composition: Composition) -> Activation:
-    """Layers that apply one formula share its analysis, which takes longer than most kernels."""
+    """The composition as an `Activation`. Layers share its analysis, which outlasts most kernels."""
     return Activation(composition, normalize=False)
 
 
@@ -234,6 +239,8 @@ def is_entrywise(name: str) -> bool:
 
 
 def entrywise(call: TorchCall, *args: Any, **kwargs: Any) -> Hidden:
+    """Reads an entrywise call on hidden tensors and frozen numbers."""
+
     def operand(arg: Any) -> Any:
         value = call.value(arg)
         if value is None or isinstance(value, Hidden):
@@ -266,7 +273,7 @@ def apply_step(call: TorchCall, step: Step) -> Hidden:
 
 
 def joined(call: TorchCall, step: Step) -> Node:
-    """The node that a step makes of other nodes."""
+    """The node that a step makes, joined with the earlier steps since the last Gaussian tensor."""
     operands: list[Node] = step.operands(Node)
     if all(node.is_shared for node in operands):
         return _of_statistics(step, operands)
@@ -290,6 +297,7 @@ def are_alike(a: Hidden, b: Hidden) -> bool:
 
 
 def _of_statistics(step: Step, operands: list[Node]) -> Statistic:
+    """An entrywise function of numbers that all features share, such as a norm's variance."""
     if any(node.trains for node in operands):
         raise NoRule(
             f"applies {step.name} to a number that trains and that all features share, so its "

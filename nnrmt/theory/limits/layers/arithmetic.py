@@ -8,6 +8,7 @@ all positions share them.
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,6 +25,7 @@ from nnrmt.theory.limits.calls import (
     Use,
     as_table,
     composite,
+    in_rows,
     primitive,
     require_no_padding,
 )
@@ -107,7 +109,7 @@ class Shift(Node):
 
 
 class Sum(Node):
-    """Two independent tensors: C′ = C₁ + C₂ + μ₁μ₂′ + μ₂μ₁′ and T′ = T₁ + T₂."""
+    """The sum of two independent tensors: C′ = C₁ + C₂ + μ₁μ₂′ + μ₂μ₁′ and T′ = T₁ + T₂."""
 
     def __init__(self, first: Node, second: Node) -> None:
         super().__init__(first, second)
@@ -130,7 +132,7 @@ class Sum(Node):
 
 
 class Product(Node):
-    """Two independent tensors: C′ = C₁C₂ and T′ = T₁C₂ + C₁T₂."""
+    """The product of two independent tensors: C′ = C₁C₂ and T′ = T₁C₂ + C₁T₂."""
 
     def __init__(self, first: Node, second: Node) -> None:
         super().__init__(first, second)
@@ -155,7 +157,7 @@ def scaled(tensor: Tensor, factor: float) -> Tensor:
 
 
 def tangent(t: Tensor | None, gain: float, c: Tensor, rate: float) -> Tensor | None:
-    """gain·T + rate·C."""
+    """The tangent kernel gain·T + rate·C, where None stands for 0."""
     if t is None:
         return scaled(c, rate) if rate else None
     return (t * gain).add_(c, alpha=rate) if rate else scaled(t, gain)
@@ -163,16 +165,15 @@ def tangent(t: Tensor | None, gain: float, c: Tensor, rate: float) -> Tensor | N
 
 @primitive("add mul")
 def arithmetic(call: TorchCall, input: Any, other: Any, alpha: float = 1) -> Hidden:
-    """The layers have left only alpha=1."""
+    """Reads a sum or a product. The composite `add` has already dealt with any alpha but 1."""
     first, second = sorted([input, other], key=lambda arg: _rank(call.value(arg)))
     h = _spread(call, first, second)
     if isinstance(call.value(second), Data | Hidden):
         return _of_branches(call, h, _spread(call, second, h))
-    make = _shift if call.name == "add" else _scale
-    static = call.value(second)
-    return Hidden(
-        tuple(make(call, h, second, static if isinstance(static, Static) else None)), h.labels
-    )
+    static = value if isinstance(value := call.value(second), Static) else None
+    if call.name == "mul":
+        return Hidden(tuple(_scale(call, h, second, static)), h.labels)
+    return Hidden(tuple(_shift(call, h, first, second, static)), h.labels)
 
 
 @composite("add")
@@ -213,11 +214,12 @@ def rdiv(input: Tensor, other: Any) -> Tensor:
 
 
 def _rank(value: Any) -> int:
+    """Sorts the operands so that a hidden tensor comes first, and one that is static last."""
     return 0 if isinstance(value, Hidden) else 1 if isinstance(value, Data) else 2
 
 
 def _spread(call: TorchCall, tensor: Tensor, partner: Any) -> Hidden:
-    """An operand in the shape of the result. Data have their features where the partner has."""
+    """An operand broadcast to the result. Data take the axis of their features from the partner."""
     value, shape = call.traced(tensor), call.result.shape
     if isinstance(value, Data):
         marks = FEATURE.of(partner.labels) if isinstance(partner, Hidden) else None
@@ -230,6 +232,7 @@ def _spread(call: TorchCall, tensor: Tensor, partner: Any) -> Hidden:
 
 
 def _scale(call: TorchCall, h: Hidden, gain: Any, static: Static | None) -> Iterator[Node]:
+    """The nodes of h times a constant gain, one for each part of h."""
     factor = constant_of(gain)
     if factor is None:
         raise NoRule(
@@ -251,14 +254,19 @@ def _scale(call: TorchCall, h: Hidden, gain: Any, static: Static | None) -> Iter
         yield node
 
 
-def _shift(call: TorchCall, h: Hidden, bias: Any, static: Static | None) -> Iterator[Node]:
-    """A bias whose entries are equal is that number, unless its layer has only one output."""
+def _shift(
+    call: TorchCall, h: Hidden, values: Tensor, bias: Any, static: Static | None
+) -> Iterator[Node]:
+    """The nodes of h plus a bias, one for each part of h, whose tensor holds the `values`.
+
+    A bias whose entries are all equal is that constant, unless its layer has only one output.
+    """
     offset, rate = constant_of(bias), static.rate if static else 0.0
     if static and static.name and not FEATURE.of(h.labels).any():
         offset = None
     use = Use(call.place, static, bias) if static and (rate or offset is None) else None
     sharing = _classes(h, use.static if use else None)
-    law = EntryLaw(offset, 0.0) if offset is not None else _law(bias, sharing)
+    law = EntryLaw(offset, 0.0) if offset is not None else _law(bias, values, static, sharing)
     variance, kurtosis = call.trace.pooling.moments(static.name if static else "", law)
     for part, classes in zip(h.parts, sharing, strict=True):
         node = Shift(part, law.mean, variance, rate, classes, kurtosis)
@@ -274,12 +282,22 @@ def _shift(call: TorchCall, h: Hidden, bias: Any, static: Static | None) -> Iter
         yield node
 
 
-def _law(bias: Tensor, sharing: list[Tensor | None]) -> EntryLaw:
-    """A bias that differs between positions must be independent between them, as weights are."""
-    if all(classes is None for classes in sharing):
-        return bias_law(bias)
-    table = bias.squeeze()
-    return weight_law(table.reshape(len(table), -1))
+def _law(
+    bias: Tensor, values: Tensor, static: Static | None, sharing: list[Tensor | None]
+) -> EntryLaw:
+    """The law of a bias that is added to `values`.
+
+    One that differs between positions must be independent between them, as weights are.
+    """
+    assert static is not None
+    if any(classes is not None for classes in sharing):
+        table = bias.squeeze()
+        return weight_law(table.reshape(len(table), -1))
+    bias, values = torch.broadcast_tensors(bias.detach(), values.detach())
+    entries = static.entries.indices().expand(bias.shape)
+    axes = [axis for axis in range(bias.ndim) if entries.diff(dim=axis).any()]
+    _, once = np.unique(in_rows(entries, axes)[0][0].numpy(), return_index=True)
+    return bias_law(in_rows(bias, axes)[0][0, once], in_rows(values, axes)[0][:, once])
 
 
 def _classes(h: Hidden, static: Static | None) -> list[Tensor | None]:
@@ -322,6 +340,7 @@ def _by_part(h: Hidden, other: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
 
 
 def _of_branches(call: TorchCall, a: Hidden, b: Hidden) -> Hidden:
+    """The sum or product of two hidden tensors, whose features must match one to one."""
     if are_alike(a, b):
         return Hidden(
             tuple(_combined(call, *pair) for pair in zip(a.parts, b.parts, strict=True)), a.labels

@@ -26,7 +26,6 @@ from nnrmt.theory.limits.calls import (
     Trace,
     distinct_rows,
     in_rows,
-    map_leaves,
     with_features,
 )
 from nnrmt.theory.limits.graph import Marginals, Node, NoRule, SecondMoments
@@ -36,7 +35,10 @@ _MOST_CHECKED = 256
 
 
 class Vectors(Node):
-    """Data with a vector of features at each position: C = xᵀx′/features."""
+    """Data with a vector of features at each position: C = xᵀx′/features.
+
+    If `is_sample`, that vector is the whole sample, as the caller gave it.
+    """
 
     def __init__(self, positions: int, features: int, is_sample: bool = True) -> None:
         super().__init__()
@@ -86,8 +88,9 @@ class Tokens(Node):
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """The `entries`, (positions, features), of each sample's flat share of `origin`.
+    """Computes the data of a leaf, by redoing what the model does to x before any weight.
 
+    The leaf holds the `entries`, (positions, features), of each sample's flattened row of `origin`.
     Tokens have a `vocabulary`, and the one at the `padding_index` becomes −1.
     """
 
@@ -97,7 +100,7 @@ class Preprocessing:
     padding_index: int | None = None
 
     def __call__(self, tensors: Sequence[Tensor], batch: int) -> Tensor:
-        """Of shape (positions, samples, features), in the dtype that the model gave them."""
+        """The data as (positions, samples, features), in the dtype that the model gave them."""
         if self.origin.function is None:
             flat = tensors[self.origin.index].reshape(len(tensors[0]), -1)
         else:
@@ -115,7 +118,7 @@ class Preprocessing:
         return flat.reshape(-1, *self.entries.shape).transpose(0, 1)
 
     def _redone(self, tensors: Sequence[Tensor], batch: int) -> Tensor:
-        """The values, which must not change when the samples are batched in another way."""
+        """Evaluates `origin`, and checks that it does not depend on how the samples are batched."""
         samples = torch.arange(len(tensors[0]), device=tensors[0].device)
         others = samples[:_MOST_CHECKED].repeat_interleave(3).flip(0)
         try:
@@ -174,11 +177,16 @@ def entries_of(trace: Trace, data: Data, axes: Sequence[int]) -> tuple[Tensor, T
 
 
 def _evaluate(expression: Any, tensors: list[Tensor], done: dict[Expression, Tensor]) -> Any:
+    """The value of a recorded expression, or of its arguments, on another batch of samples."""
+    if type(expression) in (list, tuple):
+        return type(expression)(_evaluate(item, tensors, done) for item in expression)
+    if type(expression) is dict:
+        return {key: _evaluate(item, tensors, done) for key, item in expression.items()}
     if not isinstance(expression, Expression):
         return expression
     if expression.function is None:
         return tensors[expression.index]
     if expression not in done:
-        args, kwargs = map_leaves(lambda arg: _evaluate(arg, tensors, done), expression.arguments)
+        args, kwargs = _evaluate(expression.arguments, tensors, done)
         done[expression] = [*tensors_in(expression.function(*args, **kwargs))][expression.index]
     return done[expression]

@@ -38,9 +38,10 @@ Sizes = int | Sequence[int]
 
 
 class Weights(Node):
-    """Centred weights of variance v on F inputs, with gain = F·v and rate = F for `nn.Linear`.
+    """A linear layer with centred weights: C′ = gain·C and T′ = gain·T + rate·C.
 
-    C′ = gain·C and T′ = gain·T + rate·C.
+    For `nn.Linear` with fan-in F and variance v, gain = F·v and rate = F. A `Chain` also reads how
+    many different `features` the layer takes, and the `kurtosis` of its weights.
     """
 
     def __init__(
@@ -61,7 +62,7 @@ class Weights(Node):
 
 @primitive("matmul")
 def matmul(call: TorchCall, input: Tensor, other: Tensor) -> Hidden:
-    """The weight may be on either side."""
+    """Reads a matrix product, whose weight may be on either side."""
     is_on_left = isinstance(call.value(input), Static)
     weight, h = (input, other) if is_on_left else (other, input)
     call.static(weight)
@@ -86,7 +87,7 @@ def convolution(
     dilation: Sizes = 1,
     groups: int = 1,
 ) -> Hidden:
-    """The layers have taken the bias out."""
+    """Reads a convolution without a bias, as a linear layer on the patches under its kernel."""
     call.static(weight)
     if groups > 1 or input.ndim != weight.ndim:
         raise NoRule("is a grouped convolution, or has no batch axis. Use groups=1 on a batch.")
@@ -101,7 +102,7 @@ def convolution(
 def embedding(
     call: TorchCall, input: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any
 ) -> Hidden:
-    """A linear layer on one-hot vectors. That of the padding index is 0."""
+    """Reads an embedding, as a linear layer on one-hot vectors. The padding index's vector is 0."""
     tokens, drawn = call.value(input), weight
     if not isinstance(tokens, Data):
         raise call.unknown()
@@ -134,7 +135,7 @@ def mm(input: Tensor, mat2: Tensor) -> Tensor:
 
 @composite("einsum")
 def einsum(equation: str, *operands: Any) -> Tensor:
-    """Of two tensors whose common axes are all summed over, which is a matrix product."""
+    """Writes an einsum of two tensors as a matrix product, if their common axes are all summed."""
     terms = equation.replace(" ", "").replace("->", ",").split(",")
     if len(terms) != 3 or len(tensors := [*tensors_in(operands)]) != 2:
         return NotImplemented
@@ -181,6 +182,7 @@ def _inputs(call: TorchCall, input: Tensor, axis: int) -> tuple[Node, Tensor, in
 def _layer(
     call: TorchCall, kind: str, node: Node, weight: Tensor, law: EntryLaw, fan_in: int, width: int
 ) -> Weights:
+    """Makes the node of a layer of weights on this input, and enters it in the trace."""
     static = call.static(weight)
     if static.rate and not static.is_whole:
         raise NoRule(
@@ -189,6 +191,7 @@ def _layer(
     variance, kurtosis = call.trace.pooling.moments(static.name, law)
     layer = Weights(node, fan_in * variance, fan_in * static.rate, width, kurtosis)
     call.trace.laws[layer], call.trace.widths[layer] = law, width
+    call.trace.fan_ins[layer] = fan_in
     call.trace.uses[layer].append(Use(call.place, static, weight))
     numbers = f"fan-in {fan_in}, fan-out {weight.numel() // fan_in}, variance {variance:.4g}"
     call.note(layer, kind, numbers + ", frozen" * (not static.rate), static.name)

@@ -26,10 +26,11 @@ Axes = int | list[int] | None
 
 
 class Statistic(Node):
-    """A number for each sample and position: `value` of the marginals of earlier nodes.
+    """A mean over infinitely many features: one number for each sample and position.
 
-    Its gradient reaches the features of a tensor along one direction among infinitely many, so
-    T = 0. That is why a layer norm acts on T as a fixed scale does.
+    It is the function `value` of the marginals of earlier nodes. Its gradient reaches the features
+    of a tensor along one direction among infinitely many, so T = 0. That is why a layer norm acts
+    on T as a fixed scale does.
     """
 
     def __init__(self, value: Callable[[Marginals], Tensor], *earlier: Node) -> None:
@@ -70,6 +71,7 @@ def mean(
     axis: int | Sequence[int] | None = None,
     **kwargs: Any,
 ) -> Hidden:
+    """Reads a mean or a sum: over features, as in a norm, or over positions, which is pooling."""
     dim = axis if dim is None else dim
     axes = [dim] if isinstance(dim, int) else list(dim or range(input.ndim))
     h, count = hidden(call, input, -1), input.numel() // call.result.numel()
@@ -86,7 +88,7 @@ def mean(
 
 
 def _over_features(call: TorchCall, h: Hidden, axes: list[int], width: int, factor: int) -> Hidden:
-    """A mean over features is a number in the limit. That of a square needs no Gaussian tensor."""
+    """A mean over features, which is a number in the limit. A mean square is the diagonal of C."""
     roots = [root for part in h.parts if (root := _root(part.step))]
     is_square = len(roots) == len(h.parts)
     if factor > 1 and not is_square:
@@ -156,7 +158,7 @@ def batch_norm(
     eps: float = 1e-5,
     **options: Any,
 ) -> Tensor:
-    """In eval mode. With the statistics of the batch, the model is refused as a whole."""
+    """Batch norm in eval mode. With the statistics of the batch, the whole model is refused."""
     if running_mean.diff().any() or running_var.diff().any():
         raise NoRule(
             "has running statistics that were fitted to its weights, by a pass in training mode. "
@@ -215,7 +217,7 @@ def channelwise(h: Tensor, gain: Tensor | None, bias: Tensor | None) -> Tensor:
 
 
 def require_features(h: Hidden) -> None:
-    """A mean over features may scale or shift them. By itself, it has no limiting kernel."""
+    """Refuses a mean over features by itself. It may scale or shift them, but has no kernel."""
     shared = ancestry(part for part in h.parts if part.is_shared)
     if any(isinstance(node, Statistic) for node in shared):
         raise NoRule("gives a mean over features, where a layer of weights should combine them.")

@@ -98,7 +98,7 @@ class Pooling(Gather):
 
 
 class Concatenation(Node):
-    """Tensors side by side as features. Their `Patches` have weighted each by its share."""
+    """Tensors side by side as features. The `Patches` below have weighted each by its share."""
 
     def __init__(self, *parts: Node) -> None:
         super().__init__(*parts)
@@ -116,7 +116,10 @@ class Concatenation(Node):
 
 
 class RowSums:
-    """Weighted sums of `count` rows: the i-th is Σ_t weights[i, t]·tensor[rows[i, t]]."""
+    """Weighted sums of `count` rows: the i-th is Σ_t weights[i, t]·tensor[rows[i, t]].
+
+    On a CPU they are left to SciPy, which on AMD processors is two to three times as fast as torch.
+    """
 
     def __init__(self, rows: Tensor, weights: Tensor, count: int, device: torch.device) -> None:
         self._rows, self._weights = rows.to(device), weights.to(device)
@@ -141,7 +144,7 @@ class RowSums:
     interpolate"""
 )
 def resample(call: TorchCall, input: Tensor, *args: Any, **kwargs: Any) -> Hidden:
-    """These are linear in each channel, so their matrix is what they make of the unit images."""
+    """Reads average pooling or upsampling. Its matrix is what it makes of the unit images."""
     count = input.ndim - 2 if call.name == "interpolate" else int(call.name[-2])
     shape = input.shape[-count:]
     require_memory(24 * shape.numel() ** 2, f"Pooling over {shape.numel()} positions")
@@ -168,7 +171,7 @@ def pool(call: TorchCall, h: Hidden, axes: Sequence[int], matrix: Tensor) -> Hid
 
 
 def pooled(h: Hidden, axes: Sequence[int], matrix: Tensor) -> Hidden:
-    """`matrix`, (new, old), applied to the positions along the axes. The new ones come last."""
+    """Applies `matrix`, (new, old), to the positions along the axes. The new ones come last."""
     rows, shape = in_rows(h.labels, axes)
     features = SAMPLE.cleared(POSITION.cleared(rows))
     named = features.amax(1, keepdim=True)

@@ -83,7 +83,7 @@ def pad(
 
 @primitive("cat concat concatenate stack")
 def concatenate(call: TorchCall, tensors: Sequence[Tensor], dim: int = 0, axis: int = 0) -> Hidden:
-    """Pieces of one tensor stay one part, so that it can be put together again along any axis."""
+    """Reads a concatenation. Pieces of one tensor stay one part, so any axis can join them again."""
     dim, is_stack = dim or axis, call.name == "stack"
     pieces = [hidden(call, t, -1 if is_stack else dim) for t in tensors]
     parts = list(dict.fromkeys(part for piece in pieces for part in piece.parts))

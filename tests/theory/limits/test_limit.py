@@ -26,7 +26,8 @@ def seeded():
 
 
 def two_layers(activation=None, width=64):
-    return nn.Sequential(dense(6, width), activation or nn.ReLU(), dense(width, 3)).double()
+    head = filled(dense(width, 3), "bias", 0.3)
+    return nn.Sequential(dense(6, width), activation or nn.ReLU(), head).double()
 
 
 def mean_square(tensor):
@@ -71,7 +72,7 @@ def test_a_trained_gain_and_bias_add_their_terms():
 
 
 def test_an_output_may_be_scaled_and_shifted_by_the_data():
-    model = nn.Sequential(dense(6, 64), nn.Tanh(), dense(64, 1)).double()
+    model = nn.Sequential(dense(6, 64), nn.Tanh(), dense(64, 1, bias=None)).double()
     constrained = Net(lambda m, x: x[:, 0] * m.inner(x).squeeze(1) + x[:, 1], inner=model)
     plain, found = limit_kernels(model, X), limit_kernels(constrained, X)
     assert_close(found.ntk, X[:, 0].outer(X[:, 0]) * plain.ntk)
@@ -105,7 +106,10 @@ def test_the_spelling_of_an_operation_does_not_matter(usual, other):
 
 
 def test_a_fixed_matrix_on_x_is_data_unless_it_looks_drawn():
-    x, head = torch.randn(9, 32).double(), nn.Sequential(dense(32, 64), nn.Tanh(), dense(64, 1))
+    x, head = (
+        torch.randn(9, 32).double(),
+        nn.Sequential(dense(32, 64), nn.Tanh(), dense(64, 1, bias=None)),
+    )
     basis, random = torch.linalg.qr(x.T.repeat(1, 4))[0], torch.randn(32, 32).double()
     model = Net(lambda m, x: m.head(x @ m.matrix), head=head, matrix=basis)
     for matrix in (basis, basis / torch.arange(1, 33).sqrt()):
@@ -118,6 +122,8 @@ def test_a_fixed_matrix_on_x_is_data_unless_it_looks_drawn():
 @pytest.mark.parametrize("name", ["average_pooling_and_a_group_norm", "the_built_in_cnn"])
 def test_tiles_and_cross_kernels_agree_with_the_whole(name):
     model, x = CASES[name].build(32).double(), torch.randn(7, *IMAGES.shape[1:]).double()
+    for bias in (p for p in model.parameters() if p.numel() == 1):
+        nn.init.zeros_(bias)
     whole = limit_kernels(model, x)
     assert whole.ntk.equal(whole.ntk.T)
     assert_same(limit_kernels(model, x, memory=1e5), whole)
@@ -142,6 +148,7 @@ def test_only_pooling_costs_the_square_of_the_positions():
 
 def test_any_form_of_samples_and_of_output():
     model = CASES["embeddings_and_a_masked_mean"].build(32)
+    filled(model.head, "bias", 0.3)
     expected = limit_kernels(model, (TOKENS, MASK))
     named = Net(lambda m, tokens, mask: {"logits": m.inner(tokens, mask)}, inner=model)
     loader = DataLoader([((t, mask), 0) for t, mask in zip(TOKENS, MASK, strict=True)], 2)

@@ -191,7 +191,7 @@ def test_samples_that_the_model_could_not_take_are_refused():
     # The samples that are read are all alike, so only the later ones show the coupling.
     centring = Net(lambda m, x: m.a(x - x.mean(0)), a=dense(4, 1))
     with pytest.raises(InputError, match="mixes different samples before its first weights"):
-        limit_kernels(centring, torch.cat([torch.ones(8, 4), MASK]))
+        limit_kernels(centring, torch.cat([torch.ones(32, 4), MASK]))
 
 
 def test_what_a_kernel_does_not_need_is_no_obstacle():
