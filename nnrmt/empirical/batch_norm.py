@@ -47,7 +47,7 @@ def normalisation_layers(model: nn.Module) -> list[nn.Module]:
 
 
 @dataclass(frozen=True)
-class BatchStatistics:
+class RecordedStatistics:
     """The mean μ₀ and variance σ₀² at each call of a batch norm, and its a and b, in turn."""
 
     moments: Sequence[tuple[Tensor, Tensor]]
@@ -61,7 +61,7 @@ class BatchNormalised(nn.Module):
     gives the layers their own modes back.
     """
 
-    def __init__(self, model: nn.Module, statistics: BatchStatistics | None = None) -> None:
+    def __init__(self, model: nn.Module, statistics: RecordedStatistics | None = None) -> None:
         super().__init__()
         self.model, self.statistics = model, statistics
         # Where some layers train and others do not, the user has frozen the others.
@@ -92,7 +92,7 @@ class _Normalisation(TorchFunctionMode):
     With `is_forced` it does so also for a batch norm that asks for its running statistics.
     """
 
-    def __init__(self, given: BatchStatistics | None, is_forced: bool) -> None:
+    def __init__(self, given: RecordedStatistics | None, is_forced: bool) -> None:
         super().__init__()
         self._given, self._is_forced, self._calls = given, is_forced, 0
         self._moments: list[tuple[Tensor, Tensor]] = []
@@ -110,10 +110,10 @@ class _Normalisation(TorchFunctionMode):
             return self._record(call["input"], call["weight"], call["bias"], call["eps"])
         return self._replay(call["input"], self._given, self._calls - 1, call["eps"])
 
-    def finished(self) -> BatchStatistics:
+    def finished(self) -> RecordedStatistics:
         if self._given is not None and self._calls != len(self._given.moments):
             raise _other_calls()
-        return self._given or BatchStatistics(self._moments, self._affine)
+        return self._given or RecordedStatistics(self._moments, self._affine)
 
     def _record(self, z: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
         if z.numel() <= z.shape[1]:
@@ -129,7 +129,7 @@ class _Normalisation(TorchFunctionMode):
         self._affine.append(shift if bias is None else shift + bias)
         return torch.native_batch_norm(z, weight, bias, None, None, True, 0.0, eps)[0]
 
-    def _replay(self, z: Tensor, given: BatchStatistics, call: int, eps: float) -> Tensor:
+    def _replay(self, z: Tensor, given: RecordedStatistics, call: int, eps: float) -> Tensor:
         if call >= len(given.moments) or z.size(1) != len(given.moments[call][0]):
             raise _other_calls()
         tensors = *given.moments[call], given.affine[2 * call], given.affine[2 * call + 1]
@@ -175,7 +175,7 @@ def normalised_by(batch: Samples, function: Function, follow: bool = True) -> Fu
     )
     bytes_for(batch.parts[0])
     if not follow and (found := model.statistics):
-        model.statistics = BatchStatistics(found.moments, [v.detach() for v in found.affine])
+        model.statistics = RecordedStatistics(found.moments, [v.detach() for v in found.affine])
     return normalised
 
 
@@ -191,11 +191,13 @@ class Coupling:
 
     def __init__(self, function: Function, batch: Samples, progress: bool = False) -> None:
         self.function, self._progress = normalised_by(batch, function), progress
-        statistics = cast(BatchStatistics, self.function.model.statistics)
+        statistics = cast(RecordedStatistics, self.function.model.statistics)
         self._values = list(statistics.affine)
-        self._joined = torch.cat(self._values) if self._values else torch.empty(0)
+        self._joined = (
+            torch.cat(self._values) if self._values else torch.empty(0, device=batch.device)
+        )
         copies: Any = nn.ParameterList(value.detach().clone() for value in self._values)
-        self.fixed = BatchNormalised(function.model, BatchStatistics(statistics.moments, copies))
+        self.fixed = BatchNormalised(function.model, RecordedStatistics(statistics.moments, copies))
         self.affine = [f"{_AFFINE}.{index}" for index in range(len(copies))]
         self.rank, self.upstream = len(self._joined), self.function.reached(self._joined)
 
@@ -217,7 +219,7 @@ class Coupling:
     def jacobian(self, names: Sequence[str]) -> dict[str, Tensor]:
         """∂(a, b)/∂θ for each of `names`, (rank, P)."""
         # A pass from one layer's statistics has only the layers before it to go through.
-        units = [(v, unit) for v in self._values for unit in torch.eye(len(v)).to(v)]
+        units = [(v, unit) for v in self._values for unit in torch.diag(torch.ones_like(v))]
         return self._gradients(names, units)
 
     def pull_back(self, names: Sequence[str], u: Tensor) -> dict[str, Tensor]:
