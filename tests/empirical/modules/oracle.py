@@ -1,3 +1,0 @@
-"""Moved."""
-
-from tests.empirical.oracle import *  # noqa: F403

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from tests.empirical.zoo import *  # noqa: F403
