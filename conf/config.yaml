@@ -44,6 +44,3 @@ hydra:
   sweep:
     dir: outputs/${nnrmt_stamp:}
     subdir: ${nnrmt_job:}
-  callbacks:
-    nnrmt:
-      _target_: nnrmt.cli.callback.HoldBack

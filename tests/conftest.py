@@ -74,12 +74,9 @@ def here(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def command(here, capsys, monkeypatch):
+def command(here, capsys):
     """Runs `nnrmt` in this process, into a named folder, and by default without figures."""
     from nnrmt.cli import main
-
-    # Hydra composes the config an extra time, only to see whether it sets hydra.mode.
-    monkeypatch.setattr("hydra._internal.hydra.Hydra.get_mode", lambda *_, **__: None)
 
     def run(line, *more, folder="out", figures=False):
         arguments = [*line.split(), *more]

@@ -1,1 +1,2 @@
+# the distance to the expected kernel, and the smallest eigenvalue, by width
 name: concentration

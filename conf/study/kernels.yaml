@@ -1,4 +1,5 @@
 # @package _global_
+# the raw spectra of any model
 study:
   name: kernels
 

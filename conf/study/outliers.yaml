@@ -1,4 +1,5 @@
 # @package _global_
+# the eigenvalues that leave the bulk at linear width
 study:
   name: outliers
 

@@ -1,4 +1,5 @@
 # @package _global_
+# the nonlinear Hanson-Wright inequality
 study:
   name: quadratic_form
   matrices: [identity, projection, resolvent]

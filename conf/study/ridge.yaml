@@ -1,1 +1,2 @@
+# training and test error by width, through the double-descent peak
 name: ridge

@@ -1,4 +1,5 @@
 # @package _global_
+# gradient descent beside the initial NTK's prediction
 study:
   name: training
   steps: 100

@@ -5,7 +5,7 @@ import re
 import struct
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -14,16 +14,9 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import summary as summaries
 
-from nnrmt.reporting.table import cell_of
+from nnrmt.reporting.results import cell_of
 from nnrmt.studies.charts import ROLES
-from nnrmt.studies.schema import own_keys
-
-# TensorBoard opens on the first tags in the alphabet, and makes them the HParams columns.
-# So these quantities' measurements appear once more, under brief/.
-_BRIEF = (
-    *("ks_distance", "spectral_error", "lambda_min", "test_error", "test_accuracy"),
-    *("eigenvalue_1", "constant", "alignment", "loss_gap"),
-)
+from nnrmt.studies.findings import own_keys
 
 
 class Events:
@@ -43,8 +36,12 @@ class Events:
         """Each file's content, by the folder that it goes in: "" is the run's own."""
         return {run: buffer.getvalue() for run, buffer in self._buffers.items()}
 
-    def add_table(self, table: pd.DataFrame) -> None:
-        """Each quantity's three roles, and a custom chart that shows them together."""
+    def add_table(self, table: pd.DataFrame, headlines: Mapping[str, Sequence[str]]) -> None:
+        """Add each quantity's three roles, and a custom chart that shows them together.
+
+        TensorBoard opens on the first tags in the alphabet, and makes them the HParams columns.
+        So the measurements of each study's headline quantities appear once more, under brief/.
+        """
         layout: dict[str, dict[str, list[object]]] = defaultdict(dict)
         curves_first = sorted(_series(table), key=lambda series: len(series[1]) == 1)
         for (study, kernel, *rest), means in curves_first:
@@ -54,7 +51,7 @@ class Events:
                 self._add_curve(f"{name}/{role}", means[role])
                 if role != "measured":
                     self._add_curve(f"{name}/theory", means[role], run=role)
-            if rest[0] in _BRIEF:
+            if rest[0] in headlines[study]:
                 self._add_curve(f"brief/{name}", means.measured)
             patterns = [f"^{re.escape(name)}/{end}$" for end in ("measured", "theory")]
             layout[f"{study}/{kernel}"][", ".join(rest)] = ["Multiline", patterns]

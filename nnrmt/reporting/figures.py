@@ -1,18 +1,29 @@
-"""Lays out the figures that studies describe, for a file or for a notebook."""
+"""Draws the figures that studies describe, in the colours and fonts of the matplotlib style."""
 
 import io
+import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
-from matplotlib import figure, rcParams
+import numpy as np
+from matplotlib import colormaps, figure, rcParams, ticker
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.colors import to_hex
 from matplotlib.font_manager import FontProperties
+from matplotlib.lines import Line2D
 
-from nnrmt.reporting.panels import AS_TEXT, Legend, draw
 from nnrmt.reporting.style import Style
-from nnrmt.studies.charts import Figure
+from nnrmt.studies.charts import Curve, Figure, Histogram, Marks, Panel, Role
 
+Legend = dict[tuple[str, str], Artist]  # by label and colour
+
+_AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}  # for a user's "$", and our "λ"
+_MARKS: dict[Role, tuple[str, float]] = {"measured": ("v", 0.05), "predicted": ("D", 0.12)}
+_MOST_MARKERS, _MOST_NAMED = 40, 16
+_PLAIN_TICKS = 1e-4, 1e5  # an axis that goes beyond these has powers of ten throughout
 _PANEL_EMS = (29.6, 22.0)  # a panel's size, in units of the font's
 _LEGEND_EMS = 2.5
 _LETTERS_AN_EM = 1.56
@@ -78,8 +89,149 @@ def _add_legend(owner: Axes | figure.Figure, legend: Legend, **layout: Any) -> N
     if legend:
         labels = [label for label, _ in legend]
         for text in owner.legend(legend.values(), labels, labelspacing=0.3, **layout).get_texts():
-            text.set(**AS_TEXT)
+            text.set(**_AS_TEXT)
 
 
 def _columns_inside(legend: Legend) -> int:
     return 1 + (len(legend) > 8)
+
+
+def draw(axes: Axes, panel: Panel) -> Legend:
+    curves = [item for item in panel.items if isinstance(item, Curve)]
+    histograms = [item for item in panel.items if isinstance(item, Histogram)]
+    looks = _looks(list(dict.fromkeys(curve.series for curve in curves if curve.series)))
+    axes.set_title(panel.title, **_AS_TEXT)
+    axes.set_xlabel(panel.x_label + f"\n({panel.remark})" * bool(panel.remark), **_AS_TEXT)
+    axes.set_ylabel(panel.y_label, **_AS_TEXT)
+    if panel.log_x and any(_positive(curve.x).any() for curve in curves):
+        axes.set_xscale("log")
+        _label_ticks(axes.xaxis)
+    if panel.log_y and any(_positive(curve.y).any() for curve in curves):
+        axes.set_yscale("log")
+        _label_ticks(axes.yaxis)
+
+    legend: Legend = {}
+    for item in panel.items:
+        if isinstance(item, Histogram):
+            fill: dict[str, Any] = {"fill": True, "color": _colour("measured"), "alpha": 0.35}
+            legend["measured", "bars"] = axes.stairs(item.density, item.edges, **fill)
+        elif isinstance(item, Marks):
+            if item.x:
+                legend[item.label, item.role] = _marks(axes, item)
+        elif style := _curve(axes, item, *looks.get(item.series, (_colour(item.role), "o"))):
+            colour = _colour("limit" if looks else item.role)
+            key = Line2D([], [], color=colour, **style)
+            legend[panel.names.get(item.role, item.role), colour] = key
+    for name, (colour, marker) in looks.items() if len(looks) <= _MOST_NAMED else ():
+        legend[name, colour] = Line2D([], [], color=colour, marker=marker)
+
+    if panel.y_range:
+        axes.set_ylim(*panel.y_range)
+    elif histograms:  # a density may be unbounded
+        axes.set_ylim(0, 1.2 * max(each.density.max() for each in histograms))
+    elif axes.get_yscale() == "log":
+        _frame_the_measurements(axes, curves)
+    return legend
+
+
+def _curve(axes: Axes, curve: Curve, colour: str, marker: str) -> dict[str, Any] | None:
+    """Returns the style of its role for the legend, if there was anything to draw."""
+    is_shown = _positive(curve.y) if axes.get_yscale() == "log" else np.isfinite(curve.y)
+    x, y, are_names = curve.x, np.where(is_shown, curve.y, np.nan), curve.x.dtype == object
+    if are_names:
+        x = np.array([str(name).replace("$", r"\$") for name in x])
+    style = _style(curve, are_points=are_names or is_shown.sum() == 1)
+    if curve.role == "measured" and curve.error is not None:
+        face = colour if marker == "o" else "none"  # open markers let other series show through
+        own: dict[str, Any] = style | {"marker": marker, "markerfacecolor": face, "color": colour}
+        some = slice(None, None, math.ceil(len(y) / _MOST_MARKERS))
+        error = np.nan_to_num(curve.error[some], posinf=0)
+        thin = 0.6 * rcParams["lines.linewidth"]
+        axes.errorbar(x[some], y[some], error, elinewidth=thin, capsize=1.5, zorder=3, **own)
+    else:
+        axes.plot(x, y, color=colour, **style)
+        if curve.error is not None and not are_names:
+            band = y - curve.error, y + curve.error
+            axes.fill_between(x, *band, color=colour, alpha=0.18, linewidth=0)
+    return style if is_shown.any() else None
+
+
+def _style(curve: Curve, are_points: bool) -> dict[str, Any]:
+    """Measurements are markers. The theory is a line, unless nothing lies between its points."""
+    size = rcParams["lines.markersize"]
+    if curve.role == "measured":
+        is_dense = curve.error is None
+        return {"marker": "o", "markersize": size / 2 if is_dense else size, "linestyle": "none"}
+    if are_points:
+        marker, size = ("_", 3 * size) if curve.role == "predicted" else ("x", size)
+        return {"marker": marker, "markersize": size, "markeredgewidth": 1, "linestyle": "none"}
+    if curve.role == "predicted":
+        return {"linestyle": "-"}
+    return {"linestyle": (0, (4, 2)), "linewidth": 0.75 * rcParams["lines.linewidth"]}
+
+
+def _marks(axes: Axes, marks: Marks) -> Line2D:
+    colour = _colour(marks.role)
+    if marks.role == "limit":
+        lines = [axes.axvline(x, ymax=0.3, color=colour, linewidth=0.8) for x in marks.x]
+        return lines[0]
+    marker, height = _MARKS[marks.role]
+    heights, place = [height] * len(marks.x), axes.get_xaxis_transform()
+    return axes.plot(marks.x, heights, marker, color=colour, transform=place)[0]
+
+
+def _frame_the_measurements(axes: Axes, curves: list[Curve]) -> None:
+    """Theory that lies decades away from every measurement is cut off, lest it flatten them."""
+    values = [curve.y[_positive(curve.y)] for curve in curves if curve.role == "measured"]
+    if values and (measured := np.concatenate(values)).size:
+        low, high = axes.get_ylim()
+        axes.set_ylim(max(low, measured.min() / 300), min(high, measured.max() * 300))
+
+
+def _positive(values: np.ndarray) -> np.ndarray:
+    return np.isfinite(values) & (values > 0)
+
+
+def _cycle() -> list[str]:
+    colours = rcParams["axes.prop_cycle"].by_key().get("color", [rcParams["text.color"]])
+    return [to_hex(colour) for colour in colours]
+
+
+def _colour(role: Role) -> str:
+    """That of a curve which belongs to no series."""
+    if role == "limit":
+        return to_hex(rcParams["text.color"])
+    return (2 * _cycle())[role == "predicted"]
+
+
+def _looks(series: list[str]) -> dict[str, tuple[str, str]]:
+    """The colour and the marker of each series."""
+    colours = _cycle()
+    if len(series) > len(colours):
+        colours = [to_hex(c) for c in colormaps["turbo"](np.linspace(0.05, 0.95, len(series)))]
+    return dict(zip(series, zip(colours, itertools.cycle("os^Dv"), strict=False), strict=False))
+
+
+def _label_ticks(axis: Axis) -> None:
+    """All the labels of a logarithmic axis have one form, so that they line up."""
+
+    def label(value: float, _: int | None = None) -> str:
+        low, high = sorted(axis.get_view_interval())
+        if _PLAIN_TICKS[0] < low and high < _PLAIN_TICKS[1]:
+            return f"{value:g}"
+        mantissa, exponent = f"{value:e}".split("e")
+        factor = "" if float(mantissa) == 1 else rf"{float(mantissa):g}{{\times}}"
+        return rf"$\mathdefault{{{factor}10^{{{int(exponent)}}}}}$"
+
+    def minor(value: float, _: int | None) -> str:
+        low, high = sorted(axis.get_view_interval())
+        decades, digit = math.log10(high / low), int(f"{value:e}"[0])
+        is_bare = decades < 1.8 or math.floor(math.log10(high)) <= math.ceil(math.log10(low))
+        return label(value) if decades < 0.5 or (is_bare and digit in (2, 5)) else ""
+
+    axis.set_major_formatter(ticker.FuncFormatter(label))
+    axis.set_minor_formatter(ticker.FuncFormatter(minor))
+    # A minor tick is shorter, so its label needs more padding to stand in the same row.
+    large, small = cast(Any, (axis.majorTicks[0], axis.minorTicks[0]))
+    gap = large.get_tick_padding() - small.get_tick_padding()
+    axis.set_tick_params("minor", pad=large.get_pad() + gap)

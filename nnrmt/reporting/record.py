@@ -1,19 +1,23 @@
-"""run.json, which says what a folder holds and whether it is whole: see docs/outputs.md."""
+"""run.json and launch.json, which say what a folder holds and whether it is whole.
+
+docs/outputs.md describes their content. Folders of every earlier format must go on opening.
+"""
 
 import contextlib
 import json
 import zlib
 from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 from os.path import relpath
 from pathlib import Path
 from typing import Any
 
 from nnrmt.errors import InputError
-from nnrmt.reporting.atomic import write_together
-from nnrmt.reporting.table import RESULTS
 
-FORMAT_VERSION = 2
-RECORD = "run.json"
+FORMAT_VERSION = 3
+RECORD, RESULTS, ARRAYS = "run.json", "results.csv", "arrays.npz"
+LAUNCH, SUMMARY, SWEEP_CONFIG = "launch.json", "summary.txt", "multirun.yaml"
+DAMAGED_STAMP = "!"  # of a launch.json that cannot be read; it sorts before any time
 WITHOUT_EFFECT = ("progress", "figures", "style", "figure_size")  # keys that change no number
 _OF_ANY_RECORD = {"status", "config", "choices", "overridden", "cwd", "fingerprint", "files"}
 _OF_A_RESULT = _OF_ANY_RECORD | {"swept", "versions", "notes", "headlines", "sizes"}
@@ -21,29 +25,53 @@ _OF_A_RESULT = _OF_ANY_RECORD | {"swept", "versions", "notes", "headlines", "siz
 Record = dict[str, Any]
 
 
-def write_record(folder: Path, record: Record, companions: Mapping[str, str] | None = None) -> None:
-    """That of a run without results, with any other files that belong to it."""
-    write_together(record_files(folder, record, companions or {}))
+@dataclass(frozen=True, order=True)
+class Launch:
+    """One sweep command. The sweep's folder keeps the last, and each job the last that wanted it.
+
+    stamp: sorts as the commands' times do.
+    """
+
+    stamp: str = ""
+    swept: tuple[str, ...] = ()
+    jobs: int = 0
+
+    @classmethod
+    def read(cls, folder: Path) -> "Launch":
+        if not (folder / LAUNCH).is_file():
+            return cls()
+        try:
+            stored = json.loads((folder / LAUNCH).read_bytes())
+            return cls(str(stored["stamp"]), tuple(map(str, stored["swept"])), int(stored["jobs"]))
+        except (ValueError, KeyError, TypeError):
+            return cls(DAMAGED_STAMP)
+
+    @property
+    def is_known(self) -> bool:
+        """Whether there was a launch.json to read, and a sweep had written it."""
+        return self.stamp not in ("", DAMAGED_STAMP)
+
+    def text(self) -> str:
+        return json.dumps(asdict(self)) + "\n"
 
 
-def record_files(folder: Path, record: Record, companions: Mapping[str, str]) -> dict[Path, str]:
-    """run.json comes last. Its `cwd` is relative to the folder, so that they can move together."""
+def record_text(folder: Path, record: Record) -> str:
+    """The content of run.json. Its `cwd` is relative to the folder, so both can move together."""
     cwd = relative(Path(record["cwd"]).resolve(), folder.resolve())
     content = {"format_version": FORMAT_VERSION, **record, "cwd": cwd}
-    text = json.dumps(content, indent=2, ensure_ascii=False, default=str) + "\n"
-    return {folder / name: each for name, each in {**companions, RECORD: text}.items()}
+    return json.dumps(content, indent=2, ensure_ascii=False, default=str) + "\n"
 
 
 def read_record(folder: Path) -> Record:
-    """One that cannot be read, or is missing from beside a table, has the status "damaged"."""
+    """A record that cannot be read, or is missing from beside a table, has the status "damaged"."""
     if not any((folder / name).exists() for name in (RECORD, RESULTS)):
         return {"status": "running", "files": {}}
     record: Record = {}
-    with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
+    with contextlib.suppress(FileNotFoundError, IsADirectoryError, ValueError, TypeError):
         record |= json.loads((folder / RECORD).read_bytes())
-    if record.get("format_version", 0) > FORMAT_VERSION:
+    if isinstance(version := record.get("format_version"), int) and version > FORMAT_VERSION:
         raise InputError(
-            f"{folder} has format version {record['format_version']}, and this nnrmt reads up to "
+            f"{folder} has format version {version}, and this nnrmt reads up to "
             f"{FORMAT_VERSION}: upgrade it."
         )
     needed = _OF_A_RESULT if record.get("status") == "complete" else _OF_ANY_RECORD

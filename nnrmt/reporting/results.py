@@ -1,19 +1,25 @@
-"""Read back a run or a sweep, from the disk alone."""
+"""results.csv, written and read, and the table of a sweep, built from the disk alone."""
 
+import io
 import json
 import os
+import re
 import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
 from nnrmt.errors import InputError
-from nnrmt.reporting.atomic import is_locked, locked, write_atomically
+from nnrmt.reporting.folders import holds_a_sweep, is_locked, job_folders
 from nnrmt.reporting.record import (
+    DAMAGED_STAMP,
     RECORD,
+    RESULTS,
     WITHOUT_EFFECT,
+    Launch,
     Record,
     is_complete,
     leaves,
@@ -21,11 +27,13 @@ from nnrmt.reporting.record import (
     read_record,
     sources,
 )
-from nnrmt.reporting.table import RESULTS, applicable, as_stored, cell_of, from_csv, with_keys
-from nnrmt.studies.schema import COLUMNS
+from nnrmt.studies.findings import COLUMNS, in_order
 
-_LAUNCH = "launch.json"
-_UNKNOWN = "!"  # the stamp of a launch.json that is damaged, which sorts before any time
+_COUNTS = ("width", "step", "trial", "size")
+_FORMULA = re.compile(r"'*[=+\-@\t\r]")  # also after apostrophes, so that the escape can be undone
+# Before 3.1, pandas reads the last digit of a float exactly only if it is asked to.
+_PANDAS = tuple(map(int, pd.__version__.split(".")[:2]))
+EXACT_ROUNDING: dict[str, Any] = {"float_precision": "round_trip"} if _PANDAS < (3, 1) else {}
 
 
 def load_results(folder: str | os.PathLike[str]) -> pd.DataFrame:
@@ -41,45 +49,19 @@ def load_results(folder: str | os.PathLike[str]) -> pd.DataFrame:
         True
     """
     path = Path(folder).expanduser()
-    if (path / RECORD).exists() or (path / ".hydra").exists():
+    if (path / RECORD).exists() or ((path / ".hydra").exists() and not holds_a_sweep(path)):
         if is_complete(path, read_record(path)):
             return from_csv(path / RESULTS)
         warnings.warn(f"The run in {path} is not complete, so it gives no rows.", stacklevel=2)
         return pd.DataFrame(columns=COLUMNS)
-    sweep = Sweep.read(path)
+    sweep = StoredSweep.read(path)
     if not sweep.is_whole:
         warnings.warn(f"Some jobs in {path} are not complete, and give no rows.", stacklevel=2)
     return sweep.table()
 
 
-@dataclass(frozen=True, order=True)
-class Launch:
-    """One sweep command. The sweep's folder keeps the last, and each job the last that wanted it.
-
-    stamp: sorts as the commands' times do.
-    """
-
-    stamp: str = ""
-    swept: tuple[str, ...] = ()
-    jobs: int = 0
-
-    @classmethod
-    def read(cls, folder: Path) -> "Launch":
-        if not (folder / _LAUNCH).exists():
-            return cls()
-        try:
-            stored = json.loads((folder / _LAUNCH).read_bytes())
-            return cls(str(stored["stamp"]), tuple(map(str, stored["swept"])), int(stored["jobs"]))
-        except (ValueError, KeyError, TypeError):
-            return cls(_UNKNOWN)
-
-    def write(self, folder: Path) -> None:
-        with locked(folder):
-            write_atomically(folder / _LAUNCH, json.dumps(asdict(self)) + "\n")
-
-
 @dataclass(frozen=True)
-class Sweep:
+class StoredSweep:
     """What a sweep's folder holds, by job folder.
 
     finished: the complete jobs, whichever command asked for them.
@@ -97,15 +79,14 @@ class Sweep:
     keys: list[str]
 
     @classmethod
-    def read(cls, folder: Path) -> "Sweep":
-        paths = {file.parent for name in (RECORD, _LAUNCH) for file in folder.glob(f"*/{name}")}
-        last, records = Launch.read(folder), {path: read_record(path) for path in sorted(paths)}
-        if not paths and not last.stamp:
+    def read(cls, folder: Path) -> "StoredSweep":
+        last, records = Launch.read(folder), {p: read_record(p) for p in job_folders(folder)}
+        if not records and not holds_a_sweep(folder):
             raise InputError(f"{folder} holds no run or sweep: give a folder that nnrmt wrote.")
         launches = {path: Launch.read(path) for path in records}
-        if last.stamp in ("", _UNKNOWN):  # the jobs' copies stand in
+        if not last.is_known:  # the jobs' copies stand in
             last = max([last, *launches.values()])
-        wanted = {path for path in records if launches[path].stamp in (last.stamp, _UNKNOWN)}
+        wanted = {path for path in records if launches[path].stamp in (last.stamp, DAMAGED_STAMP)}
         by_start = sorted(records, key=lambda path: records[path].get("started", ""))
         by_age = sorted(by_start, key=launches.__getitem__)
         current = {name: digest for p in by_age for name, digest in sources(records[p]).items()}
@@ -136,7 +117,7 @@ class Sweep:
         tables = []
         for path, record in self.finished.items():
             rows = from_csv(path / RESULTS)
-            rows = applicable(rows, record) if for_drawing else rows
+            rows = _applicable(rows, record) if for_drawing else rows
             tables.append(with_keys(rows, {key: look_up(record, key) for key in self.keys}))
         empty = with_keys(pd.DataFrame(columns=COLUMNS), dict.fromkeys(self.keys, ""))
         return as_stored(pd.concat(tables) if tables else empty)
@@ -165,3 +146,60 @@ def _keys(last: Launch, records: list[Record]) -> list[str]:
         if key not in WITHOUT_EFFECT and count([key]) > 1 and count([*keys, key]) > count(keys):
             keys.append(key)
     return keys
+
+
+def to_csv(table: pd.DataFrame) -> str:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    table = table.astype({key: "Int64" for key in _COUNTS if key in table})
+    escaped = _with_text(table, lambda text: "'" * bool(_FORMULA.match(text)) + text)
+    return escaped.to_csv(index=False, lineterminator="\n")
+
+
+def from_csv(source: Path | io.StringIO) -> pd.DataFrame:
+    """A table of any format, with its text as it was given. A later format's column is empty."""
+    blanks = {"keep_default_na": False, "na_values": [""]}
+    table = pd.read_csv(source, low_memory=False, **blanks, **EXACT_ROUNDING)
+    return in_order(_with_text(table, lambda t: t.removeprefix("'") if _FORMULA.match(t) else t))
+
+
+def _with_text(table: pd.DataFrame, change: Callable[[str], str]) -> pd.DataFrame:
+    """With each name, and each cell that is text, changed."""
+    table = table.rename(columns=change)
+    for key in table.select_dtypes(exclude="number"):
+        texts = (cell for cell in table[key].unique() if isinstance(cell, str))
+        if changes := {text: new for text in texts if (new := change(text)) != text}:
+            table[key] = table[key].mask(table[key].isin(changes), table[key].map(changes))
+    return table
+
+
+def as_stored(table: pd.DataFrame) -> pd.DataFrame:
+    """With the very types that it has when it is read back from its file."""
+    return from_csv(io.StringIO(to_csv(table)))
+
+
+def _applicable(table: pd.DataFrame, record: Mapping[str, Any]) -> pd.DataFrame:
+    """A run's table for drawing: without each `limit` that a record of format 2 doubts."""
+    tags = table.study + ("/panel_" + table.panel.astype(str) if "panel" in table else "")
+    return table.assign(limit=table.limit.mask(tags.isin(record.get("doubted_limits", ()))))
+
+
+def with_keys(table: pd.DataFrame, values: Mapping[str, Any]) -> pd.DataFrame:
+    """Add a column for each config key but `study`, which has one."""
+    cells = {column_of(key): cell_of(value) for key, value in values.items() if key != "study"}
+    return table.assign(**cells)
+
+
+def column_of(key: str) -> str:
+    """`width` is taken by the width of each row, so the key becomes `swept_width`."""
+    return f"swept_{key}" if key in COLUMNS else key
+
+
+def cell_of(value: Any) -> str | float:
+    """A config value, much as the command line would give it."""
+    if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
+        return int(value)
+    if isinstance(value, str | int | float):
+        return value
+    return json.dumps(value, separators=(",", ":"), ensure_ascii=False, default=str).replace(
+        '"', ""
+    )

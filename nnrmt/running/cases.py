@@ -1,4 +1,4 @@
-"""A config as the cases that it asks for: one, or one for each panel of a preset."""
+"""A config, checked, as the cases that it asks for: one, or one for each panel of a preset."""
 
 import re
 from collections.abc import Callable, Collection
@@ -13,22 +13,30 @@ from nnrmt.errors import InputError
 from nnrmt.numerics.checks import flag, non_negative, one_of, positive, several, whole
 from nnrmt.numerics.products import BACKENDS, PRECISIONS, resolve_backend
 from nnrmt.reporting.record import leaves
-from nnrmt.running import groups, recipes
-from nnrmt.running.arguments import refuse_unknown
-from nnrmt.running.limits import require_within_limits
-from nnrmt.running.options import GROUPS, Config, base
-from nnrmt.studies import MATRIX_FREE, NEED_TEST_ROWS
+from nnrmt.running import groups
+from nnrmt.running.config import CHOICES, GROUPS, Config, base, defaults_of
+from nnrmt.running.groups import refuse_unknown
+from nnrmt.running.presets import panel_changes
 from nnrmt.studies.findings import Findings
-from nnrmt.studies.memory import fits_densely
-from nnrmt.studies.setup import Setup
+from nnrmt.studies.study import STUDIES, Setup
 from nnrmt.theory.approximations import KERNELS
 
 _SIZES = ("n", "n_test", "dim", "width")
+# The largest values that a config may hold, which docs/configuration.md states.
+_MOST = {
+    **dict.fromkeys(["n", "n_test", "dim"], 1e9),
+    **dict.fromkeys(["width", "widths"], 1e10),
+    **dict.fromkeys(["trials", "study.splits", "data.components"], 1e5),
+    **dict.fromkeys(["model.depth", "model.initialisations"], 1e4),
+    "study.steps": 1e7,
+}
+_OF_ANY_NUMBER = 1e30  # whose tenth power float64 still holds
+_LABELS = ("seed", "data.classes")  # which are no magnitudes
 
 
 @dataclass(frozen=True)
 class Case:
-    """`keys` holds the values that set this panel apart from the others."""
+    """One setup with its studies. `keys` holds the values that set this panel apart."""
 
     setup: Setup
     studies: dict[str, Callable[[Setup], Findings]]
@@ -42,20 +50,7 @@ def cases_of(config: Config, overridden: Collection[str] = (), job: int = 0) -> 
     blank = [k for k, value in leaves(config).items() if isinstance(value, str) and value == "???"]
     if unset := [key for key in base() if key not in config] + blank:
         raise InputError(f"{unset[0]} has no value: give it one, as in {unset[0]}=….")
-    panels = leaves(config["panels"] or {})
-    for key in panels:
-        if clash := {key, key.split(".")[0]} & set(overridden):
-            raise InputError(
-                f"{clash.pop()} differs from panel to panel of this preset: use scale= to shrink "
-                f"it, and panels.{key}=[…] or panels=null to take over."
-            )
-    counts = {len(values) if isinstance(values, list) else 0 for values in panels.values()}
-    if len(counts) > 1 or 0 in counts:
-        raise InputError(f"panels={panels} is not allowed: give lists that are all of one length.")
-    changes = [
-        dict(zip(panels, values, strict=True)) for values in zip(*panels.values(), strict=True)
-    ]
-    return [_case(config, change, job) for change in changes or [{}]]
+    return [_case(config, change, job) for change in panel_changes(config["panels"], overridden)]
 
 
 def _case(config: Config, change: Config, job: int) -> Case:
@@ -63,17 +58,18 @@ def _case(config: Config, change: Config, job: int) -> Case:
     for key, value in change.items():
         group, _, name = key.rpartition(".")
         (config[group] if group in GROUPS else config)[name if group in GROUPS else key] = value
-    refuse_unknown("", config, [*GROUPS, "experiment", *base()])
+    refuse_unknown("", config, [*CHOICES, *base()])
     _auto_or_flag("figures", config["figures"])
-    require_within_limits(config)
+    _require_within_limits(config)
     _shrink(config, positive("scale", config["scale"]))
     studies, sizes = groups.studies(config["study"]), _sizes(config)
-    if not NEED_TEST_ROWS & set(studies):
+    declared = [STUDIES[name] for name in studies]
+    if not any(study.takes_test_rows for study in declared):
         sizes["n_test"] = 0
     architecture = groups.architecture(config, _compute(config, job))
-    setup = Setup(architecture, recipes.recipe(config["data"], config["test_data"]), **sizes)
+    setup = Setup(architecture, groups.recipe(config["data"], config["test_data"]), **sizes)
     if (is_free := _auto_or_flag("matrix_free", config["matrix_free"])) is None:
-        is_free = not all(fits_densely(name, setup) for name in MATRIX_FREE & set(studies))
+        is_free = any(each.can_be_matrix_free and not each.fits_densely(setup) for each in declared)
     setup = replace(setup, is_matrix_free=is_free)
     return Case(setup, studies, {key: config.get(key, value) for key, value in change.items()})
 
@@ -123,11 +119,11 @@ def _shrink(config: Config, scale: float) -> None:
         config |= {key: scaled(key, config[key]) for key in _SIZES if config[key]}
         if config["widths"] is not None:
             config["widths"] = several("widths", config["widths"], scaled)
-        require_within_limits(config)
+        _require_within_limits(config)
 
 
 def device_of(name: Any, job: int = 0) -> torch.device:
-    """Without an index, the workers of a sweep take the GPUs in turn."""
+    """The named device. Without an index, the workers of a sweep take the GPUs in turn."""
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", str(name)):
         raise InputError(f"device={name} is unknown: choose from auto, cpu, cuda, cuda:<index>.")
     count = torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
@@ -137,3 +133,15 @@ def device_of(name: Any, job: int = 0) -> torch.device:
     if index >= count:
         raise InputError(f"device={name} needs a GPU, and torch sees {count}: use device=cpu.")
     return torch.device("cuda", index)
+
+
+def _require_within_limits(config: Config) -> None:
+    """Refuse a number beyond its limit. A plug-in's arguments are its own affair."""
+    ours = dict(config)
+    for group in (group for group in GROUPS if "_target_" in config[group]):
+        ours[group] = {key: config[group].get(key) for key in defaults_of(group, config[group])}
+    for key, given in leaves(ours).items():
+        most = _MOST.get(key, _OF_ANY_NUMBER)
+        for value in given if isinstance(given, list | tuple) else [given]:
+            if isinstance(value, int | float) and abs(value) > most and key not in _LABELS:
+                raise InputError(f"{key}={value} is beyond the limit: give at most {most:g}.")

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from nnrmt.reporting.record import WITHOUT_EFFECT, relative
-from nnrmt.running.options import GROUPS, PLUGGABLE, Config, base, defaults_of
+from nnrmt.running.config import GROUPS, PLUGGABLE, Config, base, defaults_of
 
 _WORDS_OF_DATA = ("target", "task", "link", "preprocess")  # keys whose values are never paths
 _FIRST_SYS_PATH = tuple(sys.path)  # before any plug-in could add to it
@@ -48,7 +48,7 @@ def digests(config: Config, cwd: Path) -> dict[str, str]:
 
 
 def imported(config: Config, cwd: Path) -> dict[str, str]:
-    """Those of the sources in folders that plug-ins have added to `sys.path` by now.
+    """The digests of the sources in folders that plug-ins have added to `sys.path` by now.
 
     They are unknown until the plug-in has run, so they are no part of the fingerprint.
     """
@@ -66,7 +66,7 @@ def changed(digests: Mapping[str, str], cwd: Path) -> list[str]:
 
 
 def _files(config: Config, cwd: Path, roots: list[Path]) -> set[Path]:
-    """Any text may be a path, unless it is the name of an option or one of its words."""
+    """The files that a config may name: any text but an option's name or one of its words."""
     paths: set[Path] = set()
     for group in (*PLUGGABLE, "test_data"):
         keys = config.get(group)
@@ -92,7 +92,7 @@ def _without_later_defaults(group: str, config: Config, defaults: Config) -> Con
 
 
 def _canonical(value: Any) -> Any:
-    """1e3 is 1000."""
+    """A config with each whole float as an integer, so that 1e3 and 1000 are the same job."""
     if isinstance(value, dict):
         return {str(key): _canonical(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -14,8 +14,8 @@ import torch
 from nnrmt.errors import InputError, cause_of
 from nnrmt.numerics.seeds import seeded_globals
 from nnrmt.reporting.record import Record
+from nnrmt.running.config import Config
 from nnrmt.running.fingerprint import imported
-from nnrmt.running.options import Config
 
 _loaded: dict[Path, str] = {}  # the digest that each source had when this process last loaded it
 

@@ -1,7 +1,11 @@
-"""`Request`: all that a run is asked to do, and how run.json tells of it."""
+"""A `Request` is all that a run is asked to do, and a `Job` is a request with a folder to fill."""
 
+import contextlib
 import platform
-from collections.abc import Mapping
+import re
+import signal
+import traceback
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -9,10 +13,30 @@ from pathlib import Path
 from typing import Any
 
 import nnrmt
-from nnrmt.errors import InputError
-from nnrmt.reporting.record import Record, is_complete, leaves, read_record, sources
+from nnrmt.data.task import noted_task
+from nnrmt.errors import InputError, cause_of
+from nnrmt.reporting.folders import (
+    FIGURE_NAME,
+    figure_names,
+    locked,
+    publish,
+    require_free_for_a_run,
+)
+from nnrmt.reporting.record import (
+    RECORD,
+    Launch,
+    Record,
+    is_complete,
+    leaves,
+    read_record,
+    record_text,
+    sources,
+)
+from nnrmt.running.config import Config, base
 from nnrmt.running.fingerprint import changed, digests, fingerprint
-from nnrmt.running.options import Config, base
+
+_MOST_JOBS_WITH_FIGURES = 24
+_OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|not enough memory|ALLOC_FAILED")
 
 
 @dataclass(frozen=True)
@@ -22,16 +46,18 @@ class Request:
     cwd: the folder that the config's paths and plug-ins are relative to.
     choices: the option chosen in each config group.
     overridden: the keys that the user set.
+    stored_task: how an earlier run read the same labels, which stands in for `data.task=auto`.
     """
 
     config: Config
     cwd: Path
     choices: Mapping[str, str | None] = field(default_factory=dict)
     overridden: tuple[str, ...] = ()
+    stored_task: str = "auto"
 
     @classmethod
     def stored(cls, record: Record, folder: Path) -> "Request":
-        """That of a stored run of any format, on the device and the back end that it had."""
+        """The request of a stored run of any format, on the device and the back end that it had."""
         if objects := record.get("objects"):
             raise InputError(
                 f"that run took its {', '.join(objects)} from Python, and {folder} does not hold "
@@ -49,7 +75,8 @@ class Request:
 
         for home in homes:
             if not differences(home):
-                return cls(config, home, record["choices"], tuple(record["overridden"]))
+                task = noted_task(record.get("notes", ()))
+                return cls(config, home, record["choices"], tuple(record["overridden"]), task)
         raise InputError(
             f"{', '.join(differences(homes[0]))} changed or moved since that run: "
             "restore it, or start a new run."
@@ -58,6 +85,16 @@ class Request:
     @property
     def fingerprint(self) -> str:
         return fingerprint(_described(self.config), self.cwd)
+
+    @property
+    def inputs(self) -> list[Path]:
+        """The data files, checkpoints and plug-in sources that the config names."""
+        return [self.cwd / name for name in digests(_described(self.config), self.cwd)]
+
+    @property
+    def studies(self) -> list[str]:
+        """The names of its studies, as far as they can be told before the config is checked."""
+        return _names_in(self.config.get("study"))
 
     def is_done_in(self, folder: Path) -> bool:
         """Whether the folder holds the results of this very request, whole."""
@@ -86,8 +123,96 @@ class Request:
         }
 
 
+@dataclass(frozen=True)
+class Job:
+    """A request with the absolute path of its folder, and its sweep if it has one.
+
+    companions: the text of any other files that belong to the run, by their paths in the folder.
+    """
+
+    request: Request
+    folder: Path
+    launch: Launch = field(default_factory=Launch)
+    companions: Mapping[str, str] = field(default_factory=dict)
+
+    def require_free_folder(self) -> None:
+        """Refuse, before any work, a folder where the job would replace a file of the user's."""
+        names = _names_in(self.request.config.get("figure")) or self.request.studies
+        stems = (path.stem for path in self.folder.glob("figures/*_panel_*"))
+        names += [stem for stem in stems if stem.rpartition("_panel_")[0] in names]
+        files = [*figure_names(names if self._draws else ()), *self.companions]
+        require_free_for_a_run(self.folder, files, self.request.inputs)
+
+    def run(self, worker: int = 0) -> str:
+        """Write the folder, and return the summary to print. `worker` picks the GPU.
+
+        An earlier run's results stay whole until this one has its own.
+        """
+        from nnrmt.running.execute import execute  # which takes a `Request` from this module
+
+        with locked(self.folder), self._recorded(), _running_out_of_memory():
+            outputs = execute(self.request, worker)
+            outputs.record["swept"] = self.launch.swept
+            outputs.write(self.folder, self._draws, self.companions)
+        return outputs.summary()
+
+    @property
+    def _draws(self) -> bool:
+        figures = self.request.config.get("figures")
+        return self.launch.jobs <= _MOST_JOBS_WITH_FIGURES if figures == "auto" else bool(figures)
+
+    @contextlib.contextmanager
+    def _recorded(self) -> Iterator[None]:
+        """Keep the job's status in run.json, unless that would hide an earlier run's results.
+
+        In a sweep, earlier results are not this job's own, and must not pass for them.
+        """
+        if is_complete(self.folder, read_record(self.folder)) and not self.launch.stamp:
+            yield
+            return
+        record: Record = self.request.record() | {"swept": self.launch.swept}
+        try:
+            publish(self.folder, {**self.companions, RECORD: record_text(self.folder, record)})
+            yield
+        except BaseException as error:
+            status = "interrupted" if is_interruption(error) else "failed"
+            record |= {"status": status, "error": cause_of(error)}
+            with contextlib.suppress(OSError):  # the disk may be full
+                publish(self.folder, {RECORD: record_text(self.folder, record)})
+            raise
+
+
+def is_interruption(error: BaseException) -> bool:
+    """Whether the error is Ctrl-C, or an exit from a signal's handler, as at a requeueing."""
+    handlers = [getattr(signal.getsignal(each), "__code__", None) for each in signal.Signals]
+    is_handled = any(f.f_code in handlers for f, _ in traceback.walk_tb(error.__traceback__))
+    return isinstance(error, KeyboardInterrupt) or (isinstance(error, SystemExit) and is_handled)
+
+
+@contextlib.contextmanager
+def _running_out_of_memory() -> Iterator[None]:
+    """Turn torch's RuntimeError for a lack of memory, in any device's words, into a MemoryError."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not _OUT_OF_MEMORY.search(text := str(error)):
+            raise
+        if re.search("CUDA|CUBLAS|CUSOLVER|CUDNN", text):
+            raise MemoryError(
+                "the GPU ran out of memory: choose a smaller size, or device=cpu."
+            ) from None
+        raise MemoryError("out of memory: choose a smaller size.") from None
+
+
+def _names_in(config: Any) -> list[str]:
+    """The `name` or names in a part of a config that is not yet checked, if fit for a file."""
+    named = config.get("name", []) if isinstance(config, dict) else []
+    names = map(str, named if isinstance(named, list) else [named])
+    return list(filter(FIGURE_NAME.fullmatch, names))
+
+
 def _upgraded(config: Config) -> Config:
-    """With the keys that came after it was stored. The groups fill in their own when they run."""
+    """A stored config with the keys that came later. The groups fill in their own when they run."""
     data = config["data"]
     if data.get("name") == "file" and "_target_" not in data and "keep_columns" not in data:
         data = data | {"keep_columns": "all"}  # format 1 took every column for a feature
@@ -105,7 +230,7 @@ def _holds_object(value: Any) -> bool:
 
 
 def _described(value: Any) -> Any:
-    """With each Python object, such as a module or an array, replaced by its name."""
+    """A config with each Python object, such as a module or an array, replaced by its name."""
     if isinstance(value, dict):
         return {key: _described(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -9,33 +9,30 @@ from pathlib import Path
 import pandas as pd
 import yaml
 
-from nnrmt.reporting.atomic import locked, write_together
-from nnrmt.reporting.outputs import figure_files
-from nnrmt.reporting.results import Sweep
+from nnrmt.reporting.folders import figure_names, locked, publish, require_free, written_in
+from nnrmt.reporting.record import RESULTS, SUMMARY, SWEEP_CONFIG
+from nnrmt.reporting.report import figure_files, paragraphs
+from nnrmt.reporting.results import StoredSweep, column_of, to_csv
 from nnrmt.reporting.style import Style
-from nnrmt.reporting.table import RESULTS, column_of, to_csv
-from nnrmt.reporting.terminal import paragraphs
-from nnrmt.studies.charts import Figure, Panel, describe, trend_panel
-from nnrmt.studies.schema import VALUES, own_keys
-from nnrmt.sweeps.launch import SWEEP_CONFIG
+from nnrmt.studies.charts import Figure, Panel, trend_panel
+from nnrmt.studies.findings import VALUES, describe, own_keys
 
 
-def summarise(folder: Path, draw: bool = True) -> tuple[str, Sweep]:
+def summarise(folder: Path, draw: bool = True) -> tuple[str, StoredSweep]:
     """Write results.csv, summary.txt and figures/. Returns the text, and what it is about."""
-    sweep = Sweep.read(folder)
-    text = _account(sweep)
+    sweep = StoredSweep.read(folder)
+    text, figures = _account(sweep), _figures(sweep) if draw else {}
+    require_free(folder, [SUMMARY, RESULTS, *figure_names(figures)])
     with locked(folder):
-        write_together(
-            {folder / "summary.txt": text + "\n", folder / RESULTS: to_csv(sweep.table())}
-        )
-        write_together(dict.fromkeys(folder.glob("figures/summary_*.p[nd][gf]")))
-        pictures = figure_files(_figures(sweep), _style(folder)) if draw else {}
-        write_together({folder / name: content for name, content in pictures.items()})
+        stale = [name for name in written_in(folder) if name.startswith("figures/")]
+        publish(folder, {SUMMARY: text + "\n", RESULTS: to_csv(sweep.table())}, stale)
+        if figures:  # after the table, which a figure that fails must not cost
+            publish(folder, figure_files(figures, _style(folder)))
     return text, sweep
 
 
 def _style(folder: Path) -> Style:
-    """That of the last command, whichever drew the jobs' own figures."""
+    """The style of the last command, whichever drew the jobs' own figures."""
     with contextlib.suppress(OSError, yaml.YAMLError, UnicodeError, LookupError, TypeError):
         config = yaml.safe_load((folder / SWEEP_CONFIG).read_text("utf-8"))
         cwd = Path(config["hydra"]["runtime"]["cwd"])
@@ -43,7 +40,7 @@ def _style(folder: Path) -> Style:
     return Style()
 
 
-def _account(sweep: Sweep) -> str:
+def _account(sweep: StoredSweep) -> str:
     missing, running = len({*sweep.unfinished, *sweep.damaged}) + sweep.not_begun, sweep.running
     lines = [*_notes(sweep), f"{len(sweep.finished)} job(s) complete, {missing} not."]
     for path, record in sweep.unfinished.items():
@@ -61,7 +58,7 @@ def _account(sweep: Sweep) -> str:
     return "\n".join([*lines, *_mixed_versions(sweep)])
 
 
-def _mixed_versions(sweep: Sweep) -> list[str]:
+def _mixed_versions(sweep: StoredSweep) -> list[str]:
     counts = Counter(
         f"nnrmt {record['versions']['nnrmt']} (format {record['format_version']})"
         for record in sweep.finished.values()
@@ -75,7 +72,7 @@ def _mixed_versions(sweep: Sweep) -> list[str]:
     ]
 
 
-def _notes(sweep: Sweep) -> list[str]:
+def _notes(sweep: StoredSweep) -> list[str]:
     """The jobs' notes. Of those that differ only in their numbers, the first stands for all."""
     alike: dict[str, dict[Path, str]] = defaultdict(dict)
     for path, record in sweep.finished.items():
@@ -88,8 +85,8 @@ def _notes(sweep: Sweep) -> list[str]:
     return [paragraphs(counted), ""] if counted else []
 
 
-def _figures(sweep: Sweep) -> dict[str, Figure]:
-    """One for each main quantity, with a row for each kernel and a column for each ridge."""
+def _figures(sweep: StoredSweep) -> dict[str, Figure]:
+    """A figure for each main quantity, with a row for each kernel and a column for each ridge."""
     headlines = {s: q for record in sweep.finished.values() for s, q in record["headlines"].items()}
     table, figures = sweep.table(for_drawing=True), {}
     for (study, quantity), rows in table.groupby(["study", "quantity"], sort=False):
@@ -106,7 +103,7 @@ def _figures(sweep: Sweep) -> dict[str, Figure]:
 
 
 def _panel(rows: pd.DataFrame, quantity: str) -> Panel:
-    """The error bars are over the seeds if there are several, and otherwise over the trials."""
+    """A quantity against what was swept, with error bars over the seeds or else the trials."""
     own = [key for key in own_keys(rows) if key not in ("seed", "size", column_of("width"))]
     if rows.step.nunique() > 1 and rows.width.nunique() > 1:  # each job's own last step
         last = rows.groupby(["study", *own], dropna=False).step.transform("max")

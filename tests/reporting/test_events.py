@@ -39,7 +39,7 @@ def test_the_events_hold_the_table_the_figures_and_the_card(command):
     image = events.Images("figures/ridge")[0].encoded_image_string
     assert image == (outcome.folder / "figures/ridge.png").read_bytes()
     card = events.Tensors("run/text_summary")[0].tensor_proto.string_val[0].decode()
-    assert "nε⁴" in card and "\n    n_test: 20\n" in card
+    assert "### Notes" in card and "test_error" in card and "\n    n_test: 20\n" in card
 
 
 def test_a_sweep_has_one_run_and_one_hparams_row_for_each_job(command):
@@ -66,7 +66,7 @@ def test_each_tab_shows_a_real_sweep(command, here):
         "custom_scalars": ["concentration/ck", "spectral_error"],
         "images": ["figures/ridge"],
         "histograms": ["concentration/ck/eigenvalues"],
-        "text": ["Assumptions", "nε⁴"],
+        "text": ["Notes", "test_error"],
         "hparams": ["Trial ID", "relu", "tanh", "brief/concentration/ck/lambda_min"],
     }
     with tensorboard_page(sweep, here / "profile") as page:

@@ -6,8 +6,7 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure as Canvas
 
 import nnrmt
-from nnrmt.reporting.figures import render
-from nnrmt.reporting.panels import draw
+from nnrmt.reporting.figures import draw, render
 from nnrmt.reporting.style import Style
 from nnrmt.studies.charts import Curve, Figure, Panel, spectrum_panel
 

@@ -10,16 +10,16 @@ import pytest
 from hydra.core.plugins import Plugins
 
 import nnrmt
-from nnrmt.reporting.atomic import locked
-from nnrmt.sweeps import workers
-from tests.sweeps.test_sweeps import outcomes
+from nnrmt.reporting.folders import locked
+from nnrmt.sweeps import resuming
+from tests.sweeps.test_summary import outcomes
 
 SWEEP = "-m study=kernels kernels=ck theory=cheap n=5 dim=4 width=6 trials=1"
 
 
 @pytest.fixture
 def summarize(command, monkeypatch):
-    monkeypatch.setattr("nnrmt.sweeps.summary.figure_files", lambda *_: {})
+    monkeypatch.setattr("nnrmt.sweeps.summary._figures", lambda _: {})
     return lambda: command("summarize out", folder=None)
 
 
@@ -117,20 +117,6 @@ def test_an_exit_at_a_signal_ends_the_process_so_that_the_job_can_be_requeued(co
     assert outcomes(command(f"{SWEEP} activation=mine.f")) == ["done"]
 
 
-def test_submitit_is_waited_for_after_one_job_has_died(command, monkeypatch):
-    class Dead:
-        def wait(self):
-            waited.append(self)
-
-        def results(self):
-            raise RuntimeError("it was killed")
-
-    waited = []
-    monkeypatch.setattr("submitit.Executor.map_array", lambda _, f, jobs, *__: [Dead(), Dead()])
-    outcome = command(f"{SWEEP} seed=0,1 hydra/launcher=submitit_local")
-    assert (outcome.status, len(set(waited))) == (1, 2) and "it was killed" in outcome.err
-
-
 def test_a_plug_ins_name_may_be_a_file_which_format_1_did_not_know(command, here):
     (here / "mine.py").write_text("import numpy\ndef load(name): return numpy.load(name)")
     line = f"{SWEEP} data=mine.load data.name=x.npy seed=0"
@@ -161,12 +147,12 @@ def test_a_plug_in_may_extend_the_path_and_what_it_finds_there_counts(command, h
 def test_a_mix_of_versions_is_told(command, here, summarize):
     assert "mixes" not in command(f"{SWEEP} seed=0,1").out
     edit(next(here.glob("out/*/run.json")), lambda record: record["versions"].update(nnrmt="0.0.9"))
-    assert f"1 from nnrmt 0.0.9 (format 2) and 1 from nnrmt {nnrmt.__version__}" in summarize().out
+    assert f"1 from nnrmt 0.0.9 (format 3) and 1 from nnrmt {nnrmt.__version__}" in summarize().out
 
 
 def test_a_worker_keeps_its_gpu_and_a_new_one_takes_the_first_that_is_free(here, monkeypatch):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 3)
-    others = [workers._claim.__wrapped__(here) for _ in range(3)]
+    others = [resuming._hold_a_number.__wrapped__(here) for _ in range(3)]
     assert [number for number, _ in others] == [0, 1, 2]
     others[1][1].release()
-    assert [workers.worker_number(here) for _ in range(2)] == [1, 1]
+    assert [resuming.worker_number(here) for _ in range(2)] == [1, 1]

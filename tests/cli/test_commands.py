@@ -6,9 +6,10 @@ import pandas as pd
 import pytest
 
 import nnrmt
+from nnrmt.cli.commands import new_stamp
 from nnrmt.reporting.record import leaves
-from nnrmt.running.options import options
-from nnrmt.studies import STUDIES
+from nnrmt.running.config import options
+from nnrmt.studies.study import STUDIES
 
 SMALL = "n=24 dim=16 n_test=20 width=96 trials=2"
 COLUMNS = [
@@ -30,7 +31,7 @@ def test_the_main_job_prints_a_table_and_leaves_every_file(command):
     outcome = command(SMALL, folder=None)
     (folder,) = outcome.folder.iterdir()
     assert (outcome.status, outcome.err) == (0, "")
-    assert "measured" in outcome.out and "nε⁴" in outcome.out and folder.name in outcome.out
+    assert "measured" in outcome.out and "nε⁴" not in outcome.out and folder.name in outcome.out
 
     table = pd.read_csv(folder / "results.csv")
     pd.testing.assert_frame_equal(table, nnrmt.load_results(folder))
@@ -51,7 +52,7 @@ def test_the_main_job_prints_a_table_and_leaves_every_file(command):
 
     record = outcome._replace(folder=folder).record
     assert (record["format_version"], record["status"], record["config"]["n"]) == (
-        2,
+        3,
         "complete",
         24,
     )
@@ -109,9 +110,7 @@ def test_the_main_job_leaves_out_a_study_that_has_no_meaning(command):
 
 
 def test_two_runs_in_one_second_have_folders_of_their_own():
-    from nnrmt.sweeps.launch import register_resolvers
-
-    assert len({register_resolvers() for _ in range(50)}) == 50
+    assert len({new_stamp() for _ in range(50)}) == 50
 
 
 def test_a_second_run_replaces_the_first_and_a_refused_one_does_not(command):
@@ -139,8 +138,12 @@ def test_help_lists_studies_and_presets_without_loading_torch():
     assert not modules & {"torch", "hydra"}
 
 
+def test_the_version_is_ours(command):
+    assert command("--version", folder=None)[:3] == (0, f"nnrmt {nnrmt.__version__}\n", "")
+
+
 def test_the_library_loads_no_hydra_matplotlib_or_tensorboard():
-    modules = loaded_by("from nnrmt import *")[1]
+    modules = loaded_by("from nnrmt import *; run('kernels', n=3, dim=3, width=3)")[1]
     assert "torch" in modules and not modules & {"hydra", "omegaconf", "matplotlib", "tensorboard"}
 
 
@@ -151,9 +154,9 @@ def test_a_list_of_studies_runs_them_all_and_an_idle_key_is_named(command):
 
 
 def test_a_presets_panels_can_be_replaced_and_then_lose_their_written_titles(command):
-    from nnrmt.running.layout import Layout
+    from nnrmt.running.presets import JointFigure
 
     outcome = command("experiment=bp_fig2 scale=0.01 trials=1 panels.activation.frequency=[3,4]")
     assert set(outcome.table["activation.frequency"]) == {3, 4}
     figure = outcome.record["config"]["figure"]
-    assert Layout.of(figure, ["scale"]).titles and not Layout.of(figure, ["dim"]).titles
+    assert JointFigure.of(figure, ["scale"]).titles and not JointFigure.of(figure, ["dim"]).titles

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from nnrmt.running.options import EXPERIMENTS
+from nnrmt.running.config import EXPERIMENTS
 
 SMALL = "n=20 n_test=20 width=40 trials=1 theory=cheap"
 MINE = """

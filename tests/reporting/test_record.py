@@ -32,6 +32,8 @@ FORMAT_2 = {
     "custom": "study=learning_curve model=my_model.ResidualNet model.blocks=1 study.sizes=[3] "
     "study.splits=2 n=6 dim=4 width=4 ridges=[0.1] seed=0",
     "preset": "experiment=wz_fig2 scale=0.005",
+    "ratings": "study=ridge data=ratings.csv data.label_column=stars widths=[8] ridges=[0.1] "
+    "kernels=[ck] seed=0",
 }
 COMMANDS = {f"1-{name}": line for name, line in FORMAT_1.items()}
 COMMANDS |= {f"2-{name}": f"{line} {EXACT}" for name, line in FORMAT_2.items()}
@@ -72,7 +74,7 @@ def test_stored_arrays_belong_to_their_table():
 
 
 def test_a_stored_sweep_is_summarised(command, sweep, monkeypatch):
-    monkeypatch.setattr("nnrmt.sweeps.summary.figure_files", lambda *_: {})
+    monkeypatch.setattr("nnrmt.sweeps.summary._figures", lambda _: {})
     stored = pd.read_csv(sweep / "results.csv")
     (sweep / "results.csv").unlink()
     assert command(f"summarize {sweep}", folder=None).status == 0
@@ -114,3 +116,23 @@ def test_a_later_format_is_refused(here):
     (here / "run.json").write_text('{"format_version": 99}')
     with pytest.raises(nnrmt.InputError, match="upgrade"):
         nnrmt.load_results(here)
+
+
+@pytest.mark.parametrize("sweep", ["1-plain", "2-plain"], indirect=True)
+def test_a_stored_folder_does_not_vouch_for_a_table_of_the_users(command, sweep):
+    job = shutil.copytree(next(sweep.glob("seed=0-*")), Path("run"))
+    (job / "launch.json").unlink()
+    for folder, line in (sweep, f"-m {COMMANDS[sweep.name]}"), (job, "n=5"):
+        (folder / "results.csv").write_text("a,b\n")
+        assert "did not write" in command(line, folder=folder).err
+        assert (folder / "results.csv").read_text() == "a,b\n"
+
+
+@pytest.mark.parametrize("sweep", ["2-ratings"], indirect=True)
+def test_a_job_that_joins_a_stored_sweep_reads_the_labels_as_the_others_did(command, sweep):
+    line = f"-m {COMMANDS[sweep.name]} seed=0,1"
+    assert set(command(line, folder=sweep).table.query("quantity == 'test_accuracy'").seed) == {
+        0,
+        1,
+    }
+    assert "data.task" in command(line, folder="new").out  # where nothing says how, it asks

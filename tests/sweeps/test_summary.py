@@ -5,7 +5,8 @@ import pandas as pd
 import pytest
 
 import nnrmt
-from nnrmt.data.files.table import EXACT_ROUNDING
+from nnrmt.reporting.results import EXACT_ROUNDING, StoredSweep
+from nnrmt.sweeps.summary import _figures
 
 SWEEP = "-m study=spectrum kernels=ck dim=8 width=50 trials=1"
 
@@ -26,9 +27,6 @@ def test_a_sweep_has_one_table_with_a_column_for_each_key(command):
 
 
 def test_the_summary_is_rebuilt_from_the_disk_with_error_bars_over_seeds(command):
-    from nnrmt.reporting.results import Sweep
-    from nnrmt.sweeps.summary import _figures
-
     result = command(
         f"{SWEEP} activation=tanh n=20 dim=30 width=50,100 seed=0,1 trials=2", figures=True
     )
@@ -37,7 +35,7 @@ def test_the_summary_is_rebuilt_from_the_disk_with_error_bars_over_seeds(command
     assert command("summarize out", folder=None).status == 0 and picture.exists()
     pd.testing.assert_frame_equal(pd.read_csv("before.csv"), pd.read_csv("out/results.csv"))
 
-    figure = _figures(Sweep.read(result.folder))[picture.stem]
+    figure = _figures(StoredSweep.read(result.folder))[picture.stem]
     measured, predicted, *_ = figure.panels[0].items
     rows = result.table.query("quantity == 'right_edge' and swept_width == 100")
     seeds = rows.groupby("seed").measured.mean()
