@@ -31,7 +31,11 @@ def test_the_main_job_prints_a_table_and_leaves_every_file(command):
     outcome = command(SMALL, folder=None)
     (folder,) = outcome.folder.iterdir()
     assert (outcome.status, outcome.err) == (0, "")
-    assert "measured" in outcome.out and "nε⁴" not in outcome.out and folder.name in outcome.out
+    assert (
+        "measured" in outcome.out
+        and "The rows have ε" not in outcome.out
+        and folder.name in outcome.out
+    )
 
     table = pd.read_csv(folder / "results.csv")
     pd.testing.assert_frame_equal(table, nnrmt.load_results(folder))
