@@ -22,8 +22,8 @@ _EXPORTS = {
     "reporting.report": ["Report"],
     "running.api": ["run"],
     "ridge": ["KernelRegression", "ridge_path"],
-    "theory.approximations": ["phi0", "psi0"],
-    "theory.depth": ["deep_ck_laws"],
+    "theory.wang_zhu": ["phi0", "psi0", "ridge_limit"],
+    "theory.fan_wang": ["deep_ck_laws"],
     "theory.kernels": ["expected_ck", "expected_ntk"],
     "theory.laws": [
         "DeformedMarchenkoPastur",
@@ -33,8 +33,7 @@ _EXPORTS = {
     ],
     "theory.learning_curve": ["learning_curve"],
     "theory.limits": ["limit_kernels"],
-    "theory.linear_width": ["PenningtonWorah", "linear_equivalent", "thetas"],
-    "theory.ridge": ["ridge_limit"],
+    "theory.benigni_peche": ["PenningtonWorah", "linear_equivalent", "thetas"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_HOMES)
@@ -59,9 +58,9 @@ if TYPE_CHECKING:
     from nnrmt.ridge import KernelRegression as KernelRegression
     from nnrmt.ridge import ridge_path as ridge_path
     from nnrmt.running.api import run as run
-    from nnrmt.theory.approximations import phi0 as phi0
-    from nnrmt.theory.approximations import psi0 as psi0
-    from nnrmt.theory.depth import deep_ck_laws as deep_ck_laws
+    from nnrmt.theory.wang_zhu import phi0 as phi0
+    from nnrmt.theory.wang_zhu import psi0 as psi0
+    from nnrmt.theory.fan_wang import deep_ck_laws as deep_ck_laws
     from nnrmt.theory.kernels import expected_ck as expected_ck
     from nnrmt.theory.kernels import expected_ntk as expected_ntk
     from nnrmt.theory.laws import DeformedMarchenkoPastur as DeformedMarchenkoPastur
@@ -70,10 +69,10 @@ if TYPE_CHECKING:
     from nnrmt.theory.laws import ks_distance as ks_distance
     from nnrmt.theory.learning_curve import learning_curve as learning_curve
     from nnrmt.theory.limits import limit_kernels as limit_kernels
-    from nnrmt.theory.linear_width import PenningtonWorah as PenningtonWorah
-    from nnrmt.theory.linear_width import linear_equivalent as linear_equivalent
-    from nnrmt.theory.linear_width import thetas as thetas
-    from nnrmt.theory.ridge import ridge_limit as ridge_limit
+    from nnrmt.theory.benigni_peche import PenningtonWorah as PenningtonWorah
+    from nnrmt.theory.benigni_peche import linear_equivalent as linear_equivalent
+    from nnrmt.theory.benigni_peche import thetas as thetas
+    from nnrmt.theory.wang_zhu import ridge_limit as ridge_limit
 else:
 
     def __getattr__(name: str) -> Any:

@@ -1,16 +1,15 @@
-"""The options of `model=`. Each draws kernels, and names the theory that should foretell them."""
+"""The options of `model=`. Each draws kernels, and describes its networks to the theory."""
 
 from nnrmt.architectures.base import (
     Architecture,
     Compute,
     Draw,
+    DrawnOperator,
     Draws,
     Network,
     NotApplicable,
-    Products,
 )
-from nnrmt.architectures.builtin import Cnn, Mlp
-from nnrmt.architectures.two_layer import TwoLayer
+from nnrmt.architectures.builtin import Cnn, Mlp, TwoLayer
 from nnrmt.architectures.users import Factory, Fixed
 
 __all__ = [
@@ -18,12 +17,12 @@ __all__ = [
     "Cnn",
     "Compute",
     "Draw",
+    "DrawnOperator",
     "Draws",
     "Factory",
     "Fixed",
     "Mlp",
     "Network",
     "NotApplicable",
-    "Products",
     "TwoLayer",
 ]

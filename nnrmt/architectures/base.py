@@ -13,13 +13,14 @@ from torch import Tensor, nn
 
 from nnrmt.activations import Activation
 from nnrmt.data.task import Task
-from nnrmt.empirical.modules.operators import ck_operator, ntk_operator
-from nnrmt.empirical.precision import Margin
+from nnrmt.empirical.operators import ck_operator, ntk_operator
+from nnrmt.empirical.two_layer import Margin
 from nnrmt.errors import InputError
-from nnrmt.numerics.entries import Entries
 from nnrmt.numerics.operators import Operator
+from nnrmt.numerics.randomness import Entries
 from nnrmt.numerics.spectra import rounding_floor
-from nnrmt.theory.base import Theory
+from nnrmt.theory.chain import Chain
+from nnrmt.theory.predictor import Description, Expected
 
 _MEMORY = 2e9  # the bytes of features that an operator may keep
 
@@ -50,12 +51,18 @@ class Compute:
 
 
 class Network(NamedTuple):
-    """One module, with the rows as it takes them, and the layer of its CK if that is named."""
+    """One module, with the rows as it takes them.
+
+    Attributes:
+        layer: The module whose output gives the CK, if that is named.
+        batch_statistics: Whether its batch norms take their statistics from the rows `x`.
+    """
 
     module: nn.Module
     x: Tensor
     x_test: Tensor
     layer: str | None = None
+    batch_statistics: bool = False
 
 
 class Footprint(NamedTuple):
@@ -75,7 +82,7 @@ class Draw(NamedTuple):
     cross: Mapping[str, Tensor]
 
 
-class Products(NamedTuple):
+class DrawnOperator(NamedTuple):
     """One kernel of one network as operators: of the rows, and from them to the test rows."""
 
     trial: int
@@ -136,7 +143,7 @@ class Architecture(ABC):
 
     def operators(
         self, task: Task, widths: Sequence[int], seeds: Sequence[int], *, test: bool = False
-    ) -> Iterator[Products]:
+    ) -> Iterator[DrawnOperator]:
         """The kernels of `draws`, known only by their products."""
         for width, (trial, seed) in self._cases(widths, seeds):
             with self.build(task, width, seed) as network:
@@ -145,11 +152,19 @@ class Architecture(ABC):
                     cross = (
                         self._operator(name, network, network.x_test, network.x) if test else None
                     )
-                    yield Products(trial, width, name, square, cross)
+                    yield DrawnOperator(trial, width, name, square, cross)
 
     @abstractmethod
-    def theory(self, task: Task, seed: int) -> Theory:
-        """`seed` fixes any networks that the theory has to draw for itself."""
+    def description(self, task: Task, seed: int) -> Description:
+        """What the theory is told. `seed` fixes any networks that are drawn to be read."""
+
+    def sampled_mean(self, task: Task, width: int, seed: int) -> Expected | None:
+        """The mean kernels of other networks than the trials', where the theory may have none."""
+        return None
+
+    def notes(self) -> list[str]:
+        """What a reader should know of the networks that have been built so far."""
+        return []
 
     @property
     def has_width(self) -> bool:
@@ -188,8 +203,8 @@ class Architecture(ABC):
                 f"{self.fixed_by}: use study=kernels."
             )
 
-    def require_one_layer(self, study: str) -> None:
-        """For a study of σ(XWᵀ) itself, which needs only `activation` and `weights`."""
+    def paper_network(self, dim: int, width: int, study: str) -> Chain:
+        """The network, for a study that draws σ(XWᵀ) itself from `activation` and `weights`."""
         raise NotApplicable(
             f"study={study} is about one random layer, and model={self.name} is not one: "
             "use model=two_layer, or study=kernels."
@@ -202,8 +217,14 @@ class Architecture(ABC):
         return list(itertools.product(widths, enumerate(seeds if self.is_random else seeds[:1])))
 
     def _operator(self, name: str, network: Network, x: Tensor, x2: Tensor | None) -> Operator:
+        if network.batch_statistics and x is not network.x:
+            raise NotApplicable(
+                "without the matrices, test rows cannot be normalised by the training batch's "
+                "statistics: choose an n for which they fit, or fit the batch norm's running ones."
+            )
         compute = self.compute
         how: dict[str, Any] = {"dtype": compute.dtype, "progress": compute.progress}
+        how["batch_statistics"] = network.batch_statistics
         if name == "ck":
             return ck_operator(network.module, x, x2, network.layer, memory=_MEMORY, **how)
         how |= {"parameters": ["W"] if name == "psi" else None, "backend": compute.backend}

@@ -3,33 +3,39 @@
 import contextlib
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from nnrmt.architectures.base import Architecture, Draw, Draws, Network
-from nnrmt.architectures.borrowing import borrowed
-from nnrmt.architectures.checkpoints import checkpoint_path, load_checkpoint
 from nnrmt.data.task import Task
-from nnrmt.empirical.modules import empirical_ck, empirical_ntk
-from nnrmt.empirical.precision import Margin
+from nnrmt.empirical.ck import empirical_ck
+from nnrmt.empirical.ntk import empirical_ntk
+from nnrmt.empirical.two_layer import Margin
 from nnrmt.errors import InputError
 from nnrmt.numerics.checks import whole
-from nnrmt.numerics.entries import Entries
 from nnrmt.numerics.progress import progress_bar
-from nnrmt.numerics.seeds import seeded_globals
-from nnrmt.theory.base import Theory
+from nnrmt.numerics.randomness import Entries, seeded_globals
+from nnrmt.theory.answers import NoTheory
+from nnrmt.theory.limits import Limit
+from nnrmt.theory.predictor import Description
+from nnrmt.tracing.state import lent
+
+_STATE_KEYS = ("state_dict", "model_state_dict", "model")
 
 
 @dataclass(kw_only=True, eq=False)
 class ModuleArchitecture(Architecture):
+    """A family whose weights may also come from a file, by `model.checkpoint`."""
+
     checkpoint: str | None
 
     def __post_init__(self) -> None:
-        self._checkpoint = None if self.checkpoint is None else checkpoint_path(self.checkpoint)
+        self._checkpoint = None if self.checkpoint is None else _checkpoint_path(self.checkpoint)
         only_two_layer = {
             "kernels=[psi]": "psi" in self.compute.kernels,
             "precision=half": self.compute.precision == "half",
@@ -49,9 +55,9 @@ class ModuleArchitecture(Architecture):
         with contextlib.ExitStack() as lease:
             with seeded_globals(seed):
                 module = self._initialise(task, width, seed)
-                lease.enter_context(borrowed(module, self.compute.device, self.compute.dtype))
+                lease.enter_context(lent(module, self.compute.device, self.compute.dtype))
                 if self._checkpoint is not None:
-                    load_checkpoint(module, self._checkpoint)
+                    _load_checkpoint(module, self._checkpoint)
                 network = self._fed(module, task)  # in which lazy layers draw their weights
             yield network
 
@@ -76,12 +82,11 @@ class ModuleArchitecture(Architecture):
         dtype = self.compute.dtype
         return Draws(each(), str(dtype).removeprefix("torch."), eps=torch.finfo(dtype).eps)
 
-    def theory(self, task: Task, seed: int) -> Theory:
-        if self._checkpoint is None:
-            return self._theory(task, seed)
-        unknown = Theory(task.x, task.x_test, self.compute.kernels, self.compute.is_thorough)
-        unknown.note("There is no theory for a checkpoint's weights, so only measurements stand.")
-        return unknown
+    def description(self, task: Task, seed: int) -> Description:
+        def unknown(width: int) -> Limit:
+            raise NoTheory("there is no theory for a checkpoint's weights")
+
+        return self._description(task, seed) if self._checkpoint is None else Description(unknown)
 
     @property
     def is_random(self) -> bool:
@@ -101,8 +106,9 @@ class ModuleArchitecture(Architecture):
         return square, cross
 
     def _kernel(self, name: str, network: Network, x2: Tensor | None) -> Tensor:
-        module, x, _, layer = network
+        module, x, layer = network.module, network.x, network.layer
         how: dict[str, Any] = {"dtype": self.compute.dtype, "progress": False}
+        how["batch_statistics"] = network.batch_statistics
         if name == "ck":
             return empirical_ck(module, x, x2, layer, **how)
         return empirical_ntk(module, x, x2, backend=self.compute.backend, **how)
@@ -126,7 +132,7 @@ class ModuleArchitecture(Architecture):
     def _initialise(self, task: Task, width: int, seed: int) -> nn.Module: ...
 
     @abstractmethod
-    def _theory(self, task: Task, seed: int) -> Theory: ...
+    def _description(self, task: Task, seed: int) -> Description: ...
 
 
 def given_shape(shape: Sequence[int] | None, task: Task) -> tuple[int, ...] | None:
@@ -137,3 +143,25 @@ def given_shape(shape: Sequence[int] | None, task: Task) -> tuple[int, ...] | No
     if math.prod(sizes) != dim:
         raise InputError(f"model.input_shape={list(sizes)} must multiply to dim, which is {dim}.")
     return sizes
+
+
+def _checkpoint_path(given: object) -> Path:
+    if not (path := Path(str(given)).expanduser()).is_file():
+        raise InputError(f"model.checkpoint={given} is not a file: check the path.")
+    return path
+
+
+def _load_checkpoint(module: nn.Module, path: Path) -> None:
+    try:
+        state = torch.load(path, map_location="cpu", weights_only=True)
+        state = next((state[k] for k in _STATE_KEYS if isinstance(state.get(k), Mapping)), state)
+    except Exception as error:  # the unpickler raises whatever a foreign file leads it to
+        remedy = "save it with torch.save(model.state_dict(), path)."
+        raise InputError(f"model.checkpoint={path} is not a plain state dict: {remedy}") from error
+    try:
+        module.load_state_dict(state)
+    except RuntimeError as error:
+        cause = " ".join(str(error).split())[:240]
+        raise InputError(
+            f"model.checkpoint={path} does not fit the model ({cause}): match width and dim to it."
+        ) from error

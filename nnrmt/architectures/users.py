@@ -3,7 +3,7 @@
 import inspect
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from nnrmt.architectures.modules import given_shape
 from nnrmt.architectures.traced import TracedArchitecture
 from nnrmt.data.task import Task
 from nnrmt.errors import InputError, cause_of
+from nnrmt.tracing.function import has_unfitted_batch_norm
 
 
 @dataclass(kw_only=True, eq=False)
@@ -23,6 +24,13 @@ class _Users(TracedArchitecture):
     is_lazy = False
     input_shape: Sequence[int] | None
     layer: str | int | None
+    _batch_statistics: bool | None = field(default=None, init=False)
+
+    def notes(self) -> list[str]:
+        return [
+            "The model's batch norm has no fitted running statistics, so it normalises by those of "
+            "the training rows, as it does in training. Test rows are normalised by them too."
+        ] * bool(self._batch_statistics)
 
     def _fed(self, module: nn.Module, task: Task) -> Network:
         """The rows in the first shape and dtype that the module takes."""
@@ -39,7 +47,10 @@ class _Users(TracedArchitecture):
                     f"model=custom returns a {type(outputs).__name__}: "
                     "wrap it in a module that returns one tensor."
                 )
-            return network._replace(layer=None if self.layer is None else str(self.layer))
+            if self._batch_statistics is None:
+                self._batch_statistics = has_unfitted_batch_norm(module, network.x)
+            layer = None if self.layer is None else str(self.layer)
+            return network._replace(layer=layer, batch_statistics=self._batch_statistics)
         raise _refusal(module, *failures[0]) from failures[0][-1]
 
     def _dtypes(self, task: Task) -> list[torch.dtype]:

@@ -19,7 +19,7 @@ from nnrmt.running.groups import refuse_unknown
 from nnrmt.running.presets import panel_changes
 from nnrmt.studies.findings import Findings
 from nnrmt.studies.study import STUDIES, Setup
-from nnrmt.theory.approximations import KERNELS
+from nnrmt.theory.wang_zhu import KERNELS
 
 _SIZES = ("n", "n_test", "dim", "width")
 # The largest values that a config may hold, which docs/configuration.md states.

@@ -122,7 +122,7 @@ def _setup_notes(setup: Setup) -> list[str]:
             "TF32 is turned on for matrix products, so precision=float32 keeps about three digits, "
             'and small eigenvalues are noise: call torch.set_float32_matmul_precision("highest").'
         )
-    return notes if setup.is_matrix_free else [*notes, *setup.theory.notes]
+    return [*notes, *setup.notes]
 
 
 def _has_tf32_products(compute: Compute) -> bool:

@@ -7,8 +7,7 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from nnrmt.studies.findings import VALUES
-from nnrmt.studies.findings import describe as describe
+from nnrmt.studies.findings import VALUES, describe
 from nnrmt.studies.study import label_of
 from nnrmt.theory.laws import Law
 

@@ -1,6 +1,7 @@
-"""How fast the kernels approach their means, and their smallest eigenvalues: [WZ] §2.2."""
+"""How fast the kernels approach their means, and their smallest eigenvalues (Wang and Zhu, §2)."""
 
-import itertools
+import contextlib
+import functools
 import math
 from collections import defaultdict
 from dataclasses import replace
@@ -9,13 +10,14 @@ import numpy as np
 from torch import Tensor
 
 from nnrmt.numerics.spectra import eigenvalues, spectral_norm
-from nnrmt.studies.charts import Figure, describe, trend_panel
-from nnrmt.studies.findings import Findings, Row, rounding_notes
+from nnrmt.studies.charts import Figure, trend_panel
+from nnrmt.studies.findings import Findings, Row, describe, rounding_notes
 from nnrmt.studies.study import Peak, Setup, study
-from nnrmt.theory.base import Prediction
-from nnrmt.theory.reference import Reference
+from nnrmt.theory.answers import Prediction, Question, Refusal
+from nnrmt.theory.predictor import Expected
 
-_DISTANCES = ("spectral_error", "frobenius_error", "hermite_error", "hermite_frobenius_error")
+_OF_ANY_KERNEL = ("spectral_error", "relative_error", "frobenius_error", "lambda_min")
+_OF_A_HERMITE_KERNEL = ("hermite_error", "hermite_frobenius_error")
 
 Sizes = dict[tuple[str, int | None], float]  # ‖EK‖, by kernel and by the width that it holds for
 
@@ -38,32 +40,46 @@ def concentration(setup: Setup) -> Findings:
     setup.architecture.require_fresh_draws(setup.task, widths[0], "concentration")
     headline = ("spectral_error", "relative_error", "hermite_error", "lambda_min", "rate")
     findings = Findings("concentration", headline, setup.between)
-    findings.doubt_limit(setup.theory.objections())
-    for kernel, quantity in itertools.product(setup.compute.kernels, (*_DISTANCES, "lambda_min")):
-        predictions = setup.theory.predict(kernel, quantity, widths, setup.between)
-        findings.expect_by_width(kernel, quantity, predictions)
+    two_layer = _with_hermite_kernels(setup, widths[-1])
+    questions = [
+        Question(kernel, quantity, is_asymptotic=True)
+        for kernel in setup.compute.kernels
+        for quantity in _OF_ANY_KERNEL + _OF_A_HERMITE_KERNEL * (kernel in two_layer)
+    ]
+    for question, found in findings.predict(setup.theory, questions, widths, setup.between).items():
+        findings.expect_by_width(question.kernel, question.quantity, found)
     if setup.trials:
-        _measure(setup, findings)
+        _measure(setup, findings, two_layer)
         wide = [width for width in widths if width >= n]
         _add_rates(findings, wide if len(wide) > 1 else widths)
     findings.figures["concentration"] = _figure(findings)
     return findings
 
 
-def _measure(setup: Setup, findings: Findings) -> None:
+def _with_hermite_kernels(setup: Setup, width: int) -> list[str]:
+    """The kernels that Wang and Zhu's Φ0 and Ψ0 approximate."""
+    found = []
+    for kernel in setup.compute.kernels:
+        with contextlib.suppress(Refusal):
+            setup.theory.two_layer(kernel, width)
+            found.append(kernel)
+    return found
+
+
+def _measure(setup: Setup, findings: Findings, two_layer: list[str]) -> None:
     theory, device = setup.theory, setup.compute.device
-    hermite = {
-        kernel: matrix.to(device)
-        for kernel in setup.compute.kernels
-        if (matrix := theory.approximation(kernel, "hermite")) is not None
-    }
+
+    @functools.lru_cache(len(two_layer))
+    def hermite(kernel: str, width: int) -> Tensor:
+        return theory.two_layer(kernel, width).approximation("hermite").to(device)
+
     spectra, sizes = defaultdict(list), Sizes()
     with findings.measuring():
         draws = setup.architecture.draws(
             setup.task, setup.ladder, setup.seeds, margin=theory.margin
         )
         for trial, width, kernels, _ in draws:
-            reference = theory.reference(width)
+            reference = setup.reference(width)
             assert reference is not None, "a random architecture has at least a sampled one"
             reference, where = reference.to(device), Row(width=width, trial=trial)
             for kernel, matrix in kernels.items():
@@ -71,16 +87,13 @@ def _measure(setup: Setup, findings: Findings) -> None:
                 if (kernel, reference.width) not in sizes:
                     sizes[kernel, reference.width] = spectral_norm(mean)
                 found = _errors("", matrix - mean)
-                if kernel in hermite:
-                    found |= _errors("hermite_", matrix - hermite[kernel])
+                size = sizes[kernel, reference.width] or math.nan
+                found["relative_error"] = found["spectral_error"] / size
+                if kernel in two_layer:
+                    approximation = hermite(kernel, reference.width or setup.ladder[-1])
+                    found |= _errors("hermite_", matrix - approximation)
                 for quantity, value in found.items():
                     findings.add(kernel, quantity, value, **where)
-                size = sizes[kernel, reference.width] or math.nan
-                expected = findings.expected(kernel, "spectral_error", **where)
-                relative = Prediction(*(each / size for each in expected))
-                findings.add(
-                    kernel, "relative_error", found["spectral_error"] / size, relative, **where
-                )
 
                 spectra[kernel, width].append(values := eigenvalues(matrix))
                 resolution = draws.resolution(kernel, width, values[-1], len(values))
@@ -101,8 +114,8 @@ def _errors(prefix: str, difference: Tensor) -> dict[str, float]:
     }
 
 
-def _standard_error(reference: Reference, kernel: str) -> float:
-    """That of the sampled mean, in spectral norm."""
+def _standard_error(reference: Expected, kernel: str) -> float:
+    """The standard error of a sampled mean, in spectral norm."""
     mean, count = reference.square[kernel], len(reference.parts)
     squares = sum(spectral_norm(part.square[kernel] - mean) ** 2 for part in reference.parts)
     return math.sqrt(squares / (count * (count - 1)))

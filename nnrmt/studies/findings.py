@@ -4,15 +4,18 @@ import contextlib
 import math
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from torch import Tensor
 
 from nnrmt.architectures import Draws
-from nnrmt.theory.base import UNKNOWN, Prediction
+from nnrmt.ridge.regression import RidgeFit, fits_by_ridge
+from nnrmt.theory.answers import UNKNOWN, Answer, NoTheory, Prediction, Question, Refusal
+from nnrmt.theory.predictor import Theory, without_numbers
 
 if TYPE_CHECKING:
     from nnrmt.studies.charts import Figure
@@ -23,6 +26,7 @@ VALUES = ("measured", "predicted", "limit", "predicted_std")
 COLUMNS = (*KEYS, *VALUES)
 
 Row = dict[str, Any]
+Fits = dict[float, RidgeFit | None]  # by ridge
 _THEORY = ("predicted", "predicted_std", "limit")  # the columns of a `Prediction`
 _SELF_EVIDENT = ("activation", "activation.name", "matrix")
 _STANDARD_ERRORS, _SHARE = 4, 0.15  # beyond both, a measurement contradicts its prediction
@@ -37,6 +41,7 @@ class Findings:
     has_width: false for a model whose width the run does not set.
     spectra: eigenvalues of shape (trials, count), by name and width.
     figures: by name; the first is the main one.
+    methods: the names of those that filled each kernel, quantity and column.
     """
 
     study: str
@@ -46,13 +51,58 @@ class Findings:
     spectra: dict[tuple[str, int | None], np.ndarray] = field(default_factory=dict)
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
     figures: dict[str, "Figure"] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-    limit_applies: bool = True
+    methods: dict[str, list[str]] = field(default_factory=dict)
     precision: str = "float64"
     measuring_seconds: float = 0.0
     _expected: dict[frozenset[tuple[str, Any]], Row] = field(default_factory=dict)
     _measured: list[Row] = field(default_factory=list)
     _resolutions: list[float] = field(default_factory=list)
+    _notes: list[str] = field(default_factory=list)
+    _refusals: dict["_Cell", dict[int, Refusal]] = field(default_factory=dict)
+
+    def ask(
+        self,
+        theory: Theory,
+        questions: Sequence[Question],
+        widths: Sequence[int],
+        between: Sequence[int] = (),
+    ) -> dict[Question, dict[int, Any]]:
+        """The theory's values, by question and width. Each refusal at `widths` becomes a note."""
+        values: dict[Question, dict[int, Any]] = {question: {} for question in questions}
+        for question, answers in theory.answers(questions, widths, between).items():
+            for width, answer in answers.items():
+                if isinstance(answer, Answer):
+                    values[question][width] = answer.value
+                if width in widths:
+                    self.record(question, width, answer)
+        return values
+
+    def predict(
+        self,
+        theory: Theory,
+        questions: Sequence[Question],
+        widths: Sequence[int],
+        between: Sequence[int] = (),
+    ) -> dict[Question, dict[int, Prediction]]:
+        """`ask`, for quantities that are single numbers, with the limit beside each prediction."""
+        values = self.ask(theory, [*questions, *(q.of_limit for q in questions)], widths, between)
+
+        def both(question: Question, width: int) -> Prediction:
+            value = values[question].get(width, math.nan)
+            mean, std = value if isinstance(value, tuple) else (value, math.nan)
+            return Prediction(mean, std, values[question.of_limit].get(width, math.nan))
+
+        return {q: {w: both(q, w) for w in sorted({*widths, *values[q]})} for q in questions}
+
+    def record(self, question: Question, width: int, answer: Answer | Refusal) -> None:
+        """Keeps the method that filled a cell, or the cause that left it empty."""
+        kernel, quantity, column = question[:3]
+        if isinstance(answer, Refusal):
+            cell = _Cell(kernel, quantity, column, question.ridge)
+            self._refusals.setdefault(cell, {}).setdefault(width, answer)
+            return
+        methods = self.methods.setdefault(f"{kernel}/{quantity}/{column}", [])
+        methods += [answer.method] * (answer.method not in methods)
 
     def expect(self, kernel: str, quantity: str, prediction: Prediction, **where: Any) -> None:
         """`where` holds the other keys. Without a trial, it stands for every trial."""
@@ -90,15 +140,30 @@ class Findings:
         self._measured.append(keys | theory | {"measured": float(measured)})
         self._resolutions.append(resolution)
 
-    def note(self, *sentences: str) -> None:
-        self.notes += [sentence for sentence in sentences if sentence not in self.notes]
+    def fits(
+        self, kernel: str, square: Tensor, y: Tensor, ridges: Sequence[float], **rounding: float
+    ) -> Fits:
+        """Ridge regression at each ridge, or None, with a note, where rounding would decide it."""
+        fits: Fits = {}
+        for ridge, fit in fits_by_ridge(square, y, ridges, **rounding).items():
+            if isinstance(fit, Exception):
+                self.unmeasured(kernel, ridge, fit)
+            fits[ridge] = None if isinstance(fit, Exception) else fit
+        return fits
 
-    def doubt_limit(self, objections: list[str]) -> None:
-        """The table keeps a limit whose assumptions fail, but no figure draws it."""
-        if objections:
-            self.limit_applies = False
-            reasons = ", and ".join(objections)
-            self.note(f"`limit` does not apply: {reasons}. `predicted` does not assume this.")
+    def unmeasured(self, kernel: str, ridge: float, error: Exception) -> None:
+        """Notes a regression that has no result, once for each kernel and ridge."""
+        start = f"Some errors of the {_name_of(kernel)} with ridge {ridge:g} are empty: "
+        if not any(note.startswith(start) for note in self._notes):
+            self.note(start + str(error))
+
+    def note(self, *sentences: str) -> None:
+        self._notes += [sentence for sentence in sentences if sentence not in self._notes]
+
+    @property
+    def notes(self) -> list[str]:
+        """Why each empty cell is empty, and then what the study has to say."""
+        return [*_refusal_notes(self._refusals, self.has_width), *self._notes]
 
     def table(self) -> pd.DataFrame:
         """The measurements or, if none were taken, the expectations alone."""
@@ -107,8 +172,7 @@ class Findings:
     def plotted(self) -> pd.DataFrame:
         """The table as figures show it."""
         rows = self._measured or self._expectations(are_between=False)
-        table = self._frame(rows + self._expectations(are_between=True))
-        return table if self.limit_applies else table.assign(limit=math.nan)
+        return self._frame(rows + self._expectations(are_between=True))
 
     def resolved(self) -> pd.DataFrame:
         """The measurements, each with its `resolution`."""
@@ -135,6 +199,56 @@ class Findings:
 
 def _values(prediction: Prediction) -> Row:
     return dict(zip(_THEORY, map(float, prediction), strict=True))
+
+
+class _Cell(NamedTuple):
+    kernel: str
+    quantity: str
+    column: str
+    ridge: float | None
+
+
+def _refusal_notes(refusals: Mapping[_Cell, Mapping[int, Refusal]], has_width: bool) -> list[str]:
+    """One sentence for each cause, which names all the cells that it leaves empty."""
+    whole: dict[str, tuple[str, set[str]]] = {}
+    groups: dict[tuple[str, str, tuple[int, ...]], list[_Cell]] = defaultdict(list)
+    for cell, by_width in refusals.items():
+        by_cause = defaultdict(list)
+        for width, refusal in sorted(by_width.items()):
+            if isinstance(refusal, NoTheory):
+                _, columns = whole.setdefault(without_numbers(str(refusal)), (str(refusal), set()))
+                columns.add(cell.column)
+            else:
+                by_cause[refusal.cause].append(width)
+        for widths in by_cause.values():
+            groups[cell.column, str(by_width[widths[-1]]), tuple(widths)].append(cell)
+
+    notes = []
+    for cause, columns in whole.values():
+        named = _listed(f"`{column}`" for column in sorted(columns, reverse=True))
+        notes.append(f"{named} {'are' if len(columns) > 1 else 'is'} empty: {cause}.")
+    for (column, cause, at), cells in groups.items():
+        kernels: dict[str, list[str]] = defaultdict(list)
+        for kernel in dict.fromkeys(cell.kernel for cell in cells):
+            quantities = _listed(cell.quantity for cell in cells if cell.kernel == kernel)
+            kernels[quantities].append(f"the {_name_of(kernel)}'s")
+        what = ", or of ".join(f"{_listed(owners)} {names}" for names, owners in kernels.items())
+        ridges = [f"{cell.ridge:g}" for cell in cells if cell.ridge is not None]
+        what += f" with ridge {_listed(ridges)}" * bool(ridges)
+        what += f" at width {', '.join(map(str, at))}" * has_width
+        notes.append(
+            f"No {'prediction' if column == 'predicted' else '`limit`'} of {what}: {cause}."
+        )
+    return notes
+
+
+def _name_of(kernel: str) -> str:
+    return kernel if "_" in kernel else describe({"kernel": kernel})
+
+
+def _listed(items: Iterable[str]) -> str:
+    *first, last = list(dict.fromkeys(items)) or [""]
+    return f"{', '.join(first)} and {last}" if first else last
 
 
 def disagreements(findings: Findings) -> list[str]:

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from nnrmt.empirical.measures import measures
 from nnrmt.numerics.spectra import eigenvalues, rounding_floor
-from nnrmt.studies.charts import ROLES, Curve, Figure, Panel, describe, spectrum_panel
-from nnrmt.studies.findings import Findings, rounding_notes
+from nnrmt.studies.charts import ROLES, Curve, Figure, Panel, spectrum_panel
+from nnrmt.studies.findings import Findings, describe, rounding_notes
 from nnrmt.studies.matrix_free import measure_spectra
 from nnrmt.studies.study import Peak, Setup, study
-from nnrmt.theory.base import UNKNOWN, Prediction
+from nnrmt.theory.answers import Question, Refusal
 from nnrmt.theory.laws import ks_distance
 
 _OF_THE_SPECTRUM = ("lambda_min", "lambda_max", "effective_rank")
@@ -55,8 +55,11 @@ def kernels(setup: Setup) -> Findings:
                 found.append((name, draw.trial, measures(matrix, values, labels[draw.trial])))
     shown = width if findings.has_width else None
     findings.spectra = {(name, shown): np.stack(trials) for name, trials in spectra.items()}
-    limits |= {name: _expect(setup, findings, name, labels) for name in spectra.keys() - limits}
-    laws = {name: law for name in spectra if (law := theory.law(name, width))}
+    limits |= {
+        name: _expect(setup, findings, name, labels) for name in spectra if name not in limits
+    }
+    asked = findings.ask(theory, [Question(name, "law") for name in spectra], [width])
+    laws = {question.kernel: law[width] for question, law in asked.items() if law}
     resolutions = {
         name: draws.resolution(name, width, values.max(), len(task.x))
         for (name, _), values in findings.spectra.items()
@@ -87,27 +90,15 @@ def kernels(setup: Setup) -> Findings:
 def _expect(setup: Setup, findings: Findings, name: str, labels: list[Tensor]) -> np.ndarray | None:
     """Add what the theory says of a kernel, and return the spectrum of its limit."""
     theory, width = setup.theory, setup.width
-
-    def predicted(quantity: str) -> Prediction:
-        return theory.predict(name, quantity, [width]).get(width, UNKNOWN)
-
-    predictions = {quantity: predicted(quantity) for quantity in _OF_THE_SPECTRUM}
-    infinite = theory.infinite(width)
-    if infinite is None or name not in infinite.square:
-        for quantity, prediction in predictions.items():
-            findings.expect(name, quantity, prediction, width=width)
-        return None
-    mean = infinite.square[name]
-    spectrum = eigenvalues(mean)
-    # Noise leaves ⟨K, yyᵀ⟩ as it is on average, and adds to ‖K‖_F.
-    dilution = float(mean.norm()) / predicted("frobenius_norm").value
+    questions = [Question(name, quantity) for quantity in _OF_THE_SPECTRUM]
     for trial, y in enumerate(labels):
-        limits = measures(mean, spectrum, y) | {"lambda_min": theory.least(name, width)}
-        predictions["alignment"] = Prediction(limits["alignment"] * dilution)
-        for quantity, limit in limits.items():
-            prediction = predictions.get(quantity, UNKNOWN)._replace(limit=limit)
-            findings.expect(name, quantity, prediction, width=width, trial=trial)
-    return spectrum
+        asked = [*questions, Question(name, "alignment", labels=y)]
+        for question, found in findings.predict(theory, asked, [width]).items():
+            findings.expect(name, question.quantity, found[width], width=width, trial=trial)
+    try:
+        return theory.spectrum(name, width)
+    except Refusal:
+        return None
 
 
 def _decay_panel(

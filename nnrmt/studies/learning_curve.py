@@ -2,26 +2,27 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from nnrmt.architectures import NotApplicable
+from nnrmt.errors import AccuracyError
 from nnrmt.numerics.checks import whole
-from nnrmt.numerics.seeds import generator
-from nnrmt.ridge import ridge_path
-from nnrmt.studies.charts import Figure, describe, trend_panel
-from nnrmt.studies.findings import Findings
+from nnrmt.numerics.randomness import generator
+from nnrmt.studies.charts import Figure, trend_panel
+from nnrmt.studies.findings import Findings, Fits, describe
 from nnrmt.studies.study import Peak, Setup, study
-from nnrmt.theory.base import Prediction
+from nnrmt.theory.answers import Answer, Prediction, Question, Refusal
 from nnrmt.theory.learning_curve import DOUBT, Resampling, checked_sizes
 
 Curves = dict[tuple[float, int], list[float]]  # each trial's error, by ridge and size
 
 
-@study(Peak(14), streamed=Peak(20), fits_ridges=True)
+@study(Peak(14), streamed=Peak(20), fits_ridges=True, limits={"splits": 1e5})
 def learning_curve(setup: Setup, *, sizes: Sequence[int] | None, splits: int) -> Findings:
     """Fit `size` random rows of the n, test on the others, and average over `splits` such draws.
 
@@ -35,18 +36,22 @@ def learning_curve(setup: Setup, *, sizes: Sequence[int] | None, splits: int) ->
     )
     findings = Findings("learning_curve", ("test_error",), has_width=setup.architecture.has_width)
     labels = [task.labels(setup.seed, trial)[0] for trial in trials]
-    if infinite := setup.theory.infinite(width):
-        for kernel in setup.compute.kernels:
-            resampling = Resampling(infinite.square[kernel])
-            curves = _curves(setup, findings, kernel, resampling, labels, sizes, "limit")
-            for ((ridge, size), errors), trial in itertools.product(curves.items(), trials):
-                where = {"width": width, "ridge": ridge, "size": size, "trial": trial}
-                findings.expect(kernel, "test_error", Prediction(limit=errors[trial]), **where)
-    elif not setup.trials:
-        raise NotApplicable(
-            "study=learning_curve has nothing to say at trials=0 for a model whose infinite-width "
-            "kernel is unknown: give at least 1."
-        )
+    for kernel in setup.compute.kernels:
+        question = Question(kernel, "test_error", "limit")
+        try:
+            resampling = Resampling(setup.theory.mean(kernel, width))
+        except Refusal as refusal:
+            if not setup.trials:
+                raise NotApplicable(
+                    "study=learning_curve has nothing to say at trials=0 for a model whose "
+                    "infinite-width kernel is unknown: give at least 1."
+                ) from None
+            findings.record(question, width, refusal)
+            continue
+        curves = _curves(setup, findings, question, resampling, labels, sizes)
+        for ((ridge, size), errors), trial in itertools.product(curves.items(), trials):
+            where = {"width": width, "ridge": ridge, "size": size, "trial": trial}
+            findings.expect(kernel, "test_error", Prediction(limit=errors[trial]), **where)
     if setup.trials:
         _measure(setup, findings, labels, sizes, splits)
     else:
@@ -75,42 +80,42 @@ def _usual(n: int, width: int) -> list[int]:
 def _curves(
     setup: Setup,
     findings: Findings,
-    kernel: str,
+    question: Question,
     resampling: Resampling,
     labels: list[Tensor],
     sizes: list[int],
-    column: str,
 ) -> Curves:
     """The predicted errors for each set of labels, or NaN where the method does not hold."""
     curves = {case: [math.nan] * len(labels) for case in itertools.product(setup.ridges, sizes)}
     for ridge in setup.ridges:
         points = resampling.curve(torch.cat(labels, dim=1), sizes, ridge)
-        for size, (errors, holds) in points.items():
-            if holds:
-                curves[ridge, size] = errors.view(len(labels), -1).mean(1).tolist()
-        if not all(point.holds for point in points.values()):
-            name = describe({"kernel": kernel})
-            findings.note(f"Some of the {name}'s learning curve has no `{column}`: there {DOUBT}.")
+        for size, point in points.items():
+            answer: Answer | Refusal = Answer(None, "cavity method (Malzahn and Opper)")
+            if isinstance(point, AccuracyError):
+                answer = Refusal(str(point).rstrip("."))
+            elif not point.holds:
+                answer = Refusal(f"at some sizes {DOUBT}")
+            else:
+                curves[ridge, size] = point.errors.view(len(labels), -1).mean(1).tolist()
+            findings.record(question._replace(ridge=ridge), setup.width, answer)
     return curves
 
 
 def _measure(
     setup: Setup, findings: Findings, labels: list[Tensor], sizes: list[int], splits: int
 ) -> None:
-    def margin(kernel: str, width: int) -> float:
-        return min(setup.ridges) + setup.theory.margin(kernel, width)
-
-    draws = setup.architecture.draws(setup.task, [setup.width], setup.seeds, margin=margin)
+    draws = setup.architecture.draws(setup.task, [setup.width], setup.seeds, margin=setup.margin)
     for trial, width, squares, _ in draws:
         y, source = labels[trial], generator(setup.seed, "splits", trial)
         orders = [torch.randperm(len(y), generator=source, device="cpu") for _ in range(splits)]
         negligible = 1e-12 * float(y.square().mean())
         for kernel, square in squares.items():
-            resolution = draws.resolution(kernel, width, float(square.norm()), len(y))
-            resampling = Resampling(square, resolution)
-            predicted = _curves(setup, findings, kernel, resampling, [y], sizes, "predicted")
+            rounding = {"eps": draws.eps, "error": draws.errors.get((kernel, width), 0.0)}
+            resampling, question = Resampling(square, **rounding), Question(kernel, "test_error")
+            predicted = _curves(setup, findings, question, resampling, [y], sizes)
+            fit = partial(findings.fits, kernel, ridges=setup.ridges, **rounding)
             with findings.measuring():
-                fits = [_errors(square, y, orders, s, setup.ridges, resolution) for s in sizes]
+                fits = [_errors(square, y, orders, size, fit) for size in sizes]
             for size, errors in zip(sizes, fits, strict=True):
                 for ridge, error in zip(setup.ridges, errors, strict=True):
                     where = {"width": width, "ridge": ridge, "size": size, "trial": trial}
@@ -121,19 +126,14 @@ def _measure(
 
 
 def _errors(
-    kernel: Tensor,
-    y: Tensor,
-    orders: list[Tensor],
-    size: int,
-    ridges: Sequence[float],
-    resolution: float,
+    kernel: Tensor, y: Tensor, orders: list[Tensor], size: int, fit: Callable[..., Fits]
 ) -> np.ndarray:
     """The test error at each ridge, as a mean over fits to the first `size` rows of each order."""
     y, errors = y.to(kernel.device), []
     for order in orders:
         train, test = order.to(kernel.device).tensor_split([size])
         columns = kernel[:, train]
-        fits = ridge_path(columns[train], y[train], ridges, resolution=resolution)
-        misses = (columns[test] @ fit.coefficients - y[test] for fit in fits)
-        errors.append([float(miss.square().mean()) for miss in misses])
+        fits = fit(columns[train], y[train]).values()
+        misses = (columns[test] @ each.coefficients - y[test] if each else None for each in fits)
+        errors.append([math.nan if m is None else float(m.square().mean()) for m in misses])
     return np.mean(errors, axis=0)

@@ -1,29 +1,25 @@
-"""What `kernels` and `ridge` measure from products alone, when no n × n matrix may be formed."""
+"""What a study measures from products alone, when no n × n matrix may be formed."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
-import torch
 
-from nnrmt.architectures import Products
+from nnrmt.architectures import DrawnOperator
 from nnrmt.empirical.measures import measures
 from nnrmt.numerics.operators import Operator, Spectrum
-from nnrmt.ridge import KernelRegression
-from nnrmt.studies.charts import Curve, Figure, Panel, describe
-from nnrmt.studies.findings import Findings
-from nnrmt.studies.scoring import Scorer
+from nnrmt.studies.charts import Curve, Figure, Panel
+from nnrmt.studies.findings import Findings, describe
 from nnrmt.studies.study import Setup
 
 _TOP = 10
 _SHARES = np.linspace(0, 1, 201)  # at which an estimated spectrum's quantiles are kept
-_TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-4}  # of conjugate gradients
 
 
 def measure_spectra(setup: Setup, findings: Findings) -> None:
     found: dict[str, list[tuple[Spectrum, np.ndarray]]] = defaultdict(list)
-    for trial, width, name, kernel, _ in _operators(setup, findings, [setup.width], test=False):
+    for trial, width, name, kernel, _ in operators(setup, findings, [setup.width], test=False):
         spectrum, y = kernel.spectrum(), setup.task.labels(setup.seed, trial)[0]
         found[name].append((spectrum, _largest(kernel, spectrum)))
         for quantity, value in measures(kernel, spectrum.eigenvalues, y).items():
@@ -46,20 +42,10 @@ def measure_spectra(setup: Setup, findings: Findings) -> None:
     findings.figures["kernels"] = Figure(panels)
 
 
-def measure_errors(setup: Setup, findings: Findings, scorer: Scorer) -> None:
-    for trial, width, name, kernel, cross in _operators(setup, findings, setup.ladder, test=True):
-        assert cross is not None
-        y, tolerance = scorer.labels(trial), _TOLERANCES[kernel.torch_dtype]
-        for penalty in setup.ridges:
-            fit = KernelRegression(kernel, y, penalty, task="regression", tolerance=tolerance)
-            scores = scorer.score(trial, y, fit.scores(cross).cpu())
-            for quantity, value in (scores | {"train_error": fit.train_error}).items():
-                findings.add(name, quantity, value, width=width, ridge=penalty, trial=trial)
-
-
-def _operators(
+def operators(
     setup: Setup, findings: Findings, widths: list[int], test: bool
-) -> Iterator[Products]:
+) -> Iterator[DrawnOperator]:
+    """Each trial's kernels at each width, known only by their products."""
     setup.require_trials(findings.study)
     findings.precision = str(setup.compute.dtype).removeprefix("torch.")
     findings.note(

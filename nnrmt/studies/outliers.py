@@ -1,35 +1,28 @@
-"""The spectrum of M = YYᵀ/n at linear width, and the eigenvalues that leave its bulk: [BP]."""
+"""The spectrum of M = YYᵀ/n at linear width, and the eigenvalues that leave its bulk."""
 
 import math
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from nnrmt.activations import Activation
 from nnrmt.architectures import NotApplicable
 from nnrmt.data.sources import Synthetic
-from nnrmt.empirical.precision import plan_precision
-from nnrmt.empirical.stream import Stream
-from nnrmt.numerics.entries import Entries, Neurons
+from nnrmt.empirical.two_layer import Stream, plan_precision
 from nnrmt.numerics.progress import progress_bar
-from nnrmt.numerics.seeds import derive
+from nnrmt.numerics.randomness import Entries, Neurons, derive
 from nnrmt.numerics.spectra import eigenvalues, rounding_floor
+from nnrmt.numerics.tensors import CPU
 from nnrmt.studies.charts import Figure, Marks, spectrum_panel
 from nnrmt.studies.findings import Findings
 from nnrmt.studies.study import Peak, Setup, study
-from nnrmt.theory.answers import Refusal
-from nnrmt.theory.base import Prediction
+from nnrmt.theory.answers import Prediction, Question
+from nnrmt.theory.benigni_peche import TOP, PenningtonWorah, RandomLayer, RandomRows, Thetas
 from nnrmt.theory.laws import ks_distance
-from nnrmt.theory.linear_width import (
-    PenningtonWorah,
-    Thetas,
-    linear_equivalent,
-    require_equivalence,
-    thetas,
-)
-
-_TOP = 3
+from nnrmt.theory.limits import Limit
+from nnrmt.theory.predictor import Description, Theory
 
 
 @study(
@@ -37,24 +30,31 @@ _TOP = 3
     labels={"eigenvalue_1": "largest eigenvalue"},
 )
 def outliers(setup: Setup) -> Findings:
-    """Hold the largest eigenvalues of one random layer against the spikes of the theory.
+    """Hold the largest eigenvalues of one random layer against Benigni and Péché's spikes.
 
     Each trial has new weights and new data. No n × n matrix is formed, and X is never whole.
     """
-    data, n, dim = _checked(setup)
-    width, weights = setup.width, setup.architecture.weights
-    kurtoses, scale = (weights.kurtosis, data.kurtosis), math.sqrt(weights.variance * data.variance)
-    findings = Findings("outliers", ("ks_distance", *(f"eigenvalue_{k + 1}" for k in range(_TOP))))
-    sigma = _centred(setup.architecture.activation, scale, findings)
-    constants = thetas(sigma)
-    law = PenningtonWorah(constants.theta1, constants.theta2, dim / n, dim / width)
-    spikes = [constants.spike(kurtosis, dim / width) for kurtosis in kurtoses]
-    limits, edge = law.top_eigenvalues(spikes, _TOP), law.support()[1]
-
+    rows, width = _rows(setup), setup.width
+    chain = setup.architecture.paper_network(rows.dim, width, "outliers")
+    layer = RandomLayer(chain.hidden[0], rows)
+    constants, spikes, law = layer.thetas, layer.spikes, layer.law
+    findings = Findings("outliers", ("ks_distance", *(f"eigenvalue_{k + 1}" for k in range(TOP))))
+    if layer.mean:
+        findings.note(
+            f"The theory needs a centred activation, so its mean here, {layer.mean:.4g}, is "
+            "subtracted from Y. Otherwise the top eigenvalue would be about width·mean²."
+        )
     with findings.measuring():
-        spectra, error = _measure(setup, sigma, replace(data, variance=1.0), n, dim, findings)
-    equivalents = _equivalents(setup, findings, sigma, n, dim, kurtoses, edge)
-    spreads = equivalents.std(0, ddof=1) if len(equivalents) > 1 else [math.nan] * _TOP
+        unit = replace(rows.entries, variance=1.0)
+        spectra, error = _measure(setup, layer.activation, unit, rows.n, rows.dim, findings)
+
+    none = torch.empty(0, rows.dim, dtype=torch.float64, device=CPU)  # the question has their law
+    theory = Theory(Description(lambda _: Limit.of_chain(chain, none)), none, none)
+    question = Question("ck", "top_eigenvalues", rows=rows)
+    found = findings.ask(theory, [question, question.of_limit], [width])
+    equivalents = found[question].get(width, np.full((setup.trials, min(TOP, width)), math.nan))
+    spreads = equivalents.std(0, ddof=1) if len(equivalents) > 1 else [math.nan] * TOP
+    limits, edge = found[question.of_limit][width], law.support()[1]
 
     resolution = max(error, rounding_floor(spectra.max(), width))
     for trial, values in enumerate(spectra):
@@ -89,8 +89,7 @@ def outliers(setup: Setup) -> Findings:
     return findings
 
 
-def _checked(setup: Setup) -> tuple[Entries, int, int]:
-    setup.architecture.require_one_layer("outliers")
+def _rows(setup: Setup) -> RandomRows:
     setup.require_trials("outliers")
     if "ck" not in setup.compute.kernels:
         raise NotApplicable("study=outliers is about the CK: use kernels=[ck], or study=kernels.")
@@ -100,43 +99,8 @@ def _checked(setup: Setup) -> tuple[Entries, int, int]:
             "study=outliers needs data with independent entries, n, dim and no preprocessing: "
             "use data=gaussian, rademacher, uniform or gaussian_rademacher, or study=kernels."
         )
-    return source.entries, setup.n, setup.dim
-
-
-def _centred(activation: Activation, scale: float, findings: Findings) -> Activation:
-    """z ↦ σ(scale·z) less its mean, which takes the variances over from the weights and data."""
-    scaled = activation
-    if scale != 1:
-        scaled = Activation(lambda z: activation(scale * z), normalize=False)
-    mean = float(scaled.hermite(0)[0])
-    if abs(mean) < 1e-9:
-        return scaled
-    findings.note(
-        f"The theory needs a centred activation, so its mean on these inputs, {mean:.4g}, is "
-        "subtracted from Y. Otherwise the top eigenvalue would be about width·mean²."
-    )
-    return Activation(lambda z: activation(scale * z) - mean, normalize=False)
-
-
-def _equivalents(
-    setup: Setup,
-    findings: Findings,
-    sigma: Activation,
-    n: int,
-    dim: int,
-    kurtoses: tuple[float, float],
-    edge: float,
-) -> np.ndarray:
-    """The top eigenvalues of a draw of the linear equivalent for each trial, if it holds."""
-    sizes, constants, device = (n, dim, setup.width), thetas(sigma), setup.compute.device
-    try:
-        require_equivalence(sigma, *sizes, kurtoses, edge)
-    except Refusal as objection:
-        findings.note(f"No prediction of the top eigenvalues, and `limit` is far: {objection}.")
-        return np.full((setup.trials, min(_TOP, setup.width)), math.nan)
-    seeds = [derive(setup.seed, "equivalent", trial) for trial in range(setup.trials)]
-    draws = (linear_equivalent(constants, *sizes, kurtoses, seed, device=device) for seed in seeds)
-    return np.stack([eigenvalues(draw)[::-1][:_TOP] for draw in draws])
+    seeds = tuple(derive(setup.seed, "equivalent", trial) for trial in range(setup.trials))
+    return RandomRows(source.entries, setup.n, setup.dim, seeds, setup.compute.device)
 
 
 def _measure(

@@ -1,4 +1,4 @@
-"""The nonlinear Hanson–Wright inequality for one neuron's row y = σ(Xw): [WZ] Corollary 3.5."""
+"""Quadratic forms of one neuron's row y = σ(Xw), against Wang and Zhu's Corollary 3.5."""
 
 import itertools
 import math
@@ -12,14 +12,13 @@ from torch import Tensor
 
 from nnrmt.architectures import NotApplicable
 from nnrmt.numerics.checks import one_of, positive, several
-from nnrmt.numerics.entries import Neurons
 from nnrmt.numerics.progress import progress_bar
-from nnrmt.numerics.seeds import gaussian
+from nnrmt.numerics.randomness import Neurons, gaussian
 from nnrmt.studies.charts import Figure, trend_panel
 from nnrmt.studies.findings import Findings
 from nnrmt.studies.study import Peak, Setup, study
-from nnrmt.theory.base import Prediction
-from nnrmt.theory.hanson_wright import TailBound
+from nnrmt.theory.answers import Prediction
+from nnrmt.theory.wang_zhu import TailBound
 
 MATRICES = ("identity", "projection", "resolvent")
 _BLOCK = 2048
@@ -35,15 +34,14 @@ def quadratic_form(setup: Setup, *, matrices: Sequence[str], shift: float) -> Fi
     """
     names = several("study.matrices", matrices, partial(one_of, names=MATRICES))
     shift = positive("study.shift", shift)
-    setup.architecture.require_one_layer("quadratic_form")
+    setup.architecture.paper_network(1, setup.width, "quadratic_form")
     setup.require_trials("quadratic_form")
     theory, activation = setup.theory, setup.architecture.activation
-    infinite = theory.infinite(setup.width)
-    if infinite is None or "ck" not in setup.compute.kernels or setup.width < 2:
+    if "ck" not in setup.compute.kernels or setup.width < 2:
         raise NotApplicable(
             "study=quadratic_form samples the CK's neurons: use kernels=[ck] and a width above 1."
         )
-    phi = infinite.square["ck"]
+    phi, x = theory.mean("ck", setup.width), theory.x * theory.two_layer("ck", setup.width).stretch
     sizes = sorted({max(len(phi) // part, 1) for part in (8, 4, 2, 1)})
     forms = {
         (name, size): _matrix(name, phi[:size, :size], shift, setup.seed)
@@ -55,7 +53,7 @@ def quadratic_form(setup: Setup, *, matrices: Sequence[str], shift: float) -> Fi
 
     for ((name, size), matrix), trials in zip(forms.items(), samples, strict=True):
         trace = float((matrix * phi[:size, :size]).sum())
-        bound = TailBound.of(activation, theory.x[:size], matrix)
+        bound = TailBound.of(activation, x[:size], matrix)
         scale = bound.scale if math.isfinite(bound.scale) else math.nan
         for trial, values in enumerate(trials):
             add = partial(

@@ -1,23 +1,32 @@
-"""Ridge regression on a network's kernel, against width: [WZ] Theorems 2.12 to 2.17."""
+"""Ridge regression on a network's kernel, against width: Wang and Zhu's Theorems 2.12 to 2.17."""
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from nnrmt.architectures import NotApplicable
+from nnrmt.architectures.traced import jackknife
+from nnrmt.errors import AccuracyError
+from nnrmt.numerics.labels import accuracy
+from nnrmt.numerics.randomness import gaussian
 from nnrmt.numerics.spectra import eigenvalues, rounding_floor
-from nnrmt.studies.charts import Figure, describe, trend_panel
-from nnrmt.studies.findings import Findings, Row
-from nnrmt.studies.matrix_free import measure_errors
-from nnrmt.studies.scoring import Scorer, Scores
+from nnrmt.ridge import KernelRegression
+from nnrmt.studies.charts import Figure, trend_panel
+from nnrmt.studies.findings import Findings, Row, describe
+from nnrmt.studies.matrix_free import operators
 from nnrmt.studies.study import Peak, Setup, study
-from nnrmt.theory.base import UNKNOWN, Prediction
-from nnrmt.theory.reference import Reference
+from nnrmt.theory.answers import Answer, Prediction, Question, Refusal
+from nnrmt.theory.finite_width.ridge import Forecast
+from nnrmt.theory.predictor import Expected
 
-# The scores of every trial, by kernel and ridge.
-Scoreboard = dict[tuple[str, float], list[Scores]]
+Scores = dict[str, float]  # by quantity
+Scoreboard = dict[tuple[str, float], list[Scores]]  # of every trial, by kernel and ridge
+
+_OUTPUTS_DRAWN = 10**6  # for a forecast of the accuracy
 
 
 @study(
@@ -44,56 +53,152 @@ def ridge(setup: Setup) -> Findings:
         architecture.require_fresh_draws(task, setup.ladder[0], "ridge")
     headline = ("train_error", "test_error", "test_accuracy", "kernel_test_error")
     findings = Findings("ridge", headline, setup.between, architecture.has_width)
-    scorer = Scorer(setup)
+    scorer = Scorer(setup, findings)
     if setup.is_matrix_free:
-        measure_errors(setup, findings, scorer)
+        _measure_by_products(setup, findings, scorer)
     else:
-        limits = _limits(setup, findings, scorer)
-        for kernel, penalty in itertools.product(setup.compute.kernels, setup.ridges):
-            _expect(setup, findings, scorer, kernel, penalty, limits)
+        _expect(setup, findings, scorer)
         if setup.trials:
             _measure(setup, findings, scorer)
     findings.figures["ridge"] = _figure(findings, setup)
     return findings
 
 
+class Scorer:
+    """The errors and the accuracy of a regression, as measured or as forecast, trial by trial.
+
+    It holds the labels of all the trials side by side, so that one solve serves them all.
+    """
+
+    def __init__(self, setup: Setup, findings: Findings) -> None:
+        task, self.trials = setup.task, range(max(setup.trials, 1))
+        self.quantities = ["train_error", "test_error", *["test_accuracy"] * task.is_classification]
+        self._distinct = len(self.trials) if task.teacher else 1
+        train, test = zip(*(task.labels(setup.seed, t) for t in range(self._distinct)), strict=True)
+        self.y, self._targets = torch.cat(train, dim=1), test
+        self._ridges, self._findings, self._columns = setup.ridges, findings, train[0].shape[1]
+        self._noise: Tensor | None = None
+
+    def regress(
+        self, kernel: str, square: Tensor, cross: Tensor, trials: Sequence[int], **rounding: float
+    ) -> dict[float, list[Scores]]:
+        """The scores of a kernel, by ridge, in each of these trials."""
+        y = torch.cat([self.labels(trial) for trial in trials], dim=1)
+        scores = {}
+        for penalty, fit in self._findings.fits(
+            kernel, square, y, self._ridges, **rounding
+        ).items():
+            if fit is None:
+                scores[penalty] = [dict.fromkeys(self.quantities, math.nan) for _ in trials]
+                continue
+            outputs = cross.T @ fit.coefficients
+            pieces = (part.cpu().split(self._columns, dim=1) for part in (fit.residuals, outputs))
+            scores[penalty] = [self.score(*case) for case in zip(trials, *pieces, strict=True)]
+        return scores
+
+    def expect(self, quantity: str, value: Tensor | Forecast | float) -> list[float]:
+        """What the theory's value for `y` says of a quantity in each trial."""
+        found = []
+        for trial, target in enumerate(self._targets):
+            if isinstance(value, Tensor):
+                found.append(float(value[self._of(trial)].mean()))
+            elif not isinstance(value, Forecast):
+                found.append(value)
+            elif quantity == "test_error":
+                found.append(value.columns(self._of(trial)).test_error(target))
+            else:
+                if self._noise is None:
+                    draws = min(_OUTPUTS_DRAWN // target.numel() + 1, 1000)
+                    self._noise = gaussian((draws, *target.shape), 0, "accuracy")
+                found.append(accuracy(value.columns(self._of(trial)).outputs(self._noise), target))
+        return found * (len(self.trials) // self._distinct)
+
+    def labels(self, trial: int) -> Tensor:
+        return self.y[:, self._of(trial)]
+
+    def score(self, trial: int, residuals: Tensor, outputs: Tensor) -> Scores:
+        target = self._targets[trial % self._distinct]
+        scores = {
+            "train_error": float(residuals.square().mean()),
+            "test_error": float((outputs - target).square().mean()),
+        }
+        if "test_accuracy" in self.quantities:
+            scores["test_accuracy"] = accuracy(outputs, target)
+        return scores
+
+    def _of(self, trial: int) -> slice:
+        start = trial % self._distinct * self._columns
+        return slice(start, start + self._columns)
+
+
+def _expect(setup: Setup, findings: Findings, scorer: Scorer) -> None:
+    theory, widths, limits = setup.theory, setup.ladder, _limits(setup, findings, scorer)
+    for kernel, penalty in itertools.product(setup.compute.kernels, setup.ridges):
+        question = Question(kernel, "effective_dimension", labels=scorer.y, ridge=penalty)
+        questions = [question._replace(quantity=quantity) for quantity in scorer.quantities]
+        for asked, values in findings.ask(theory, questions, widths, setup.between).items():
+            for width in sorted({*widths, *values}):
+                predicted = scorer.expect(asked.quantity, values.get(width, math.nan))
+                scores = limits.get(width, {}).get((kernel, penalty))
+                for trial, value in enumerate(predicted):
+                    limit = scores[trial].get(asked.quantity, math.nan) if scores else math.nan
+                    where = Row(width=width, ridge=penalty, trial=trial)
+                    findings.expect(kernel, asked.quantity, Prediction(value, limit=limit), **where)
+        dimensions = findings.predict(theory, [question], widths)[question]
+        findings.expect_by_width(kernel, question.quantity, dimensions, ridge=penalty)
+
+
 def _limits(setup: Setup, findings: Findings, scorer: Scorer) -> dict[int, Scoreboard]:
-    """The limit at each width. On the way, add the rows of the regression on the mean kernel."""
-    formula = setup.theory.ridge_limits(setup.data.linear_teacher(setup.task))
-    asymptotic: Scoreboard = {}
-    if formula:
-        findings.doubt_limit(setup.theory.objections())
-        for case in itertools.product(setup.compute.kernels, setup.ridges):
-            train, test = formula(*case)
-            asymptotic[case] = [{"train_error": train, "test_error": test}] * len(scorer.trials)
+    """The limit at each width. On the way, it adds the rows of the regression on the mean kernel.
+
+    That regression is the limit, except where Wang and Zhu's, in n and dim as well, holds.
+    """
     limits: dict[int, Scoreboard] = {}
     for widths, reference in _references(setup):
         board = _regress_on(reference, setup, scorer)
+        asymptotic = {} if reference.parts else _asymptotic(setup, findings, scorer, widths[-1])
         if setup.trials:
             _add_kernel_rows(findings, reference, board, asymptotic)
         if reference.parts:
-            replicas = [_regress_on(rest, setup, scorer) for rest in reference.jackknife()]
+            replicas = [_regress_on(rest, setup, scorer) for rest in jackknife(reference)]
             _add_kernel_rows(findings, reference, _jackknife(replicas), {})
         else:
-            limits |= dict.fromkeys(widths, asymptotic or board)
+            limits |= dict.fromkeys(widths, board | asymptotic)
     return limits
 
 
-def _references(setup: Setup) -> Iterator[tuple[list[int], Reference]]:
+def _asymptotic(setup: Setup, findings: Findings, scorer: Scorer, width: int) -> Scoreboard:
+    board, teacher = Scoreboard(), setup.data.linear_teacher(setup.task)
+    for kernel, penalty in itertools.product(setup.compute.kernels, setup.ridges):
+        question = Question(kernel, "ridge_errors", "limit", ridge=penalty, teacher=teacher)
+        if isinstance(answer := setup.theory.answer(question, width), Answer):
+            scores = dict(zip(("train_error", "test_error"), answer.value, strict=True))
+            board[kernel, penalty] = [scores] * len(scorer.trials)
+        else:
+            answer = Answer(None, "infinite-width kernel")
+        for quantity in scorer.quantities:
+            findings.record(question._replace(quantity=quantity), width, answer)
+    return board
+
+
+def _references(setup: Setup) -> Iterator[tuple[list[int], Expected]]:
     """Each distinct expected kernel, with the widths that it holds for."""
-    ask = setup.theory.reference if setup.trials else setup.theory.infinite
     for width in setup.ladder:
-        if reference := ask(width, test=True):
-            if reference.width is None:
-                yield setup.ladder, reference
-                return
+        try:
+            reference = setup.reference(width) if setup.trials else setup.theory.infinite(width)
+        except Refusal:  # which the limit of the effective dimension notes
+            continue
+        if reference and reference.width is None:
+            yield setup.ladder, reference
+            return
+        if reference:
             yield [width], reference
 
 
-def _regress_on(reference: Reference, setup: Setup, scorer: Scorer) -> Scoreboard:
-    reference, board = reference.to(setup.compute.device), Scoreboard()
+def _regress_on(reference: Expected, setup: Setup, scorer: Scorer) -> Scoreboard:
+    (squares, crosses, *_), board = reference.to(setup.compute.device), Scoreboard()
     for kernel in setup.compute.kernels:
-        path = scorer.regress(reference.square[kernel], reference.cross[kernel], scorer.trials)
+        path = scorer.regress(kernel, squares[kernel], crosses[kernel], scorer.trials)
         board |= {(kernel, penalty): scores for penalty, scores in path.items()}
     return board
 
@@ -110,67 +215,52 @@ def _jackknife(replicas: list[Scoreboard]) -> Scoreboard:
 
 
 def _add_kernel_rows(
-    findings: Findings, reference: Reference, board: Scoreboard, limits: Scoreboard
+    findings: Findings, reference: Expected, board: Scoreboard, limits: Scoreboard
 ) -> None:
     for (kernel, penalty), trials in board.items():
         for trial, scores in enumerate(trials):
-            known = limits[kernel, penalty][trial] if limits else {}
+            known = limits[kernel, penalty][trial] if (kernel, penalty) in limits else {}
             for quantity, value in scores.items():
                 limit = Prediction(limit=known.get(quantity, math.nan))
                 where = Row(width=reference.width, ridge=penalty, trial=trial)
                 findings.add(kernel, f"kernel_{quantity}", value, limit, **where)
 
 
-def _expect(
-    setup: Setup,
-    findings: Findings,
-    scorer: Scorer,
-    kernel: str,
-    penalty: float,
-    limits: dict[int, Scoreboard],
-) -> None:
-    theory, widths, between = setup.theory, setup.ladder, setup.between
-    forecasts = theory.forecasts(kernel, scorer.y, penalty, widths, between)
-    nothing: list[Scores] = [{}] * len(scorer.trials)
-    for width in sorted({*widths, *forecasts}):
-        predicted = scorer.expect(forecasts[width]) if width in forecasts else nothing
-        limit = limits.get(width, {}).get((kernel, penalty), nothing)
-        for trial, (values, ends) in enumerate(zip(predicted, limit, strict=True)):
-            for quantity in values | ends:
-                both = UNKNOWN._replace(
-                    value=values.get(quantity, math.nan), limit=ends.get(quantity, math.nan)
-                )
-                findings.expect(kernel, quantity, both, width=width, ridge=penalty, trial=trial)
-    dimensions = theory.effective_dimensions(kernel, penalty, widths, between)
-    findings.expect_by_width(kernel, "effective_dimension", dimensions, ridge=penalty)
-
-
 def _measure(setup: Setup, findings: Findings, scorer: Scorer) -> None:
-    def margin(kernel: str, width: int) -> float:
-        return min(setup.ridges) + setup.theory.margin(kernel, width)
-
-    precision, negligible = setup.compute.precision, 1e-12 * float(scorer.y.square().mean())
+    negligible = 1e-12 * float(scorer.y.square().mean())
     with findings.measuring():
         draws = setup.architecture.draws(
-            setup.task, setup.ladder, setup.seeds, test=True, margin=margin
+            setup.task, setup.ladder, setup.seeds, test=True, margin=setup.margin
         )
         for trial, width, squares, crosses in draws:
             for kernel, square in squares.items():
-                resolution = draws.resolution(kernel, width, float(square.norm()), len(square))
-                path = scorer.regress(square, crosses[kernel], [trial], resolution)
+                rounding = {"eps": draws.eps, "error": draws.errors.get((kernel, width), 0.0)}
+                path = scorer.regress(kernel, square, crosses[kernel], [trial], **rounding)
                 spectrum = eigenvalues(square)
                 spectrum = spectrum[spectrum > rounding_floor(spectrum[-1], len(square), draws.eps)]
                 for penalty, (scores,) in path.items():
-                    scores["effective_dimension"] = (spectrum / (spectrum + penalty)).sum()
+                    is_fitted = not math.isnan(scores["train_error"])
+                    dimension = (spectrum / (spectrum + penalty)).sum() if is_fitted else math.nan
                     where = Row(width=width, ridge=penalty, trial=trial)
-                    for quantity, value in scores.items():
+                    for quantity, value in (scores | {"effective_dimension": dimension}).items():
                         findings.add(kernel, quantity, value, resolution=negligible, **where)
-                if precision in ("float32", "half") and resolution > margin(kernel, width) / 100:
-                    findings.note(
-                        f"At precision={precision}, rounding may exceed 1% of λ_min + λ and "
-                        "move the ridge errors: compare with precision=auto."
-                    )
     findings.precision = draws.precision
+
+
+def _measure_by_products(setup: Setup, findings: Findings, scorer: Scorer) -> None:
+    for trial, width, name, kernel, cross in operators(setup, findings, setup.ladder, test=True):
+        assert cross is not None
+        y = scorer.labels(trial)
+        for penalty in setup.ridges:
+            try:
+                fit = KernelRegression(kernel, y, penalty, task="regression")
+                scores = scorer.score(trial, y, fit.scores(cross).cpu())
+                scores["train_error"] = fit.train_error
+            except AccuracyError as error:
+                findings.unmeasured(name, penalty, error)
+                scores = dict.fromkeys(scorer.quantities, math.nan)
+            for quantity, value in scores.items():
+                findings.add(name, quantity, value, width=width, ridge=penalty, trial=trial)
 
 
 def _figure(findings: Findings, setup: Setup) -> Figure:

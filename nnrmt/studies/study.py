@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -10,9 +10,11 @@ import numpy as np
 from nnrmt.architectures import Architecture, Compute, NotApplicable
 from nnrmt.architectures.base import Footprint
 from nnrmt.data.task import Recipe, Task
-from nnrmt.numerics.seeds import derive
-from nnrmt.numerics.tensors import CPU, fits_in_memory, require_memory
-from nnrmt.theory.base import Theory
+from nnrmt.numerics.capacity import fits_in_memory, require_memory
+from nnrmt.numerics.randomness import derive
+from nnrmt.numerics.tensors import CPU
+from nnrmt.theory.answers import Refusal
+from nnrmt.theory.predictor import Expected, Theory
 
 if TYPE_CHECKING:
     from nnrmt.studies.findings import Findings
@@ -51,7 +53,36 @@ class Setup:
 
     @cached_property
     def theory(self) -> Theory:
-        return self.architecture.theory(self.task, self.seed)
+        task, compute = self.task, self.compute
+        description = self.architecture.description(task, self.seed)
+        how = {"is_thorough": compute.is_thorough, "progress": compute.progress}
+        return Theory(description, task.x, task.x_test, **how)
+
+    def reference(self, width: int) -> Expected | None:
+        """The kernels to measure against: the exact expected ones, or else a sampled mean."""
+        try:
+            return self.theory.infinite(width)
+        except Refusal:
+            sampled = self._sampled(width)
+        if sampled:
+            self.theory.note(
+                "The expected kernel is a mean over model.initialisations other networks; the "
+                "rows named *_standard_error give its standard error."
+            )
+        return sampled
+
+    def margin(self, kernel: str, width: int) -> float:
+        """A size that λ_min + λ stays above, which tells how much rounding a fit can bear."""
+        return min(self.ridges) + self.theory.margin(kernel, width)
+
+    @cached_property
+    def _sampled(self) -> Callable[[int], Expected | None]:
+        return lru_cache(1)(partial(self.architecture.sampled_mean, self.task, seed=self.seed))
+
+    @property
+    def notes(self) -> list[str]:
+        """What the networks and the theory have had to say, to all the studies so far."""
+        return self.architecture.notes() + (self.theory.notes if "theory" in vars(self) else [])
 
     @property
     def has_task(self) -> bool:
@@ -110,6 +141,7 @@ class Study:
         memory: What it holds at its peak, so that a run which cannot fit is refused at the start.
         streamed: What it holds in place of that for a model whose neurons are streamed.
         labels: The axis label of each of its quantities whose name does not say enough.
+        limits: The largest value of each of its own keys that has one.
         climbs_widths: Whether it runs at each of `widths`, and not at `width` alone.
         fits_ridges: Whether it reads `ridges`.
         takes_test_rows: Whether it reads `n_test` and `test_data`.
@@ -120,6 +152,7 @@ class Study:
     memory: Peak
     streamed: Peak | None = None
     labels: Mapping[str, str] = field(default_factory=dict)
+    limits: Mapping[str, float] = field(default_factory=dict)
     climbs_widths: bool = False
     fits_ridges: bool = False
     takes_test_rows: bool = False

@@ -1,29 +1,32 @@
 """Training, beside the prediction from the NTK at initialisation."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from nnrmt.architectures import Network, NotApplicable
-from nnrmt.empirical.modules import empirical_ntk
 from nnrmt.empirical.monitor import KernelMonitor
+from nnrmt.empirical.ntk import empirical_ntk
 from nnrmt.errors import InputError
+from nnrmt.numerics.capacity import require_memory
 from nnrmt.numerics.checks import one_of, positive, whole
 from nnrmt.numerics.progress import progress_bar
-from nnrmt.numerics.seeds import generator
-from nnrmt.numerics.tensors import require_memory
+from nnrmt.numerics.randomness import generator
 from nnrmt.studies.charts import Figure, trend_panel
 from nnrmt.studies.findings import Findings
 from nnrmt.studies.study import Peak, Setup, study
-from nnrmt.theory.base import Prediction
-from nnrmt.theory.training import LinearisedDescent
+from nnrmt.theory.answers import Prediction, Question
+from nnrmt.theory.dynamics import Descent, LinearisedLoss
 from nnrmt.tracing.function import plain_autograd
+from nnrmt.tracing.guard import BatchStatistics
 
 _OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam}
 _SHARE_OF_CRITICAL, _ADAMS_RATE = 0.1, 1e-3
@@ -46,6 +49,7 @@ class _Schedule:
 @study(
     Peak(9, parameters=5, features=6, is_one_batch=True),
     climbs_widths=True,
+    limits={"steps": 1e7},
     labels={"loss_gap": "largest gap in loss / initial loss", "drift": "drift of the kernel"},
 )
 def training(
@@ -88,9 +92,7 @@ def training(
 
     findings.figures["training"] = _figure(findings, setup.ladder, schedule)
     findings.precision = str(setup.compute.dtype).removeprefix("torch.")
-    if not schedule.is_gradient_descent:
-        findings.note("`predicted` is empty: the theory is for full-batch gradient descent alone.")
-    elif not architecture.is_lazy:
+    if schedule.is_gradient_descent and not architecture.is_lazy:
         findings.note(
             "The initial NTK predicts a wide network's loss only if it is scaled to be lazy."
         )
@@ -105,14 +107,13 @@ def _follow(
     residuals = _residuals(network, y)
     descent = _linearised(network, residuals) if schedule.optimizer == "sgd" else None
     rate = _rate(schedule, descent, width)
-    monitor = KernelMonitor(
-        net, x, y, kernels=setup.compute.kernels, layer=network.layer, task="regression"
-    )
+    how: dict[str, Any] = {"layer": network.layer, "batch_statistics": network.batch_statistics}
+    monitor = KernelMonitor(net, x, y, kernels=setup.compute.kernels, task="regression", **how)
     optimiser = _OPTIMIZERS[schedule.optimizer](net.parameters(), rate)
     batches = _batches(len(x), schedule.batch_size, generator(setup.seed, "batches", trial))
     losses = np.full(schedule.steps + 1, np.inf)
     for step, rows in zip(range(schedule.steps + 1), batches, strict=False):
-        loss = (net(x).reshape(y.shape) - y).square().mean()
+        loss = (_outputs(network, x).reshape(y.shape) - y).square().mean()
         if not loss.item() <= _DIVERGED * losses[0]:
             findings.note(f"Training diverged at width {width}, whose loss is inf from there on.")
             break
@@ -120,15 +121,20 @@ def _follow(
         if step % schedule.every == 0 or step == schedule.steps:
             monitor.log(step)
         if rows is not None:
-            loss = (net(x[rows]).reshape(y[rows].shape) - y[rows]).square().mean()
+            loss = (_outputs(network, x[rows]).reshape(y[rows].shape) - y[rows]).square().mean()
         optimiser.zero_grad()
         (loss / 2).backward()
         optimiser.step()
 
     add = partial(findings.add, width=width, trial=trial)
-    predicted = np.full_like(losses, np.nan)
-    if descent and schedule.is_gradient_descent:
-        predicted = descent.losses(rate, schedule.steps)
+    course = Descent(schedule.steps, rate, schedule.batch_size, descent)
+    followed = [tag.split("/") for tag in monitor.history.get(0, ())]
+    questions = [
+        Question(kernel, name, descent=course) for kernel, name in [("ntk", "loss"), *followed]
+    ]
+    answers = findings.ask(setup.theory, questions, [width])[questions[0]]
+    predicted = answers.get(width, np.full_like(losses, np.nan))
+    if answers:
         add("ntk", "loss_gap", np.abs(losses - predicted).max() / losses[0], Prediction(limit=0))
     for step, (value, expected) in enumerate(zip(losses, predicted, strict=True)):
         add("ntk", "loss", value, Prediction(expected), resolution=1e-12 * losses[0], step=step)
@@ -150,8 +156,13 @@ def _batches(n: int, size: int | None, source: torch.Generator) -> Iterator[Tens
             yield from torch.randperm(n, generator=source, device="cpu").split(size)[: n // size]
 
 
+def _outputs(network: Network, x: Tensor) -> Tensor:
+    with BatchStatistics() if network.batch_statistics else contextlib.nullcontext():
+        return network.module(x)
+
+
 def _residuals(network: Network, y: Tensor) -> Tensor:
-    outputs = network.module(network.x).detach().reshape(len(y), -1)
+    outputs = _outputs(network, network.x).detach().reshape(len(y), -1)
     if outputs.shape != y.shape:
         raise NotApplicable(
             f"study=training needs an output for each column of labels, but there are "
@@ -161,14 +172,16 @@ def _residuals(network: Network, y: Tensor) -> Tensor:
     return outputs - y
 
 
-def _linearised(network: Network, residuals: Tensor) -> LinearisedDescent:
+def _linearised(network: Network, residuals: Tensor) -> LinearisedLoss:
     (n, outputs), size = residuals.shape, residuals.numel()
     require_memory(40 * size**2, f"n={n} with {outputs} outputs", residuals.device)
-    ntk = empirical_ntk(network.module, network.x, outputs="full")
-    return LinearisedDescent(ntk.transpose(1, 2).reshape(size, size), residuals.flatten())
+    ntk = empirical_ntk(
+        network.module, network.x, outputs="full", batch_statistics=network.batch_statistics
+    )
+    return LinearisedLoss(ntk.transpose(1, 2).reshape(size, size), residuals.flatten())
 
 
-def _rate(schedule: _Schedule, descent: LinearisedDescent | None, width: int) -> float:
+def _rate(schedule: _Schedule, descent: LinearisedLoss | None, width: int) -> float:
     """For SGD the default is a tenth of the largest rate that is stable for the network's NTK."""
     if descent is None:
         return schedule.rate or _ADAMS_RATE

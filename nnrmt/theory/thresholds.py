@@ -93,6 +93,8 @@ DEEPEST_LAW = 12  # the last hidden layer with a prediction: each costs as much 
 
 N_EPSILON4 = 5.0  # nε⁴, which their theorems take to 0
 ORTHONORMALITY_B = 5.0  # B, which they take as bounded
+PSI_OVER_PHI = 2.0  # the weight of Ψ in the NTK over that of Φ, for the CK's centred law to serve
+FIRST_VARIANCE = 0.05  # how far from 1 the first weights' variance may be, for the ridge errors
 
 # ── A centring other than the exact one, relative to the breadth of the centred law ──
 

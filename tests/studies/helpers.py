@@ -1,6 +1,6 @@
 import nnrmt
+from nnrmt.running.api import request_of
 from nnrmt.running.cases import cases_of
-from nnrmt.running.keys import request_of
 
 QUIET = {"progress": False, "device": "cpu", "ridges": [0.001]}
 DIGITS = {"data": "digits", "preprocess": ["centre", "unit_norm"]}

@@ -3,7 +3,7 @@ import math
 import pytest
 
 from nnrmt.studies.findings import Findings, disagreements
-from nnrmt.theory.base import Prediction
+from nnrmt.theory.answers import Prediction
 
 
 @pytest.mark.parametrize(

@@ -104,5 +104,5 @@ def test_lazy_layers_follow_the_trials_seed():
 def test_the_law_at_depth_is_given_on_gaussian_rows_of_a_low_dimension():
     keys = {"activation": "tanh", "model": "mlp", "depth": 2, "kernels": ["ck"]}
     report = run("kernels", n=300, dim=100, width=600, trials=2, theory="cheap", **keys)
-    assert setup_of("kernels", n=300, dim=100, **keys).theory.geometry.objections()
+    assert setup_of("kernels", n=300, dim=100, **keys).theory.geometry.n_epsilon4 > 5
     assert means(report, "ks_distance").measured.item() < 0.025

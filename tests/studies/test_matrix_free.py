@@ -59,3 +59,13 @@ def test_a_run_whose_matrices_would_not_fit_switches_and_forms_none():
     assert 200_000 <= largest.size <= 200_000 * 100
     assert says(report, "Left out: study=concentration") and says(report, "No n × n matrix")
     assert 0.5 < means(report, "train_error").measured.item() < 1.5  # the noise has variance 1
+
+
+def test_a_fit_that_does_not_converge_is_left_empty_and_the_others_stand():
+    keys = {"n": 700, "n_test": 20, "dim": 3, "widths": [30], "trials": 1, "kernels": ["ntk"]}
+    keys |= {"ridges": [0, 0.1], "activation": "tanh"}
+    free, dense = (run("ridge", matrix_free=is_free, **keys) for is_free in (True, False))
+    errors = [each.table.query("quantity == 'test_error'").measured for each in (free, dense)]
+    assert errors[0].isna().tolist() == [True, False]
+    assert errors[0].iloc[1] == pytest.approx(errors[1].iloc[1], rel=1e-5)
+    assert any("ridge 0 are empty" in note for note in free.notes)

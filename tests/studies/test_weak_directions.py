@@ -10,7 +10,7 @@ from torch import nn
 import nnrmt
 from nnrmt.theory.chain import Dense
 from nnrmt.theory.edgeworth import weight_shift
-from nnrmt.theory.finite_width.kernel import Kernel
+from nnrmt.theory.finite_width import diagnostics
 from nnrmt.theory.limits import Limit
 from tests.studies.helpers import agree, means, run, says
 
@@ -59,7 +59,7 @@ def test_uniform_weights_on_few_inputs_get_no_smallest_eigenvalue(monkeypatch):
     assert report.table.query("quantity == 'lambda_min'").predicted.isna().all()
     assert says(report, "are not Gaussian") and says(report, "twice too high")
 
-    monkeypatch.setattr(Kernel, "displacement", lambda *_: 0.0)
+    monkeypatch.setattr(diagnostics, "relative_shift", lambda *_: 0.0)
     unchecked = means(run("kernels", model=network, **FEW_INPUTS), "lambda_min", "ntk")
     assert unchecked.predicted.item() > 1.25 * unchecked.measured.item()
 

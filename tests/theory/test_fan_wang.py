@@ -3,7 +3,9 @@ import pytest
 import torch
 
 import nnrmt
-from nnrmt.theory.depth import checked_laws
+from nnrmt.numerics.spectra import population_of
+from nnrmt.theory.chain import Chain
+from nnrmt.theory.fan_wang import layer_laws
 
 
 def test_each_layer_follows_its_own_law_and_not_the_one_before():
@@ -33,6 +35,14 @@ def distances(activation, x, widths, laws):
     net = nnrmt.MLP(x.shape[1], widths, activation).double()
     spectra = (torch.linalg.eigvalsh(net.ck(x, layer=k + 1)) for k in range(len(widths)))
     return list(map(nnrmt.ks_distance, spectra, laws))
+
+
+def checked_laws(activation, x, widths):
+    def expected(depth):
+        return population_of(nnrmt.expected_ck(activation, x, depth=depth))
+
+    dim = x.shape[1]
+    return layer_laws(Chain.mlp(dim, widths, activation), population_of(x @ x.T) / dim, expected)
 
 
 @pytest.mark.filterwarnings("error")

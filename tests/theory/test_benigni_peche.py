@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import nnrmt
-from nnrmt.theory.linear_width import Thetas, linear_equivalent
+from nnrmt.theory.benigni_peche import Thetas, linear_equivalent
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,0 @@
-from nnrmt.studies.findings import disagreements as disagreements

@@ -1,1 +1,0 @@
-from nnrmt.studies.study import Setup as Setup

@@ -1,0 +1,317 @@
+"""`Theory`: the one predictor, which answers from a description of a network and from the rows.
+
+It knows a network only by its graph at infinite width, so a built-in network and a user's own
+module of the same structure get the same answers. It never sees a measurement. formulas.py has the
+table that it answers from.
+"""
+
+import functools
+import logging
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nnrmt.errors import AccuracyError, InputError, cause_of
+from nnrmt.numerics.spectra import eigenvalues, population_of, rounding_floor
+from nnrmt.numerics.tensors import CPU
+from nnrmt.theory import fan_wang, thresholds
+from nnrmt.theory.answers import Answer, NoTheory, Question, Refusal, require
+from nnrmt.theory.chain import Chain
+from nnrmt.theory.finite_width.ladder import Ladder
+from nnrmt.theory.formulas import Case, formulas_for, height_of
+from nnrmt.theory.laws import Law
+from nnrmt.theory.limits import Limit
+from nnrmt.theory.wang_zhu import Orthonormality, TwoLayerKernel
+
+_KEPT_BYTES = 5e8  # of the expected kernels at different widths
+_LONG_SECONDS = 60  # beyond which theory=cheap skips the infinite-width kernels
+
+Answers = dict[int, Answer | Refusal]  # by width
+
+
+class Description(NamedTuple):
+    """What the theory is told of a family of networks.
+
+    Attributes:
+        limit: Gives the graph of the network of a width, on the training and the test rows. It
+            raises `NoTheory` or `InputError` if there is none.
+        common_width: A width whose infinite-width kernels hold for all widths. Under PyTorch's
+            default initialisation there is none, since the NTK grows with the width.
+    """
+
+    limit: Callable[[int], Limit]
+    common_width: int | None = None
+
+
+class Expected(NamedTuple):
+    """Expected kernels by name, in float64: of the rows, and between them and the test rows.
+
+    Attributes:
+        width: The one width that they hold for, or None if they hold for all.
+        parts: Where they are a mean over drawn networks, its independent and equal shares.
+    """
+
+    square: Mapping[str, Tensor]
+    cross: Mapping[str, Tensor]
+    width: int | None
+    parts: Sequence["Expected"] = ()
+
+    def to(self, device: torch.device) -> "Expected":
+        square, cross = ({name: k.to(device) for name, k in each.items()} for each in self[:2])
+        return Expected(square, cross, self.width, [part.to(device) for part in self.parts])
+
+
+class Theory:
+    """Answers questions about a family of networks on given rows, and computes each part once.
+
+    Args:
+        x: The flat training rows, in float64 on the CPU, as `x_test` are.
+        is_thorough: Whether to go beyond the closed forms, to the solves that may take long.
+
+    Attributes:
+        notes: What a reader of the limits should know, such as that they are approximate.
+    """
+
+    def __init__(
+        self,
+        description: Description,
+        x: Tensor,
+        x_test: Tensor,
+        *,
+        is_thorough: bool = True,
+        progress: bool = False,
+    ) -> None:
+        self.description, self.x, self.x_test = description, x, x_test
+        self._is_thorough, self._progress = is_thorough, progress
+        self.notes: list[str] = []
+        self.ladder = Ladder(self.chain, x, x_test, is_thorough, self._warn)
+        self._answers: dict[tuple[Question, int], Answer | Refusal] = {}
+        self._chains: dict[int, Chain | NoTheory] = {}
+        self._spectra: dict[tuple[str, int], np.ndarray] = {}
+        self._roughness = 0.0
+        kept = max(int(_KEPT_BYTES / (16 * len(x) * (len(x) + len(x_test)) + 1)), 1)
+        self._limit = functools.lru_cache(1)(self._read)
+        self._expected = functools.lru_cache(kept)(self._evaluate)
+        self._inner = functools.lru_cache(1)(self._evaluate_inner)
+        self.layer_laws = functools.lru_cache(1)(self._fan_wang_laws)
+        self._two_layer = functools.lru_cache(3)(self._as_two_layer)
+
+    def answers(
+        self, questions: Sequence[Question], widths: Sequence[int], between: Sequence[int] = ()
+    ) -> dict[Question, Answers]:
+        """The answer to each question at each width, from the widest down.
+
+        It also answers at those of the widths `between` where a figure's curve would bend.
+        """
+        found: dict[Question, Answers] = {question: {} for question in questions}
+        dearest = dict.fromkeys(questions, 0.0)
+        for width in sorted(widths, reverse=True):
+            for question in questions:
+                before = self.ladder.spent
+                found[question][width] = self.answer(question, width)
+                dearest[question] = max(dearest[question], self.ladder.spent - before)
+        for question in questions if between else ():
+            self._smooth(question, found[question], between, dearest[question])
+        return found
+
+    def answer(self, question: Question, width: int) -> Answer | Refusal:
+        """The value of the first formula that applies and passes its checks.
+
+        If there is none, the refusal is that of the last one that applied, or else of the last.
+        """
+        if (question, width) not in self._answers:
+            self._answers[question, width] = self._first_to_hold(Case(self, question, width))
+        return self._answers[question, width]
+
+    def chain(self, width: int) -> Chain:
+        """The network of this width as a row of dense layers, or else a refusal."""
+        common = self.description.common_width
+        if common not in (None, width):
+            self.chain(common or width)  # if that is no chain, the others need not be read
+        if width not in self._chains:
+            self._limit(width)
+        if isinstance(chain := self._chains[width], NoTheory):
+            raise chain.with_traceback(None)
+        return chain
+
+    def infinite(self, width: int) -> Expected:
+        """The kernels that a network of this width scatters around, or else a refusal."""
+        if isinstance(found := self._expected(self._shared(width)), NoTheory):
+            raise found.with_traceback(None)
+        return found
+
+    def mean(self, kernel: str, width: int) -> Tensor:
+        """One kernel at infinite width, on the training rows."""
+        _require_within_reach(kernel)
+        if kernel.startswith("ck_"):
+            return self._inner(self._shared(width))[kernel]
+        return self.infinite(width).square[kernel]
+
+    def spectrum(self, kernel: str, width: int) -> np.ndarray:
+        """The eigenvalues of `mean`, in ascending order."""
+        if (key := (kernel, self._shared(width))) not in self._spectra:
+            self._spectra[key] = eigenvalues(self.mean(kernel, width))
+        return self._spectra[key]
+
+    def least(self, kernel: str, width: int) -> float:
+        """λ_min of `mean`, unless it is lost in the error of the integrals."""
+        values = self.spectrum(kernel, width)
+        least, floor = float(values[0]), rounding_floor(float(values[-1]), len(values))
+        require(
+            not floor < abs(least) < thresholds.RESOLVED_LIMIT * float(values.mean()),
+            f"it is under {thresholds.RESOLVED_LIMIT:g} of the kernel's diagonal, where the "
+            "integrals no longer resolve it",
+        )
+        if self._roughness > thresholds.LIMIT_ROUGHNESS and least > 0:
+            self.note(
+                "The `limit` of a lambda_min takes the first layer's weights for Gaussian, which "
+                "they are not. On so few inputs it can be twice too high: draw that layer with "
+                "nn.init.normal_."
+            )
+        return least
+
+    def margin(self, kernel: str, width: int) -> float:
+        """A size that one layer's λ_min stays above, which tells how much rounding is harmless.
+
+        It is λ_min of the mean, shrunk as a sample covariance's would be.
+        """
+        values = self.spectrum(kernel, width)
+        least = float(values[0]) * (values[0] > rounding_floor(float(values[-1]), len(values)))
+        return least * (1 - math.sqrt(min(len(values) / width, 1))) ** 2
+
+    def two_layer(self, kernel: str, width: int) -> TwoLayerKernel:
+        """The kernel in Wang and Zhu's terms, or a refusal if its network is not of their kind."""
+        require(
+            TwoLayerKernel.describes(self.chain(width), kernel),
+            "Wang and Zhu's theorems are for one hidden layer with no biases",
+        )
+        return self._two_layer(kernel, self._shared(width))
+
+    @functools.cached_property
+    def geometry(self) -> Orthonormality:
+        return Orthonormality.of(self.x)
+
+    def note(self, sentence: str) -> None:
+        """Adds a note once, though each width may say it with other numbers."""
+        if without_numbers(sentence) not in map(without_numbers, self.notes):
+            self.notes.append(sentence)
+
+    def _first_to_hold(self, case: Case) -> Answer | Refusal:
+        misfit, failure = Refusal("the theory has no formula for that"), None
+        for formula in formulas_for(case.question):
+            try:
+                _require_within_reach(case.question.kernel)
+                formula.applies(case)
+            except Refusal as refusal:
+                misfit = refusal.with_traceback(None)
+                continue
+            try:
+                for check in formula.checks:
+                    check(case)
+                return Answer(formula.function(case), formula.method)
+            except Refusal as refusal:
+                failure = refusal.with_traceback(None)  # whose frames would hold n × n matrices
+            except AccuracyError as error:
+                failure = Refusal("its equations did not converge", str(error).rstrip("."))
+            except InputError as error:
+                failure = Refusal("its equations cannot be set up", str(error).rstrip("."))
+        return failure or misfit
+
+    def _smooth(
+        self, question: Question, found: Answers, between: Iterable[int], dearest: float
+    ) -> None:
+        answered = [width for width, answer in found.items() if isinstance(answer, Answer)]
+        if not answered:
+            return
+        widest, heights = cast(Answer, found[max(answered)]), dict[int, np.ndarray]()
+
+        def record(width: int) -> None:
+            found[width] = answer = self.answer(question, width)
+            height = height_of(question, answer, widest) if isinstance(answer, Answer) else None
+            if height is not None:
+                heights[width] = np.array([height])
+
+        for width in list(found):
+            record(width)
+        for width in self.ladder.smoothing(heights, set(between), dearest):
+            record(width)
+
+    def _shared(self, width: int) -> int:
+        return self.description.common_width or width
+
+    def _read(self, width: int) -> Limit | NoTheory:
+        """Reads the network of one width, and keeps its chain."""
+        try:
+            limit = self.description.limit(width)
+        except (NoTheory, InputError) as error:
+            cause = f"the model has no infinite-width kernels here. {cause_of(error).rstrip('.')}"
+            refusal = self._chains[width] = NoTheory(getattr(error, "cause", cause))
+            return refusal
+        if limit.caveats:
+            self._chains[width] = NoTheory("the model's `limit` is itself only approximate")
+        else:
+            cause = "the finite-width theory is for a plain row of dense layers"
+            self._chains[width] = limit.chain() or NoTheory(cause)
+        return limit
+
+    def _evaluate(self, width: int) -> Expected | NoTheory:
+        """A run has test rows only if a study needs them, so the cross terms come at once."""
+        if isinstance(limit := self._limit(width), NoTheory):
+            return limit
+        has_test_rows = len(self.x_test) > 0
+        seconds = limit.seconds() + (has_test_rows and limit.seconds(cross=True))
+        if seconds > _LONG_SECONDS and not isinstance(self._chains[width], Chain):
+            cost = f"infinite-width kernels take about {seconds / 60:.0f} min"
+            if not self._is_thorough:
+                return NoTheory(f"the {cost}, so they are skipped; theory=full computes them")
+            self.note(f"The {cost}: theory=cheap samples them instead.")
+        try:
+            square = limit.square(progress=self._progress)
+            cross = limit.cross(progress=self._progress) if has_test_rows else {}
+        except InputError as error:
+            if self.description.common_width and isinstance(self._chains[width], Chain):
+                raise  # a built-in network's fault lies in the request
+            return NoTheory(f"the infinite-width kernels fail. {cause_of(error).rstrip('.')}")
+        self._roughness = max(self._roughness, limit.roughness)
+        for caveat in limit.caveats:
+            self.note(caveat)
+        return Expected(square, cross, None if self.description.common_width else width).to(CPU)
+
+    def _evaluate_inner(self, width: int) -> dict[str, Tensor]:
+        chain = self.chain(width)
+        names = [
+            f"ck_{layer}" for layer in range(1, min(len(chain.hidden), thresholds.DEEPEST_LAW + 1))
+        ]
+        return Limit.of_chain(chain, self.x, kernels=names).square(progress=self._progress)
+
+    def _fan_wang_laws(self, width: int) -> list[Law | Refusal]:
+        chain = self.chain(width)
+
+        def expected(layer: int) -> np.ndarray:
+            return population_of(
+                self.mean("ck" if layer == len(chain.hidden) else f"ck_{layer}", width)
+            )
+
+        return fan_wang.checked_laws(chain, self.geometry.spectrum / self.x.shape[1], expected)
+
+    def _as_two_layer(self, kernel: str, width: int) -> TwoLayerKernel:
+        mean = self.mean(kernel, width)
+        return TwoLayerKernel.of(self.chain(width), kernel, self.x, self.geometry, mean)
+
+    def _warn(self, sentence: str) -> None:
+        logging.getLogger("nnrmt").warning(sentence)  # now, while the run can still be stopped
+        self.note(sentence)
+
+
+def _require_within_reach(kernel: str) -> None:
+    if kernel.startswith("ck_") and int(kernel[3:]) > thresholds.DEEPEST_LAW:
+        raise Refusal(f"the inner layers beyond ck_{thresholds.DEEPEST_LAW} would take too long")
+
+
+def without_numbers(sentence: str) -> str:
+    return re.sub(r"\d[\d.e+-]*", "", sentence)
