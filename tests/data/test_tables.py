@@ -235,7 +235,10 @@ def test_every_way_of_saving_one_table_reads_back_exactly(
 def test_true_and_false_are_one_and_zero(read, odd):
     data = read(f"a,b,c\nTrue,FALSE,{odd}\nFalse,TRUE,2\n")
     assert data.x.tolist() == [[1, 0, 1.5], [0, 1, 2]]
-    assert read("a,b\nTrue,False\nFalse\t,False\n").x.tolist() == [[1, 0], [0, 0]]
+    assert read("a,b\nTrue,False\nFalse\t,False\n", delimiter="comma").x.tolist() == [
+        [1, 0],
+        [0, 0],
+    ]
     with pytest.raises(InputError, match="line 4, column 0"):
         read(f"a,b\n{odd},1\n2.5,1\nTrue,1\n")
 
