@@ -109,5 +109,6 @@ LINEAR_QUADRATIC_RANK = 0.3  # from the low rank of σ's quadratic part
 
 # ── Other formulas ──
 
-LEARNING_CURVE_DISPERSION = 0.13  # how much the cavity method's terms may vary between subsets
+LEARNING_CURVE_FLUCTUATION = 0.13  # the relative variance of a row's posterior variance
+LEARNING_CURVE_ROUNDING = 0.2  # the relative error that the kernel's rounding leaves in residuals
 LIMIT_ROUGHNESS = 0.1  # a traced first layer's distance from Gaussian: uniform weights on 30 inputs

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from nnrmt.numerics.piecewise import Piecewise
 from nnrmt.numerics.quadrature import gaussian_rule
-from nnrmt.numerics.spectra import rough_norm
+from nnrmt.numerics.spectra import power_iteration, rough_norm
 from nnrmt.numerics.tensors import require_memory
 from nnrmt.theory.chain import Chain, Dense
 from nnrmt.theory.edgeworth import weight_shift
@@ -113,9 +113,7 @@ class ConditionedLayer:
 
 def _top_direction(covariance: Tensor) -> Tensor:
     """Roughly the top eigenvector v, scaled so that vᵀu has variance 1."""
-    vector = covariance[covariance.norm(dim=1).argmax()]
-    for _ in range(50):
-        vector = covariance @ (vector / vector.norm())
+    vector = power_iteration(covariance.mv, covariance[covariance.norm(dim=1).argmax()], 50)
     return vector / (vector @ covariance @ vector).sqrt()
 
 
