@@ -149,8 +149,11 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
     """The tensors in `value`, in order, however deep they lie in tuples, lists and mappings."""
     if isinstance(value, Tensor):
         yield value
-    elif isinstance(value, tuple | list | Mapping):
-        for item in value.values() if isinstance(value, Mapping) else value:
+    elif isinstance(value, (tuple, list)):
+        for item in value:
+            yield from tensors_in(item)
+    elif hasattr(value, "keys") and isinstance(value, Mapping):  # the first test is the quick one
+        for item in value.values():
             yield from tensors_in(item)
 
 
@@ -202,7 +205,7 @@ def _in_order(loader: DataLoader, name: str) -> tuple[DataLoader, list[int] | No
     if is_even:  # batches of one size can be made again, in order
         drops = sampler.drop_last and is_sorted  # a shuffle would drop other rows each time
         keys, rows = list(BatchSampler(sorted(rows), sampler.batch_size, drops)), sorted(rows)
-    elif not is_batched and all(np.ndim(key) == 0 for key in keys):
+    elif not is_batched and all(map(_is_one, keys)):
         keys = rows = sorted(rows)
     options |= {"num_workers": loader.num_workers, "worker_init_fn": loader.worker_init_fn}
     options |= {"batch_sampler": keys} if is_batched else {"sampler": keys, "batch_size": None}
@@ -217,7 +220,7 @@ def _visited(sampler: Iterable[Any], size: int, name: str) -> tuple[list[Any], l
 
     def one_pass() -> tuple[list[Any], list[int]]:
         keys = list(islice(sampler, size + 1))  # it may be endless
-        rows = [key for each in keys for key in (each if np.ndim(each) else [each])]
+        rows = [key for each in keys for key in ([each] if _is_one(each) else each)]
         if any(not hasattr(row, "__index__") for row in rows):
             raise _rows_in_doubt(name, "does not take the rows by their numbers")
         return keys, list(map(int, rows))
@@ -240,6 +243,11 @@ def _visited(sampler: Iterable[Any], size: int, name: str) -> tuple[list[Any], l
             generator.set_state(state)
 
 
+def _is_one(key: Any) -> bool:
+    """Whether a sampler's key names one row, and not a batch of them."""
+    return isinstance(key, int) or np.ndim(key) == 0
+
+
 def _rows_in_doubt(name: str, cause: str) -> InputError:
     return InputError(
         f"{name} is a loader whose sampler {cause}, so the kernel's rows could not be matched with "
@@ -250,7 +258,12 @@ def _rows_in_doubt(name: str, cause: str) -> InputError:
 
 def _global_random_state() -> tuple[Any, ...]:
     _, numpy, *position = np.random.get_state()
-    return random.getstate(), np.asarray(numpy).tobytes(), position, torch.get_rng_state().tolist()
+    return (
+        random.getstate(),
+        np.asarray(numpy).tobytes(),
+        position,
+        torch.get_rng_state().numpy().tobytes(),
+    )
 
 
 def _refuse_random_samples(

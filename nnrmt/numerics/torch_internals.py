@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node, saved_tensors_hooks
 from torch.utils import checkpoint
@@ -36,6 +36,11 @@ def is_transformed() -> bool:
 def unwrapped(tensor: Tensor) -> Tensor:
     """The plain tensor inside one that a transform of `torch.func` has made, or else `tensor`."""
     return torch.func.debug_unwrap(tensor)
+
+
+def unobserved() -> AbstractContextManager[Any]:
+    """A context whose calls no `TorchFunctionMode` sees, for a mode's own bookkeeping."""
+    return torch._C.DisableTorchFunction()
 
 
 def graph_of(tensor: Tensor) -> Iterator[Node]:
@@ -99,6 +104,11 @@ def uncompiled() -> AbstractContextManager[Any]:
 def uncompiled_name(name: str) -> str:
     """The name that a module or a parameter had before `torch.compile` wrapped its owners."""
     return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+
+def is_torchscript(module: nn.Module) -> bool:
+    """Whether a module was scripted or traced. Torch is removing TorchScript, name by name."""
+    return isinstance(module, getattr(torch.jit, "ScriptModule", ()))
 
 
 def onednn_linear(a: Tensor, b: Tensor, then: str) -> Tensor:

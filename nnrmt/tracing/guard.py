@@ -27,6 +27,7 @@ from nnrmt.numerics.torch_internals import (
     parents_of,
     uncompiled,
     uncompiled_name,
+    unobserved,
 )
 from nnrmt.tracing.rowwise import Rows
 
@@ -140,12 +141,13 @@ class Guard(TorchFunctionMode):
             self._hidden.before((args, kwargs), self.running[-1])
         self._prepare(func, args, kwargs)
         result = self._widened(func, args, kwargs) if self._widen else func(*args, **kwargs)
-        self.rows.follow(func, args, kwargs, result)
-        if isinstance(result, Tensor):
-            is_new = not is_view(result) and not (args and result is args[0])
-            self.bytes_a_sample += is_new * result.numel() * result.itemsize // self._count
-        if self._hidden:
-            self._hidden.after(result)
+        with unobserved():
+            self.rows.follow(func, args, kwargs, result)
+            if isinstance(result, Tensor):
+                is_new = not is_view(result) and not (args and result is args[0])
+                self.bytes_a_sample += is_new * result.numel() * result.itemsize // self._count
+            if self._hidden:
+                self._hidden.after(result)
         return result
 
     def _stand_in(self, argument: Any) -> Any:
@@ -195,12 +197,14 @@ class Guard(TorchFunctionMode):
         listener(name, module, inputs, output)
 
     def _check_generators(self) -> None:
-        for generator, state in zip(self._generators, self._states, strict=True):
-            if not torch.equal(generator.get_state(), state):
-                raise self._refusal(
-                    "draws random numbers, as dropout does, so the kernel would change from call "
-                    f"to call. {eval_advice(self._model)} Give F.dropout training=self.training."
-                )
+        with unobserved():
+            states = [generator.get_state() for generator in self._generators]
+            has_drawn = not all(map(torch.equal, states, self._states))
+        if has_drawn:
+            raise self._refusal(
+                "draws random numbers, as dropout does, so the kernel would change from call "
+                f"to call. {eval_advice(self._model)} Give F.dropout training=self.training."
+            )
 
     def _check_embedding(self, options: dict[str, Any]) -> None:
         if options["max_norm"] is not None:

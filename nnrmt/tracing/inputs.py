@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from nnrmt.errors import InputError
 from nnrmt.numerics.samples import Samples, Source, is_finite
 from nnrmt.numerics.tensors import kernel_dtype, warn_of_detaching
-from nnrmt.numerics.torch_internals import uncompiled_name
+from nnrmt.numerics.torch_internals import is_torchscript, uncompiled_name
 
 Selection = str | Tensor | Iterable[str | Tensor] | None
 
@@ -51,7 +51,7 @@ class Inputs:
         is_floating = all(tensor.is_floating_point() for tensor in own)
         self.result_dtype = dtype or (_widest(own) if is_floating else self.dtype)
 
-    def warn_of_detaching(self, remedy: str = "", stacklevel: int = 0) -> None:
+    def warn_of_detaching(self, remedy: str = "") -> None:
         """Tells a caller who may mean to backpropagate through a kernel that is detached."""
         warn_of_detaching("the kernel", remedy, **self._given)
 
@@ -79,7 +79,7 @@ def _widest(tensors: list[Tensor]) -> torch.dtype:
 def _check_model(model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
         raise InputError(f"The model must be an nn.Module, not {type(model).__name__}.")
-    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+    if any(map(is_torchscript, model.modules())):
         raise InputError(
             "The model holds TorchScript, whose layers cannot be observed. Pass the module that "
             "it was scripted or traced from."

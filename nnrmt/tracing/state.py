@@ -139,7 +139,7 @@ def _containers_of(modules: Iterable[nn.Module]) -> list[Any]:
 
 def _is_helper(value: Any) -> bool:
     """Whether a value has attributes, and is no layer, tensor, or object of Python's library."""
-    if isinstance(value, nn.Module | Tensor) or not hasattr(value, "__dict__"):
+    if not hasattr(value, "__dict__") or isinstance(value, nn.Module | Tensor):
         return False
     package = type(value).__module__.partition(".")[0]
     return type(value) is SimpleNamespace or package not in sys.stdlib_module_names

@@ -49,6 +49,18 @@ def test_transforms_are_seen_and_their_tensors_unwrapped(transform):
     assert internals.unwrapped(X) is X
 
 
+def test_no_mode_sees_an_unobserved_call():
+    with torch.device("meta"), internals.unobserved():  # the default device is such a mode
+        assert torch.ones(1).is_cpu
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_is_known_while_torch_has_it():
+    assert not internals.is_torchscript(nn.Tanh())
+    if hasattr(torch.jit, "script"):
+        assert internals.is_torchscript(torch.jit.script(nn.Tanh()))
+
+
 def test_the_graph_has_each_node_once_and_its_leaves():
     leaf = torch.ones(3, requires_grad=True)
     hidden = leaf.sin()

@@ -14,6 +14,8 @@ from nnrmt import (
 )
 from tests.empirical.zoo import Net, chain, randomised, samples
 
+TORCHSCRIPT = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="gone from torch 2.16")
+
 
 def applying(function):
     return Net(lambda m, x: function(x))

@@ -14,7 +14,7 @@ from nnrmt import (
 )
 from tests.empirical.oracle import assert_matches, looped_ntk, summed
 from tests.empirical.zoo import Net, chain, mlp, randomised, samples
-from tests.tracing.models import KERNELS, applying, around
+from tests.tracing.models import KERNELS, TORCHSCRIPT, applying, around
 
 FAULTS = {
     "dropout": (nn.Dropout(1e-9), r"'1' \(Dropout\) draws random.*model\.eval"),
@@ -91,6 +91,7 @@ def test_the_recipe_for_a_graph():
 
 
 @KERNELS
+@TORCHSCRIPT
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_coupling_inside_a_torchscript_function_is_found(kernel):
     mean = torch.jit.trace(lambda x: x.mean(0), samples(8, 4))

@@ -18,7 +18,7 @@ from nnrmt import (
 )
 from tests.empirical.oracle import assert_matches, looped_ntk, summed
 from tests.empirical.zoo import chain, mlp, randomised, samples
-from tests.tracing.models import IDS, KERNELS, MASK, MODEL, NTKS, SENTENCES, gram
+from tests.tracing.models import IDS, KERNELS, MASK, MODEL, NTKS, SENTENCES, TORCHSCRIPT, gram
 
 
 class Items(torch.utils.data.Dataset):
@@ -106,6 +106,7 @@ def test_a_compiled_model_runs_as_it_was_written_under_its_own_names(wrap):
         model(x)
 
 
+@TORCHSCRIPT
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("kernel", [empirical_ntk, empirical_ck, ntk_operator, limit_kernels])
 def test_a_scripted_model_is_refused_as_such(kernel):

@@ -109,6 +109,14 @@ def test_whatever_is_proven_is_rowwise():
     assert {name for names, _ in found for name in names} == STEPS.keys() - never
 
 
+@pytest.mark.parametrize("listener", [None, lambda *_: None])
+def test_a_plain_network_is_proven_and_so_needs_no_probes(listener):
+    layers = nn.Conv1d(N, N, 1), nn.BatchNorm1d(N), nn.ReLU(), nn.Flatten(), nn.Linear(N * N, 1)
+    function = Function(nn.Sequential(*layers).eval(), [], torch.float64)
+    output = function.run(Batch((torch.ones(N, N, N),), {}), listener=listener)
+    assert output in function.guard.rows
+
+
 @pytest.mark.parametrize(
     ("name", "condition"),
     [

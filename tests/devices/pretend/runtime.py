@@ -21,6 +21,7 @@ def pretend_gpu(kind="cuda", *, memory=16e9, count=1):
         patch.multiple(getattr(torch, kind), **(_cuda if kind == "cuda" else _mps)(gpu)),
         patch.object(torch, "Generator", Generator),
         patch.object(torch.accelerator, "current_stream", lambda device=None: _STREAM),
+        patch.object(torch.backends.cudnn, "is_acceptable", lambda tensor: False),
         gpu,
     ):
         yield
