@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from scipy.special import chdtrc
+from scipy.special import chdtrc, gammaln
 from torch import Tensor
 
 from nnrmt.errors import InputError
@@ -156,7 +156,10 @@ def _look_like_ids(column: np.ndarray) -> bool:
         return False
     if ids[0] > 0 and (span / max(classes, _USUAL_CLASSES)) ** n < _CHANCE:
         return False  # The class 0 would have come up by now.
-    return _are_even(np.bincount(column.astype(np.int64)))
+    # The likelihood ratio of Poisson's law to the uniform one tells counts sooner than χ² does.
+    mean = column.mean()
+    log_ratio = n * (mean * np.log(mean) - mean + np.log(classes)) - gammaln(column + 1.0).sum()
+    return log_ratio < -np.log(_CHANCE) and _are_even(np.bincount(column.astype(np.int64)))
 
 
 def _are_even(sizes: np.ndarray) -> bool:

@@ -52,6 +52,7 @@ CASES = {
     "diabetes": (DIABETES, "numbers"),
     "diabetes as integers": (DIABETES.astype(int), "asks"),
     "counts": (RNG.poisson(3, 200), "asks"),
+    "few counts": (np.repeat(np.arange(8), [2, 6, 9, 9, 7, 4, 2, 1]), "asks"),
     "rare events": (RNG.poisson(0.5, 200), "asks"),
     "counts as floats": (RNG.poisson(3, 200).astype(float), "numbers"),
     "ratings": (np.arange(15) % 5 + 1, "asks"),
@@ -73,7 +74,7 @@ def test_the_rule(case):
 def test_batches_of_digits_are_classes_and_samples_of_counts_are_not():
     rng = np.random.default_rng(1)
     batches = [reading(rng.integers(10, size=n)) for n in (4, 8, 16, 32, 64) for _ in range(100)]
-    assert batches.count("classes") >= 495  # Each of two tests fails about one in a thousand.
+    assert batches.count("classes") >= 495  # Each of three tests fails about one in a thousand.
     assert {reading(rng.poisson(mean, 150)) for mean in (1, 2, 5, 20) for _ in range(50)} == {
         "asks"
     }
