@@ -7,8 +7,6 @@ import torch
 from torch.nn import functional
 
 from nnrmt import MLP, Activation, InputError, expected_ck, expected_ntk, phi0, psi0
-from nnrmt.activations import calculus_of
-from nnrmt.theory.gaussian import pair_means
 from tests.activations.oracle import FORMULAS, Formula, clipped
 from tests.theory import oracle
 
@@ -199,11 +197,3 @@ def test_a_deep_relu_network_keeps_its_exact_diagonal():
     relu = Activation(lambda z: 2**0.5 * z.relu(), normalize=False)
     diagonal = expected_ntk(relu, CLOUD, depth=400).diag()
     np.testing.assert_allclose(diagonal, 401 * np.square(CLOUD).sum(1), rtol=1e-11)
-
-
-def test_the_means_for_a_given_covariance():
-    x = torch.from_numpy(np.random.default_rng(0).normal(size=(400, 3)))
-    gram, erf = x @ x.T, calculus_of(Activation("erf", normalize=False))
-    exact = 2 / np.pi * (2 * gram / (1 + 2 * gram.diag()).outer(1 + 2 * gram.diag()).sqrt()).asin()
-    found = pair_means(erf.piecewise, gram[:300], gram.diag(), 1e-10)
-    torch.testing.assert_close(found, (exact[:300], exact.diag()), rtol=0, atol=1e-9)

@@ -95,7 +95,7 @@ class Evaluation:
         return self._device.type == "cpu"
 
     def _pairs_at_once(self, schedule: "Schedule") -> int:
-        """The pairs of samples in a tile. On a CPU it stays in the cache, if its rows allow that."""
+        """The pairs of samples in a tile, which on a CPU should stay in the cache."""
         best = max(2**18 // schedule.breadth, 64) if self._is_cpu else 2**25 // schedule.breadth
         return max(min(best, int(self._memory // schedule.bytes_per_pair)), 1)
 

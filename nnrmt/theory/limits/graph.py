@@ -140,7 +140,7 @@ class Node:
 
 
 class Term(NamedTuple):
-    """A kernel of the graph: `factor` times C, or T if `is_tangent`, of a node with one position."""
+    """A kernel: `factor` times C, or T if `is_tangent`, of a node with one position."""
 
     node: Node
     factor: float = 1.0

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from nnrmt.numerics.float64 import as_float64
 from nnrmt.numerics.seeds import gaussian
+from nnrmt.numerics.spectra import power_iteration
 from nnrmt.theory.limits.graph import NoRule
 
 _DEVIATIONS = 6
@@ -43,6 +44,7 @@ class PooledMoments:
 
     def __init__(self, model: nn.Module) -> None:
         self._model, self.draws = model, 1
+        self._sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}
         self._moments: dict[str, list[tuple[float, float]]] = defaultdict(list)
 
     def add(self, draw: nn.Module) -> None:
@@ -55,15 +57,16 @@ class PooledMoments:
     def moments(self, name: str, law: EntryLaw) -> tuple[float, float]:
         """The variance and the kurtosis over the draws, of a tensor that has this law in the first.
 
-        The tensor may be a multiple of the parameter. A single draw is Gaussian unless it shows
+        The tensor may be a multiple of the parameter. It counts as Gaussian unless the draws show
         otherwise.
         """
         draws = self._moments.get(name, [])
         second, fourth = (sum(pair[order] for pair in draws) for order in (0, 1))
         if not second:
             return law.variance, 3 + law.excess
+        kurtosis = len(draws) * fourth / second**2
         ratio = second / (len(draws) * draws[0][0]) if draws[0][0] else 1.0
-        return law.variance * ratio, len(draws) * fourth / second**2
+        return law.variance * ratio, 3 + _excess(kurtosis, len(draws) * self._sizes[name])
 
 
 def constant_of(tensor: Tensor | float) -> float | None:
@@ -156,12 +159,13 @@ def correlated_pair(tensors: Sequence[Tensor]) -> tuple[int, int] | None:
     """
     if len(tensors) < 2:
         return None
-    values = torch.zeros(len(tensors), _CORNER, _CORNER, dtype=torch.float64, device="cpu")
+    values = torch.zeros(len(tensors), _CORNER, _CORNER, dtype=torch.float32, device="cpu")
     present = torch.zeros_like(values)
     for index, tensor in enumerate(tensors):
         corner = torch.atleast_2d(tensor.detach().squeeze()).flatten(1)[:_CORNER, :_CORNER]
         place = index, slice(corner.shape[0]), slice(corner.shape[1])
-        values[place], present[place] = (corner - corner.mean()).cpu(), 1
+        centred = (corner - corner.mean()).cpu()
+        values[place], present[place] = centred / centred.abs().max(), 1
     sizes, surprises = present.sum((1, 2)), []
     for others, mask in [(values, present), (values.mT, present.mT)]:
         sums = [(present, mask), (values.square(), mask), (values, others)]
@@ -169,7 +173,7 @@ def correlated_pair(tensors: Sequence[Tensor]) -> tuple[int, int] | None:
         squares = (products.square() / (norms * norms.T)).nan_to_num(0)
         # A common first row, which equal seeds give layers of unequal shapes, changes no limit.
         matters = (shared >= _LEAST_TO_COMPARE) & (4 * shared >= sizes.maximum(sizes[:, None]))
-        surprises.append(-(shared / 2 - 1) * (1 - squares).clamp_min(1e-12).log() * matters)
+        surprises.append(-(shared / 2 - 1) * (1 - squares).clamp_min(1e-6).log() * matters)
     is_copy = torch.maximum(*surprises) > math.log(len(tensors) ** 2 / _FALSE_ALARMS)
     pairs = is_copy.tril(-1).nonzero().tolist()
     return (pairs[0][1], pairs[0][0]) if pairs else None
@@ -214,10 +218,8 @@ def _chi_square_bound(freedom: int) -> float:
 
 def _spectral_norm(matrix: Tensor) -> float:
     """A lower bound on the top singular value, which an outlier reaches in a few power steps."""
-    vector = gaussian((matrix.shape[1],), 0, "power method").to(matrix.device)
-    for _ in range(8):
-        vector = (matrix @ (vector / vector.norm())) @ matrix
-    return math.sqrt(vector.norm())
+    start = gaussian((matrix.shape[1],), 0, "power method").to(matrix.device)
+    return math.sqrt(power_iteration(lambda v: (matrix @ v) @ matrix, start, 8).norm())
 
 
 def _is_uneven(squares: Tensor, kurtosis: float) -> bool:
@@ -264,10 +266,9 @@ def _has_left_the_default(matrix: Tensor, variance: float) -> bool:
     uniform laws to the Gaussians. A default draw lies within its bounds and is not tested. Other
     fresh draws of about its variance have a logarithm of that ratio below 0, all but very rarely.
     """
-    fan_in = matrix.shape[1]
-    sizes = matrix.flatten()[: 2**14].abs().cpu().numpy() * math.sqrt(fan_in)
-    is_rounded = (sizes == sizes.max()).sum() > 1
-    if not 0.7 < 3 * fan_in * variance < 2 or sizes.max() < (_ROUNDING if is_rounded else 1 + 1e-6):
+    fan_in, some = matrix.shape[1], matrix.flatten()[: 2**14].cpu()
+    sizes = some.abs().numpy() * math.sqrt(fan_in)
+    if not 0.7 < 3 * fan_in * variance < 2 or sizes.max() < 1 + 1e-6:
         return False
     steps = 0.5 ** np.arange(1, 12)[:, None]
     densities = special.ndtr((1 - sizes) / steps) - special.ndtr((-1 - sizes) / steps)
@@ -277,7 +278,9 @@ def _has_left_the_default(matrix: Tensor, variance: float) -> bool:
     cuts, spread = np.linspace(1e-3, 8, 2000), np.mean((sizes / sizes.max()) ** 2)
     masses = sizes.max() * math.sqrt(math.pi / 2) * special.erf(cuts / math.sqrt(2)) / cuts
     truncated = len(sizes) * np.max(-(cuts**2) * spread / 2 - np.log(masses))
-    return bool(blurred - truncated > 3)
+    # Half precision moves the largest entry, and with it the density of every other one.
+    is_rounded = any(some.to(dtype).double().equal(some) for dtype in (torch.half, torch.bfloat16))
+    return bool(blurred - truncated > 3 + is_rounded * len(sizes) * math.log(_ROUNDING))
 
 
 def _has_repeated_rows(matrix: Tensor) -> bool:

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -29,7 +29,8 @@ from nnrmt.theory.limits.validity import (
     settle_output_bias,
 )
 from nnrmt.tracing.capture import Capture
-from nnrmt.tracing.function import SHAPE_ERRORS, Function, Select, plain_autograd
+from nnrmt.tracing.function import Function, Select, plain_autograd
+from nnrmt.tracing.independence import refusing_a_fixed_batch
 from nnrmt.tracing.inputs import Inputs, Selection, chosen
 
 KERNELS = ("ck", "ntk", "nngp")
@@ -170,7 +171,7 @@ class Limit:
                 )
             function = Function(model, trained, inputs.dtype, select)
             capture = Capture(function, layer or "")
-            with _any_batch_size(function, samples[: self._n]):
+            with refusing_a_fixed_batch(function, inputs.x):
                 forward = ForwardPass(function, probe, layer, pooling)
                 self._read(forward, wanted)
                 # This refuses what the calls cannot show, such as a division by the batch's size.
@@ -257,43 +258,12 @@ class Limit:
             self._chain = partial(as_chain, forward.features, forward.output)
 
 
-def _is_flat(samples: Batch) -> bool:
-    return all(tensor.ndim <= 2 for tensor in samples.tensors)
-
-
 def _probe(samples: Batch) -> Batch:
     """The samples to trace. Flat rows are cheap, and more of them show trained weights better."""
+    is_flat = all(tensor.ndim <= 2 for tensor in samples.tensors)
     has_tokens = not all(tensor.is_floating_point() for tensor in samples.tensors)
-    count = (
-        2
-        if not _is_flat(samples)
-        else 8
-        if has_tokens
-        else min(max(len(samples), 8), 2**SAMPLE.bits)
-    )
+    count = 2 if not is_flat else 8 if has_tokens else min(max(len(samples), 8), 2**SAMPLE.bits)
     return samples[[row % len(samples) for row in range(count)]]
-
-
-@contextlib.contextmanager
-def _any_batch_size(function: Function, x: Batch) -> Iterator[None]:
-    """Gives a failure its true cause, if the model runs on all of x but not on a part of it."""
-
-    def runs(batch: Batch) -> bool:
-        with contextlib.suppress(*SHAPE_ERRORS), torch.no_grad():
-            function.run(batch)
-            return True
-        return False
-
-    try:
-        yield
-    except SHAPE_ERRORS as error:
-        if not _is_flat(x) or runs(x[[0, -1]]) or not runs(x):
-            raise
-        raise InputError(
-            f"The model runs on all {len(x)} samples but not on a few of them, as a graph network "
-            "does whose samples are its nodes. No rule covers layers that mix the samples: pass "
-            "a model that takes a batch of any size, or use the empirical kernels."
-        ) from error
 
 
 def _joined(inputs: Inputs) -> Batch:

@@ -111,7 +111,10 @@ class ForwardPass:
         if isinstance(value, Unreadable):
             raise InputError(value.reason)
         if isinstance(value, Static):
-            raise InputError(f"{subject} does not depend on x, so it has no kernel.")
+            raise InputError(
+                f"{subject} does not depend on x, or does so only through TorchScript or an "
+                "extension, which cannot be followed. Compute it from x with plain torch calls."
+            )
         with _said_of(subject):
             h = as_hidden(self.trace, value, -1)
             require_features(h)
@@ -305,6 +308,12 @@ def _derived(call: TorchCall, index: int, result: Tensor) -> Static:
         return replace(lead, entries=entries, rate=rate, is_whole=is_whole)
     if (factor := _factor(call, tensor, result)) is not None:
         return replace(lead, rate=lead.rate * factor**2)
+    if lead.rate and call.name in WEIGHTED.split() and not all(s.name for _, s in operands):
+        raise NoRule(
+            f"applies the weights {lead.name!r} to a tensor that is not seen to come from x, as a "
+            "graph network does to the features that it holds, or as happens after TorchScript. "
+            "No rule covers that: use empirical_ck and empirical_ntk."
+        )
     if lead.rate:
         raise NoRule(
             f"applies {call.name} to the parameter {lead.name!r}, as pruning or weight_norm does. "

@@ -90,6 +90,11 @@ def test_a_chain_knows_the_kurtosis_of_its_weights():
     assert [wide.read_out.kurtosis, narrow.read_out.kurtosis] == pytest.approx([1.8, 1.8], abs=0.2)
 
 
+def test_gaussian_weights_stay_exactly_gaussian_when_they_are_pooled():
+    first, *others = (nn.Sequential(dense(6, 40), nn.ReLU(), dense(40, 1)) for _ in range(8))
+    assert chain_of(first, X, draws=others).hidden[0].is_gaussian
+
+
 def row(*layers):
     return nn.Sequential(*layers, dense(32, 1))
 

@@ -88,7 +88,12 @@ def test_a_scripted_model_is_refused_as_such():
     with warnings.catch_warnings(action="ignore"):
         scripted, gelu = torch.jit.script(plain()), torch.jit.trace(lambda z: F.gelu(z), ROWS)
     inner = plain()
-    for model in (scripted, Net(lambda m, x: m.inner[2:](gelu(m.inner[0](x))), inner=inner)):
+    bodies = [
+        lambda m, x: m.inner[2:](gelu(m.inner[0](x))),
+        lambda m, x: m.inner(x * gelu(x)),
+        lambda m, x: m.inner(gelu(x)),
+    ]
+    for model in (scripted, *(Net(body, inner=inner) for body in bodies)):
         with pytest.raises(InputError, match="TorchScript"):
             limit_kernels(model, ROWS)
 
@@ -119,6 +124,15 @@ def test_a_graph_network_is_refused_as_such(n, spread, is_first):
     model = Net(body, first=dense(6, 32), head=dense(32, 1), **graph)
     with pytest.raises(InputError, match="graph"):
         limit_kernels(model, torch.randn(n, 6))
+
+
+def test_a_graph_network_on_the_indices_of_its_nodes_is_refused_as_such():
+    def body(m, nodes):
+        return m.head((m.adjacency @ m.first(m.features)).relu()[nodes])
+
+    model = Net(body, first=dense(6, 32), head=dense(32, 1), features=ROWS, adjacency=torch.eye(5))
+    with pytest.raises(InputError, match="as a graph network does"):
+        limit_kernels(model, torch.arange(5))
 
 
 def test_a_gradient_is_not_dropped_in_silence():

@@ -227,7 +227,7 @@ def unwind(
 
 @functools.lru_cache(maxsize=256)
 def _analysed(composition: Composition) -> Activation:
-    """The composition as an `Activation`. Layers share its analysis, which outlasts most kernels."""
+    """The composition as an `Activation`. Layers share its analysis, which is slow."""
     return Activation(composition, normalize=False)
 
 

@@ -131,8 +131,9 @@ class Preprocessing:
         noise = 1e-5 * float(again.float().nan_to_num(0, 0, 0).abs().max())
         if not torch.allclose(flat[others].float(), again.float(), 0, noise, equal_nan=True):
             raise InputError(
-                "The model mixes different samples before its first weights, or moves the batch "
-                "off the first axis there. Do that work beforehand, and pass its result as x."
+                "The model mixes different samples before its first weights, moves the batch off "
+                "the first axis there, or hides some of that work in TorchScript. Do the "
+                "work beforehand, and pass its result as x."
             )
         return flat
 

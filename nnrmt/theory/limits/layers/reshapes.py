@@ -83,7 +83,7 @@ def pad(
 
 @primitive("cat concat concatenate stack")
 def concatenate(call: TorchCall, tensors: Sequence[Tensor], dim: int = 0, axis: int = 0) -> Hidden:
-    """Reads a concatenation. Pieces of one tensor stay one part, so any axis can join them again."""
+    """Reads a concatenation. Pieces of one tensor stay one part, and may join along any axis."""
     dim, is_stack = dim or axis, call.name == "stack"
     pieces = [hidden(call, t, -1 if is_stack else dim) for t in tensors]
     parts = list(dict.fromkeys(part for piece in pieces for part in piece.parts))
