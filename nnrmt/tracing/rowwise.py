@@ -56,8 +56,12 @@ def _reshapes_within(input: Tensor, *sizes: Any, **kwargs: Any) -> bool:
     return tuple(shape[:1]) == (-1,) and math.prod(shape[1:]) == input.shape[1:].numel()
 
 
-def _multiplies_within(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
-    return input.ndim > 1 and weight.ndim <= 2 and (bias is None or bias.ndim < weight.ndim)
+def _multiplies_within(input: Tensor, other: Tensor) -> bool:
+    return input.ndim > 1 and other.ndim <= 2
+
+
+def _is_dense_layer(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
+    return _multiplies_within(input, weight) and (bias is None or bias.ndim < weight.ndim)
 
 
 def _has_batch_axis(input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> bool:
@@ -81,8 +85,8 @@ def _indexes_within(input: Tensor, index: Any) -> bool:
 _LAYERS: dict[Any, Any] = {
     func: condition
     for names, condition in {
-        "linear": _multiplies_within,
-        "matmul __matmul__": lambda input, other: _multiplies_within(input, other),
+        "linear": _is_dense_layer,
+        "matmul __matmul__": _multiplies_within,
         "conv1d conv2d conv3d": _has_batch_axis,
         "max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d": _always,
         "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d": _always,
