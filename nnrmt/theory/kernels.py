@@ -1,7 +1,5 @@
 """The expected kernels of a row of dense layers, for any activation and rows of any norm."""
 
-from typing import NamedTuple
-
 from torch import Tensor, nn
 
 from nnrmt.activations import Activation, ActivationLike, as_activation
@@ -10,18 +8,9 @@ from nnrmt.numerics.checks import whole
 from nnrmt.numerics.tensors import Rows, as_rows, warn_of_detaching
 from nnrmt.theory.chain import Chain
 from nnrmt.theory.limits import Limit
-from nnrmt.theory.limits.chains import chain_graph
-from nnrmt.theory.limits.evaluation import Evaluation, in_dtype
+from nnrmt.theory.limits.evaluation import in_dtype
 
 _NORMALISED = 1e-6  # a mean this near to 0 and a standard deviation this near to 1
-
-
-class ExpectedKernels(NamedTuple):
-    """Φ and Ψ between x and x2, and Φ(x2_j, x2_j), in float64 on the CPU. EH is Φ + Ψ."""
-
-    phi: Tensor
-    psi: Tensor | None
-    phi_diagonal: Tensor
 
 
 def expected_ck(
@@ -64,25 +53,6 @@ def expected_ntk(
         torch.Size([3, 2])
     """
     return _expected("ntk", activation, x, x2, depth)
-
-
-def expected_kernels(
-    activation: Activation, x: Tensor, x2: Tensor | None = None, depth: int = 1, ntk: bool = False
-) -> ExpectedKernels:
-    terms, data = chain_graph(
-        Chain.mlp(x.shape[1], [1] * whole("depth", depth), activation), x, x2, ntk
-    )
-    evaluation = Evaluation({name: terms[name] for name in ["ck", "psi"][: 1 + ntk]}, data)
-    kernels = evaluation.kernels(len(x))
-    diagonal = evaluation.diagonal(terms["ck"].node)[0 if x2 is None else len(x) :]
-    return ExpectedKernels(kernels["ck"], kernels.get("psi"), diagonal)
-
-
-def chain_kernels(
-    chain: Chain, x: Tensor, x2: Tensor | None = None, ntk: bool = True
-) -> dict[str, Tensor]:
-    """The "ck" and the "ntk" of a chain at infinite width, in float64 on the CPU."""
-    return Limit.of_chain(chain, x, x2, ["ck", "ntk"][: 1 + ntk]).cross()
 
 
 def unambiguous(activation: ActivationLike) -> Activation:

@@ -20,11 +20,10 @@ from nnrmt.numerics.tensors import Rows, as_float64, as_rows, warn_of_detaching
 from nnrmt.ridge.rounding import EPS64, Rounding, working_eps
 from nnrmt.ridge.solver import SampleBlocks
 from nnrmt.ridge.targets import Targets
+from nnrmt.theory import thresholds
 
 _MOST_STEPS = 100
 _TOLERANCE = 1e-4  # of the last relative change in κ
-_MOST_FLUCTUATION = 0.13  # above it, simulations begin to miss the prediction by 20%
-_MOST_ROUNDING = 0.2  # residuals with this relative error have a mean square a tenth too large
 
 DOUBT = (
     "the error depends too much on which few rows are drawn, as it does with duplicate rows, "
@@ -139,7 +138,8 @@ class Resampling:
             cavity = self._solved(kappa, size / n, ridge, floor)
             if cavity is None or (self._fades and not self._is_resolved(cavity)):
                 what = f"the learning curve from size {size} on, at ridge={asked:g}"
-                enough = self._rounding.entry * n**0.5 / _MOST_ROUNDING + self._rounding.floor
+                most = thresholds.LEARNING_CURVE_ROUNDING
+                enough = self._rounding.entry * n**0.5 / most + self._rounding.floor
                 refusal = self._rounding.refusal(what, 10.0 ** math.ceil(math.log10(enough)))
                 return {size: points.get(size, refusal) for size in ascending}  # κ only falls
             kappa, points[size] = cavity.kappa, cavity.point(y)
@@ -148,7 +148,7 @@ class Resampling:
     def _is_resolved(self, cavity: "_Cavity") -> bool:
         """Whether rounding leaves the residuals Ry accurate, as `nnrmt.ridge.rounding` judges."""
         relative = self._rounding.entry / self._scale * float(cavity.resolvent.norm())
-        return relative <= _MOST_ROUNDING
+        return relative <= thresholds.LEARNING_CURVE_ROUNDING
 
     def _solved(self, kappa: Tensor, share: float, ridge: float, floor: float) -> "_Cavity | None":
         """The solution for κ by Newton's method, or None if κ sinks to the `floor` of rounding.
@@ -190,7 +190,8 @@ class _Cavity:
         p, diagonal = self._share, self._diagonal[:, None]
         errors = p * self._solve((self.resolvent @ y).square() / diagonal) / diagonal
         weights = errors.mean(1) / errors.mean(1).sum().clamp_min(1e-300)
-        return CurvePoint(errors.mean(0), float(weights @ self._fluctuation()) < _MOST_FLUCTUATION)
+        is_steady = float(weights @ self._fluctuation()) < thresholds.LEARNING_CURVE_FLUCTUATION
+        return CurvePoint(errors.mean(0), is_steady)
 
     def _fluctuation(self) -> Tensor:
         """How far each row is from the method's assumption, which is that this is 0.

@@ -51,7 +51,7 @@ CLOSED_NTK_LAMBDA_MIN_CHEAP = 0.12  # under theory=cheap
 # ── λ_min ──
 
 CK_EDGE_CORRECTION = 0.15  # the closed form's relative correction for a neuron's true law
-CK_EDGE_LOAD_SPREAD = 0.5  # the relative standard deviation of 1 + yᵀRy/width, in the closed form
+CK_EDGE_LOAD_SPREAD = 1 / 3  # the relative standard deviation of 1 + yᵀRy/width, in the closed form
 LOAD_DISPERSION = 0.25  # of the last layer's loads, in the general solver
 LAMBDA_MIN_SPREAD = 0.3  # its standard deviation over its mean; beyond it there is no clear edge
 LEAST_FEATURES_A_ROW = 1.05  # a lower bound: nearer to a short rank, the general solver is off
@@ -62,6 +62,8 @@ COUNT_ERROR = 0.05  # the change that y's true law makes to the CK's distributio
 FOURTH_MOMENT_EXCESS = 0.35  # of whitened y, relative to a Gaussian vector's, for the centred law
 TANGENT_NOISE = 0.35  # the noise of Ψ over the CK's, whitened, for the NTK's centred law
 NOISE_RATIO = 0.3, 2.5  # the range of the exact noise over the law's, for the ends of K − EK
+FEW_DIRECTIONS = 1.5  # an end of K − EK that fewer directions shape depends on the top one's law
+TOP_SPREAD_FACTOR = 1.3  # then, between the spread along it and a Gaussian vector's, either way
 SAMPLED_NOISE_FACTOR = 1.4  # between the sampled noise and the exact one, either way
 SAMPLED_NOISE_FACTOR_NON_GAUSSIAN = 1.25  # in its place, once the kurtosis is 1 or more from 3
 NOISE_VARIANCE = 0.6  # the relative variance of ‖K − EK‖_F² between draws

@@ -140,6 +140,10 @@ def _end(kernel: FiniteKernel, side: int) -> _End:
     # The draw of the read-out's norm scales all of Ψ, and so moves both ends alike.
     shared += term.outgoing_variance * (term.psi_diagonal @ weights / weights.sum()) ** 2
     diagnostics.require_light_tails(term, width, abs(bare))
+    if count < thresholds.FEW_DIRECTIONS:
+        factor, spread = thresholds.TOP_SPREAD_FACTOR, term.top_spread
+        evidence = f"the strongest direction varies {spread:.2g} times as much as the law's"
+        require(1 / factor < spread < factor, diagnostics.FAR_FROM_GAUSSIAN, evidence)
     diagnostics.require_shift(kernel.limit.shift_norm / abs(bare), thresholds.SHIFT_EIGENVALUE)
     std, along = (math.sqrt((stretch * each) ** 2 + shared / width) for each in (std, along))
     return _End(Extreme(stretch * mean, std), stretch * apart, along)

@@ -210,13 +210,14 @@ def require_typical_noise(term: NeuronTerm, width: int) -> None:
     """Refuses unless a typical draw of ‖K − EK‖_F² is near to its mean."""
     is_resolved = term.noise > thresholds.RESOLVED_NOISE * term.signal
     require(is_resolved, "the neurons hardly vary on these rows", "the noise is only rounding")
-    # The exact noise is for Gaussian weights, and the sampled one for their true kurtosis.
     sample, sampled = term.outputs.sample, term.sampled_noise
-    factors = thresholds.SAMPLED_NOISE_FACTOR, thresholds.SAMPLED_NOISE_FACTOR_NON_GAUSSIAN
-    factor = float(np.interp(abs(sample.dense.kurtosis - 3), [0, 1], factors))
-    seen = sampled.mean / term.noise
-    evidence = f"{len(sample.outputs)} neurons show {seen:.0%} of the exact noise"
-    require(1 / factor <= seen <= factor, _HEAVY_TAILS, evidence)
+    seen, most = sampled.mean / term.noise, thresholds.SAMPLED_NOISE_FACTOR
+    evidence = f"{len(sample.outputs)} neurons show {seen:.0%} of the noise that is predicted"
+    require(1 / most <= seen <= most, _HEAVY_TAILS, evidence)
+    # The exact noise is for Gaussian weights, and the sampled one for their true kurtosis.
+    factors = most, thresholds.SAMPLED_NOISE_FACTOR_NON_GAUSSIAN
+    most = float(np.interp(abs(sample.dense.kurtosis - 3), [0, 1], factors))
+    require(1 / most <= seen <= most, _NON_GAUSSIAN_WEIGHTS, evidence)
     is_steady = sampled.variance <= thresholds.NOISE_VARIANCE * width
     require(is_steady, _HEAVY_TAILS, "the noise varies as much as its mean")
 

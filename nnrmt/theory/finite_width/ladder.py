@@ -12,10 +12,11 @@ from nnrmt.theory.answers import require
 from nnrmt.theory.chain import Chain
 from nnrmt.theory.finite_width.diagnostics import require_scatter, scatter
 from nnrmt.theory.finite_width.moments import ChainMoments, FiniteKernel, KernelLimit
+from nnrmt.theory.finite_width.neurons import FIRST_LAYER_NEURONS
 
 T = TypeVar("T")
 
-_KEPT_BYTES = 5e8  # of the moments, where each width has its own
+_KEPT_BYTES = 5e8  # of the moments, of the closed forms, and of the warm starts, each
 _STRAIGHT = 0.02  # how far a drawn line may be from its curve, in the logarithm
 # Work is counted in eigendecompositions, each of size n as n³.
 _SMOOTHING = 1e10  # the work that may go into smoothing one curve: a few seconds
@@ -26,8 +27,7 @@ _SOLVES_AHEAD = 8  # as many as a usual ladder has widths
 class Ladder:
     """One network at many widths, on fixed rows. Every finite-width formula takes one.
 
-    Ask for one quantity of one kernel at a time, from the widest network down, since each solve
-    starts from that of the nearest width.
+    Ask from the widest network down, since each solve starts from that of the nearest width.
 
     Args:
         chain_at: Gives the network of a width, or raises a `Refusal`.
@@ -54,13 +54,8 @@ class Ladder:
         self.spent = 0.0
         self.fits: dict[Hashable, Any] = {}
         self._limits: dict[ChainMoments, dict[str, KernelLimit]] = {}
-        self._latest: dict[str, tuple[Hashable, Any]] = {}
-        self._curve: Hashable = None
-        self._starts: dict[int, Any] = {}
-
-    def depth(self, name: str, width: int) -> int:
-        """The number of hidden layers below a kernel."""
-        return int(name[3:]) if name.startswith("ck_") else len(self._chain_at(width).hidden)
+        self._closed_forms: dict[Hashable, tuple[KernelLimit, Any]] = {}
+        self._starts: dict[Hashable, dict[int, Tensor]] = {}
 
     def kernel(self, name: str, width: int, test: bool = False) -> FiniteKernel:
         """The kernel of this name at this width, with the test rows too if `test`."""
@@ -72,18 +67,25 @@ class Ladder:
         widths = tuple(dense.width for dense in chain.hidden[: limit.depth])
         return FiniteKernel(limits[name], widths)
 
-    def latest(self, slot: str, key: Hashable, make: Callable[[], T]) -> T:
-        """What `make` gave for this key, kept only until the slot is asked for another key."""
-        if slot not in self._latest or self._latest[slot][0] != key:
-            self._latest.pop(slot, None)
-            self._latest[slot] = key, make()
-        return self._latest[slot][1]
+    def closed_form(self, key: Hashable, limit: KernelLimit, make: Callable[[], T]) -> T:
+        """What `make` gives, which is made again only if the key's kernel has another limit."""
+        forms, n = self._closed_forms, limit.n
+        if key not in forms or forms[key][0] is not limit:
+            forms.pop(key, None)
+            _make_room(forms, 8 * n * (n + len(self._x_test) + FIRST_LAYER_NEURONS))
+            forms[key] = limit, make()
+        return forms[key][1]
 
-    def starts(self, *curve: Hashable) -> dict[int, Any]:
-        """The solver's states by width, for the one curve that is being followed."""
-        if curve != self._curve:
-            self._curve, self._starts = curve, {}
-        return self._starts
+    def warm_start(self, curve: Hashable, width: int) -> Tensor | None:
+        """The solver's state at the width that is nearest in ratio, if this curve has any."""
+        known = self._starts.get(curve, {})
+        return known[min(known, key=lambda w: abs(math.log(w / width)))] if known else None
+
+    def keep_start(self, curve: Hashable, width: int, state: Tensor) -> None:
+        """Keeps a state for `warm_start`. An NTK's is n × n, so a curve may keep only its last."""
+        if sum(s.nbytes for known in self._starts.values() for s in known.values()) > _KEPT_BYTES:
+            self._starts.pop(curve, None)
+        self._starts.setdefault(curve, {})[width] = state
 
     def charge_checks(self) -> None:
         """Counts the work of a closed form whose checks multiply n × n matrices."""
@@ -127,18 +129,20 @@ class Ladder:
                     return moments
                 del self._limits[moments]
                 break
-        self._latest.clear()
+        self._closed_forms.clear()
         moments = ChainMoments(chain, self._x, self._x_test if test else self._x[:0])
-        while self._limits and (len(self._limits) + 1) * moments.most_bytes > _KEPT_BYTES:
-            # The newest goes. A second pass down the ladder then finds the widest still here.
-            self._limits.popitem()
+        _make_room(self._limits, moments.most_bytes)
         self._limits[moments] = {}
         return moments
 
 
-def nearest(known: dict[int, T], width: int) -> T | None:
-    """What is known at the width that is nearest in ratio, if at any."""
-    return known[min(known, key=lambda w: abs(math.log(w / width)))] if known else None
+def _make_room(kept: dict[Any, Any], size: int) -> None:
+    """Drops entries of about this many bytes each, until one more fits.
+
+    The newest go first. Entries are asked for in cycles, in which the oldest is the next one due.
+    """
+    while kept and (len(kept) + 1) * size > _KEPT_BYTES:
+        kept.popitem()
 
 
 def _most_bent(heights: dict[int, np.ndarray], candidates: set[int]) -> int | None:

@@ -23,7 +23,7 @@ from nnrmt.theory.answers import require
 from nnrmt.theory.finite_width import diagnostics
 from nnrmt.theory.finite_width.bordered import square
 from nnrmt.theory.finite_width.equations import Equations, fixed_point
-from nnrmt.theory.finite_width.ladder import Ladder, nearest
+from nnrmt.theory.finite_width.ladder import Ladder
 from nnrmt.theory.finite_width.moments import FiniteKernel, KernelLimit
 from nnrmt.theory.finite_width.neurons import NeuronOutputs
 from nnrmt.theory.tracy_widom import Extreme, at_edge, at_turning_point
@@ -49,7 +49,7 @@ def closed_form(ladder: Ladder, name: str, width: int) -> Extreme:
         return _ZERO
     if kernel.limit.is_tangent:
         ladder.charge_checks()
-        edge, resolvent, loss = _edge_of_ntk(ladder, kernel)
+        edge, resolvent, loss = _edge_of_ntk(ladder, name, kernel)
         is_accurate = edge > 0 and loss < _tolerated_loss(ladder)
         require(is_accurate, diagnostics.TANGENT_NOISE, f"it lowers λ_min by about {loss:.0%}")
         return _checked(kernel, Extreme(edge, 0.0), resolvent)
@@ -77,17 +77,18 @@ def general(ladder: Ladder, name: str, width: int) -> Extreme:
         return _ZERO
     _require_spare_features(kernel)
     if limit.depth == 1 and limit.is_tangent:
-        edge, resolvent, loss = _edge_of_ntk(ladder, kernel)
+        edge, resolvent, loss = _edge_of_ntk(ladder, name, kernel)
         if edge > 0 and loss < _tolerated_loss(ladder):
             # A solve would give much the same resolvent, so it could not pass what this one fails.
             _checked(kernel, Extreme(edge, 0.0), resolvent)
 
     ladder.charge_sweeps(kernel, _SWEEPS)
     equations, values = Equations(kernel), limit.eigenpairs[0]
-    guess = math.log(1.3 * float((1 / (values - values[0] / 2)).mean())), equations.undamped()
-    starts = ladder.starts("lambda_min", name)
-    least, (first, _, last) = _climb(equations, *(nearest(starts, width) or guess))
-    starts[width] = first.level, first.state
+    if (start := ladder.warm_start(name, width)) is None:  # the level, and then the state
+        level = (1.3 * (1 / (values - values[0] / 2)).mean()).log()
+        start = torch.cat([level[None], equations.undamped()])
+    least, (first, _, last) = _climb(equations, float(start[0]), start[1:])
+    ladder.keep_start(name, width, torch.cat([start.new_tensor([first.level]), first.state]))
     bottleneck = equations.bottleneck(last.state, last.resolvent)
     diagnostics.require_bottleneck(bottleneck, thresholds.BOTTLENECK_LAMBDA_MIN)
     least = _checked(kernel, least, last.resolvent)
@@ -200,16 +201,14 @@ class Pencil:
         self._intercepts = values.numpy() - self._t * self.slopes
 
 
-def _edge_of_ntk(ladder: Ladder, kernel: FiniteKernel) -> tuple[float, Tensor, float]:
+def _edge_of_ntk(ladder: Ladder, name: str, kernel: FiniteKernel) -> tuple[float, Tensor, float]:
     """The pencil's edge, the mean resolvent there, and the share of the edge that it overstates.
 
     λ_min's own distance from the edge, by Tracy and Widom, is left out: it is upwards, and so
     offsets the loss to the first layer's noise, which is left out too.
     """
-    pencil, (width,) = (
-        ladder.latest("pencil", kernel.limit, lambda: Pencil(kernel.limit)),
-        kernel.widths,
-    )
+    limit, (width,) = kernel.limit, kernel.widths
+    pencil = ladder.closed_form(name, limit, lambda: Pencil(limit))
     edge, gaps = pencil.at(pencil.turning_point(width), width)
     gaps = gaps.clip(1e-12 * abs(edge))
     resolvent = (pencil.vectors / torch.from_numpy(gaps)) @ pencil.vectors.T

@@ -13,10 +13,10 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from nnrmt.numerics.capacity import require_memory
 from nnrmt.numerics.piecewise import Piecewise
 from nnrmt.numerics.quadrature import gaussian_rule
 from nnrmt.numerics.spectra import power_iteration, rough_norm
-from nnrmt.numerics.tensors import require_memory
 from nnrmt.theory.chain import Chain, Dense
 from nnrmt.theory.edgeworth import weight_shift
 from nnrmt.theory.finite_width.bordered import (
@@ -27,15 +27,19 @@ from nnrmt.theory.finite_width.bordered import (
     square,
     thin_root,
 )
-from nnrmt.theory.finite_width.neurons import NeuronOutputs, NeuronSample, NeuronTerm
-from nnrmt.theory.finite_width.old_moments import Moments as Moments
+from nnrmt.theory.finite_width.neurons import (
+    FIRST_LAYER_NEURONS,
+    NeuronOutputs,
+    NeuronSample,
+    NeuronTerm,
+)
 from nnrmt.theory.limits import layer_expectations
 
 KINDS = 7  # of neuron, in each layer
 _TERMS = 12  # of Mehler's series for each kind; the exact mean supplies the rest
 _TOLERANCE = 1e-10  # of the layers' integrals
 _EQUATION_MATRICES = 2 * KINDS + 12  # that the equations hold at once, for each layer
-_SAMPLE_ROWS = 2**14  # of length n, that the statistics of the sampled neurons hold at once
+_SAMPLE_ROWS = 8 * FIRST_LAYER_NEURONS  # of length n, that the sample's statistics hold at once
 
 
 @dataclass(frozen=True)
@@ -274,7 +278,7 @@ class KernelLimit:
     """One kernel of a chain at infinite width: scale·Φ_depth + offset + Σ_l A_l ⊙ B_l.
 
     Attributes:
-        moments: Those of the chain's layers.
+        moments: The moments of the chain's layers.
         depth: The number of hidden layers below the kernel.
         scale: The factor of the last of those layers' kernel.
         offset: What the read-out's bias adds to every entry of the NTK.

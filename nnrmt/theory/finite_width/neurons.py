@@ -27,10 +27,11 @@ from nnrmt.numerics.seeds import derive, gaussian
 from nnrmt.numerics.spectra import population_of, rounding_floor
 from nnrmt.theory.chain import Dense
 from nnrmt.theory.finite_width.bordered import thin_root
-from nnrmt.theory.pairs import pair_means
+from nnrmt.theory.gaussian import pair_means
 
 _SEED = derive(0, "theory", "neuron sample")
-_COUNT = 1024  # of the sampled neurons. The first layer has twice as many, for its closed forms.
+_COUNT = 1024  # of the neurons that are sampled from a layer
+FIRST_LAYER_NEURONS = 2 * _COUNT  # more, since the first layer's also correct its closed forms
 _TOLERANCE = 1e-4  # of the integrals of fourth moments
 
 
@@ -80,7 +81,7 @@ class NeuronSample:
             return self._gaussian_image(self._normal[0], dense.gain, dense.bias), self.x[0, :0]
         blocks = [
             (_with_kurtosis(w.double(), dense.kurtosis) @ self.x.T, a.double())
-            for w, a in Neurons(dim, _SEED).blocks(0, 2 * _COUNT, _COUNT // 2)
+            for w, a in Neurons(dim, _SEED).blocks(0, FIRST_LAYER_NEURONS, _COUNT // 2)
         ]
         u, outgoing = (torch.cat(parts) for parts in zip(*blocks, strict=True))
         u *= math.sqrt(dense.gain / dim)
@@ -288,6 +289,16 @@ class NeuronTerm:
         unit = own.mean().clamp_min(1e-300)
         moments = own.mean(), (own / unit).var(), (mixed / unit).square().mean()
         return SampledNoise(*map(float, moments))
+
+    @cached_property
+    def top_spread(self) -> float:
+        """The term's standard deviation along Φ's top eigenvector, over a Gaussian scale·yyᵀ's."""
+        outputs, v = self.outputs, self.outputs.eigenpairs[1][:, -1]
+        along = self.scale * (outputs.sample.outputs @ v).square()
+        if self.gain:
+            along += self.gain * _forms(self._gradients * v, outputs.tangent_inputs)
+        gaussian_variance = 2 * max(outputs.population[-1] ** 2 - outputs.mean[-1] ** 4, 1e-300)
+        return float(along.std()) / (self.scale * math.sqrt(gaussian_variance))
 
     @cached_property
     def psi_diagonal(self) -> np.ndarray:

@@ -20,7 +20,7 @@ from nnrmt.theory.answers import Refusal, require
 from nnrmt.theory.finite_width import diagnostics
 from nnrmt.theory.finite_width.bordered import diagonal_of, residual_weights, square
 from nnrmt.theory.finite_width.equations import Equations, MeanResolvent
-from nnrmt.theory.finite_width.ladder import Ladder, nearest
+from nnrmt.theory.finite_width.ladder import Ladder
 from nnrmt.theory.finite_width.moments import FiniteKernel, KernelLimit
 
 _SWEEPS = 17  # that the general solver usually takes
@@ -167,16 +167,15 @@ def _solve(
     limit = kernel.limit
     ladder.charge_checks()
     if limit.depth == 1:
-        key = limit, ridge, id(y)  # `ladder.fits` keeps y alive
-        closed = ladder.latest("ridge", key, lambda: SampleCovarianceRidge(limit, y, ridge))
+        key = name, ridge, y
+        closed = ladder.closed_form(key, limit, lambda: SampleCovarianceRidge(limit, y, ridge))
         fit, resolvent, defect = closed.fit(kernel)
         most = thresholds.CLOSED_RIDGE if ladder.is_thorough else thresholds.CLOSED_RIDGE_CHEAP
         if defect < most:
             return fit, resolvent
     ladder.charge_sweeps(kernel, _SWEEPS)
-    starts = ladder.starts("ridge", name, ridge)
-    resolvent = MeanResolvent(kernel, ridge, nearest(starts, width))
-    starts[width] = resolvent.state
+    resolvent = MeanResolvent(kernel, ridge, ladder.warm_start((name, ridge), width))
+    ladder.keep_start((name, ridge), width, resolvent.state)
     return general_fit(kernel, resolvent, y, ridge), resolvent.matrix
 
 

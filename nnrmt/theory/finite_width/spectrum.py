@@ -12,7 +12,6 @@ from nnrmt.theory.finite_width import diagnostics
 from nnrmt.theory.finite_width.equations import MeanResolvent
 from nnrmt.theory.finite_width.ladder import Ladder
 from nnrmt.theory.finite_width.moments import FiniteKernel
-from nnrmt.theory.finite_width.old_spectrum import LawCurve as LawCurve
 from nnrmt.theory.laws import DeformedMarchenkoPastur, Law
 from nnrmt.theory.tracy_widom import Extreme, outer_edge
 

@@ -1,6 +1,7 @@
 """Rows, chains, and plain simulations of them that share no code with the theory."""
 
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pytest
@@ -9,11 +10,11 @@ from sklearn.datasets import load_digits
 from torch import nn
 
 import nnrmt
-from nnrmt.activations import as_activation
 from nnrmt.theory.chain import Chain, Dense
 from nnrmt.theory.finite_width.ladder import Ladder
 
 RELU = nnrmt.Activation("relu")
+_activation = cache(nnrmt.Activation)  # widths share their moments only if they share this
 
 
 def rows(kind, n, n_test, dim=64, seed=0):
@@ -31,12 +32,12 @@ def rows(kind, n, n_test, dim=64, seed=0):
 
 
 def chain_of(dim, width, depth=1, activation="relu", bias=0.0):
-    return Chain.mlp(dim, [width] * depth, as_activation(activation), bias_std=bias**0.5)
+    return Chain.mlp(dim, [width] * depth, _activation(activation), bias_std=bias**0.5)
 
 
 def linear_layers(dim, width):
     """What `nn.Linear` makes of two hidden layers and three outputs."""
-    tanh = nnrmt.Activation(nn.Tanh(), normalize=False)
+    tanh = _activation("tanh", normalize=False)
     sizes = [(dim, width, tanh), (width, width // 2, tanh), (width // 2, 3, None)]
     *hidden, top = (Dense(out, 1 / 3, 1 / (3 * fan), fan, 1, f) for fan, out, f in sizes)
     return Chain((replace(hidden[0], gain=dim / 3), hidden[1]), top, width // 2)
@@ -113,6 +114,13 @@ def as_users_write_them(kind, dim=60):
         return Chain((hidden,), Dense(outputs, gain, 0, width, 1, None, kurtosis), width)
 
     return OneLayer(gaussian_rows(40, dim) * dim**0.5, chains=chains)
+
+
+def with_large_biases(name, outputs):
+    """One hidden layer whose biases make a third of its pre-activations' variance."""
+    sigma, top = nnrmt.Activation(name, normalize=False), Dense(outputs, 1, 0.5, 1, 0.5)
+    x = 8 * gaussian_rows(60, 64)
+    return OneLayer(x, chains=lambda width: Chain((Dense(width, 1, 0.5, 1, 0.5, sigma),), top, 1))
 
 
 def is_near(predicted, trials, share):

@@ -9,9 +9,10 @@ import torch
 import nnrmt
 from nnrmt.activations.builtin import cos
 from nnrmt.errors import InputError
-from nnrmt.numerics import tensors
+from nnrmt.numerics import capacity
+from nnrmt.theory import thresholds
 from nnrmt.theory.answers import Refusal
-from nnrmt.theory.finite_width import concentration, spectrum
+from nnrmt.theory.finite_width import concentration, diagnostics, spectrum
 from nnrmt.theory.tracy_widom import outer_edge
 from tests.theory.finite_width.networks import (
     OneLayer,
@@ -21,6 +22,7 @@ from tests.theory.finite_width.networks import (
     gaussian_rows,
     is_near,
     ladder_of,
+    with_large_biases,
 )
 
 
@@ -42,11 +44,11 @@ def test_the_frobenius_error_is_exact_where_the_laws_second_moment_is_not(name):
     assert term.noise != pytest.approx(term.outputs.gaussian_noise, rel=0.1)
 
 
-def assert_ends_hold(net, name, width, share):
+def assert_ends_hold(net, name, width, share, spread=0.4):
     spectra, case = net.noises(name, width, 100), (net.ladder, name, width)
-    assert_describes(concentration.edge(*case, -1), spectra[:, 0], share, spread=0.4)
-    assert_describes(concentration.edge(*case, 1), spectra[:, -1], share, spread=0.4)
-    assert_describes(concentration.spectral_error(*case), np.abs(spectra).max(1), share, spread=0.4)
+    assert_describes(concentration.edge(*case, -1), spectra[:, 0], share, spread)
+    assert_describes(concentration.edge(*case, 1), spectra[:, -1], share, spread)
+    assert_describes(concentration.spectral_error(*case), np.abs(spectra).max(1), share, spread)
     return spectra
 
 
@@ -61,12 +63,23 @@ def test_the_ends_of_the_noise_with_and_without_a_mean(sigma, name):
 @pytest.mark.parametrize("kind", ["default", "kaiming", "biased"])
 def test_any_network_with_one_hidden_layer_is_served(kind, name):
     net = as_users_write_them(kind)
-    spectra, case = assert_ends_hold(net, name, 200, 0.05), (net.ladder, name, 200)
+    # A bias makes a spike, beside which an end's spread is only known to a factor of 2.
+    spectra = assert_ends_hold(net, name, 200, 0.05, spread=1 if kind == "biased" else 0.4)
+    case = net.ladder, name, 200
     norms, predicted = np.linalg.norm(spectra, axis=1), concentration.frobenius_error(*case)
     assert_describes(predicted, norms, 0.01)
     assert not is_near(1.15 * predicted.mean, norms, 0.01)
     pooled, law = spectra.ravel() * (200 / 40) ** 0.5, concentration.centred_law(*case)
     assert nnrmt.ks_distance(pooled, law) < 0.04 < nnrmt.ks_distance(1.5 * pooled, law)
+
+
+def test_an_end_is_withheld_if_one_direction_shapes_it_and_is_not_gaussian(monkeypatch):
+    net = with_large_biases("tanh", outputs=10)
+    with pytest.raises(Refusal, match="the strongest direction varies"):
+        concentration.spectral_error(net.ladder, "ntk", 200)
+    monkeypatch.setattr(thresholds, "FEW_DIRECTIONS", 0)
+    norms = np.abs(net.noises("ntk", 200, 300)).max(1)
+    assert not is_near(concentration.spectral_error(net.ladder, "ntk", 200).mean, norms, 0.1)
 
 
 def test_the_first_layer_of_a_deep_network_is_served_and_no_other():
@@ -102,7 +115,9 @@ def test_edgeworths_term_is_the_bias_of_rademacher_weights():
     y, limit = sigma(torch.from_numpy(signs) @ x.T), ladder.kernel("ck", 20).limit
     exact = y.T @ y / len(y) - limit.training
     assert (limit.shift - exact).norm() < 0.4 * exact.norm()
-    concentration.frobenius_error(ladder, "ck", 20)
+    diagnostics.require_unshifted_noise(ladder.kernel("ck", 20))
+    with pytest.raises(Refusal, match=r"are not Gaussian.*beside the noise"):
+        diagnostics.require_unshifted_noise(ladder.kernel("ck", 10_000))
     with pytest.raises(Refusal, match="are not Gaussian"):
         concentration.frobenius_error(ladder, "ck", 10_000)
 
@@ -117,6 +132,6 @@ def test_a_noise_that_is_tiny_beside_the_mean_is_still_exact_until_it_is_roundin
 
 
 def test_the_one_layer_formulas_guard_their_memory(monkeypatch):
-    monkeypatch.setattr(tensors, "fits_in_memory", lambda size, device: size < 1e6)
+    monkeypatch.setattr(capacity, "fits_in_memory", lambda size, device: size < 1e6)
     with pytest.raises(InputError, match="GB of memory"):
         concentration.spectral_error(OneLayer(gaussian_rows(20, 20)).ladder, "ck", 100)

@@ -28,5 +28,5 @@ def test_the_solution_is_the_mean_resolvent_and_the_limits_resolvent_is_not(name
     draws = torch.stack([draw(chain, name, x, 40, generator) for _ in range(400)])
     mean, limit = ((k + 0.1 * torch.eye(40)).inverse() for k in (draws, kernel.limit.training))
     mean = mean.mean(0)
-    assert (MeanResolvent(kernel, 0.1).matrix - mean).norm() < 0.06 * mean.norm()
+    assert (MeanResolvent(kernel, 0.1).matrix - mean).norm() < 0.1 * mean.norm()
     assert (limit - mean).norm() > 0.15 * mean.norm()

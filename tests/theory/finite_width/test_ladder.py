@@ -8,6 +8,7 @@ import pytest
 from nnrmt.theory.answers import Refusal
 from nnrmt.theory.finite_width import ladder as ladders
 from nnrmt.theory.finite_width import lambda_min, ridge, spectrum
+from nnrmt.theory.finite_width.equations import Equations
 from tests.theory.finite_width.networks import chain_of, ladder_of, linear_layers, rows
 
 X, X_TEST, Y, TARGET = rows("gaussian", 40, 15, dim=30)
@@ -65,3 +66,16 @@ def test_widths_share_their_moments_where_they_can_and_keep_what_fits(monkeypatc
     middle, narrow = (ladder.kernel("ck", width).limit for width in (100, 50))
     assert wide.moments is not middle.moments is not narrow.moments
     assert ladder.kernel("ck", 500).limit is wide and ladder.kernel("ck", 100).limit is not middle
+
+
+def test_asking_width_by_width_costs_no_more_than_asking_curve_by_curve(monkeypatch):
+    def steps(cases):
+        ladder, calls = ladder_of(DEEP, X, X_TEST), []
+        monkeypatch.setattr(Equations, "following", lambda *a: calls.append(0) or following(*a))
+        for width, penalty in cases:
+            ridge.effective_dimension(ladder, "ck", width, Y, penalty)
+        return len(calls)
+
+    following, cases = Equations.following, [(w, p) for w in (50, 45, 44) for p in (0.1, 0.01)]
+    cold = sum(steps([case]) for case in cases)
+    assert steps(cases) == steps(sorted(cases, key=lambda case: case[1])) < cold

@@ -8,6 +8,7 @@ import torch
 from scipy.optimize import brentq
 
 import nnrmt
+from nnrmt.theory import thresholds
 from nnrmt.theory.answers import Refusal
 from nnrmt.theory.chain import Chain, Dense
 from nnrmt.theory.finite_width import lambda_min, spectrum
@@ -24,6 +25,7 @@ from tests.theory.finite_width.networks import (
     rows,
     simulate,
     unit_digits,
+    with_large_biases,
 )
 
 N = 100
@@ -92,6 +94,16 @@ def test_the_closed_form_serves_any_network_with_one_hidden_layer(kind, name):
     sample, found = net.spectra(name, 200, 100)[:, 0], lambda_min.closed_form(net.ladder, name, 200)
     limit = float(net.ladder.kernel(name, 200).limit.eigenpairs[0][0])
     assert is_near(found.mean, sample, 0.05) and not is_near(limit, sample, 0.05)
+
+
+def test_the_closed_form_gives_way_where_a_bias_makes_the_neurons_unequal(monkeypatch):
+    net = with_large_biases("relu", outputs=1)
+    sample = net.spectra("ck", 120, 200)[:, 0]
+    with pytest.raises(Refusal, match="too far from a Gaussian vector"):
+        lambda_min.closed_form(net.ladder, "ck", 120)
+    assert is_near(lambda_min.general(net.ladder, "ck", 120).mean, sample, 0.05)
+    monkeypatch.setattr(thresholds, "CK_EDGE_LOAD_SPREAD", 1.0)
+    assert not is_near(lambda_min.closed_form(net.ladder, "ck", 120).mean, sample, 0.1)
 
 
 @pytest.mark.parametrize(

@@ -43,8 +43,9 @@ def test_any_network_with_one_hidden_layer_is_served(kind):
     assert nnrmt.ks_distance(pooled, law) < 0.025 < nnrmt.ks_distance(1.2 * pooled, law)
     for name, values in spectra.items():
         ranks = values.sum(1) ** 2 / (values**2).sum(1)
-        narrow, wide = (spectrum.effective_rank(net.ladder, name, width) for width in (80, 8000))
-        assert is_near(narrow, ranks, 0.02) and not is_near(wide, ranks, 0.02)
+        limit = net.ladder.kernel(name, 80).limit.training
+        assert is_near(spectrum.effective_rank(net.ladder, name, 80), ranks, 0.02)
+        assert not is_near(float(limit.trace() ** 2 / limit.square().sum()), ranks, 0.02)
 
 
 @pytest.mark.parametrize(("name", "depth", "width"), [("ck", 3, 50), ("ntk", 1, 200)])
