@@ -64,11 +64,13 @@ class Rounding(NamedTuple):
         """Which eigenvalues are plainly zeros, and not small ones that fade into the rounding.
 
         Those below the floor are, if the gap above the floor is far wider than any other gap in
-        the spectrum, as it is for duplicate rows or for fewer features than rows.
+        the spectrum, as it is for duplicate rows or for fewer features than rows. The gap above a
+        lone smallest eigenvalue, which a square random matrix often has, does not count.
         """
         below = values <= self.floor
         rest = values[~below].sort().values
-        widest = float((rest[1:] / rest[:-1]).max()) if len(rest) > 1 else 1.0
+        gaps = (rest[1:] / rest[:-1])[int(len(rest) > 3) :]
+        widest = float(gaps.max()) if len(gaps) else 1.0
         return below & (rest > max(CLEAR, 10 * widest) * self.floor).all()
 
     def refusal(self, what: str, enough: float | None = None) -> AccuracyError:

@@ -217,9 +217,9 @@ class Theory:
             except Refusal as refusal:
                 failure = refusal.with_traceback(None)  # whose frames would hold n × n matrices
             except AccuracyError as error:
-                failure = Refusal("its equations did not converge", str(error).rstrip("."))
+                failure = Refusal("the solver failed its own check", str(error).rstrip("."))
             except InputError as error:
-                failure = Refusal("its equations cannot be set up", str(error).rstrip("."))
+                failure = Refusal("the equations cannot be set up", str(error).rstrip("."))
         return failure or misfit
 
     def _smooth(

@@ -74,7 +74,7 @@ def test_a_singular_kernel_is_summed_in_float64_and_a_wide_one_need_not_be(tmp_p
 def test_on_digits_the_prediction_holds_where_the_limit_does_not():
     report = run("concentration", n=600, widths=[1200, 4800], trials=5, kernels=["ck"], **DIGITS)
     assert agree(means(report, "lambda_min"), 0.05, errors=0)
-    assert says(report, "`limit` does not apply")
+    assert means(report, "spectral_error").limit.isna().all() and says(report, "orthonormal rows")
 
 
 def test_the_default_ladder_doubles_through_n_and_ends_at_the_width():
@@ -122,7 +122,8 @@ def test_a_spectral_error_that_its_law_would_miss_is_left_empty(kernel, keys, ca
     report = run("concentration", n=100, dim=100, widths=[3200], kernels=[kernel], **keys)
     error = means(report, "spectral_error", kernel)
     assert error.predicted.isna().all() and says(report, cause)
-    assert error.measured.item() > 1.3 * error.limit.item()
+    law = setup_of("concentration", n=100, dim=100, **keys).theory.two_layer(kernel, 3200)
+    assert error.measured.item() > 1.3 * law.spectral_error(3200)
     assert kernel == "ck" or agree(means(report, "frobenius_error", kernel), 0.02)
 
 
@@ -138,4 +139,4 @@ def test_lambda_min_is_withheld_where_rows_are_so_alike_that_few_neurons_tell_th
     keys = {"data": load_wine().data, "preprocess": ["standardise", "unit_norm"], "n": 100}
     report = run("concentration", activation="tanh", widths=[400], kernels=["ck"], **keys)
     assert means(report, "lambda_min").predicted.isna().all()
-    assert says(report, "in the CK's weakest directions")
+    assert says(report, "the CK's weakest directions")

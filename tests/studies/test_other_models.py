@@ -53,7 +53,7 @@ def test_a_model_without_a_limit_gets_a_sampled_mean_with_its_standard_error():
     # One draw lies √17 standard errors from the mean of 16 others.
     distance, error = means(report, "spectral_error"), means(report, "reference_standard_error")
     assert (distance.measured / error.measured).between(17**0.5 / 2, 17**0.5 * 2).all()
-    assert says(report, "mean over 16 other initialisations") and says(report, "max_pool")
+    assert says(report, "mean over model.initialisations") and says(report, "max_pool")
     assert report.table[["predicted", "limit"]].isna().all(axis=None)
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import nnrmt
-from tests.studies.helpers import DIGITS, agree, means, run, says, setup_of
+from tests.studies.helpers import DIGITS, agree, means, run, setup_of
 
 KERNELS = ["ck", "ntk", "psi"]
 
@@ -51,7 +51,8 @@ def test_on_digits_the_prediction_holds_for_error_and_accuracy():
     report = run("ridge", n=300, n_test=500, **keys, **DIGITS)
     assert agree(means(report, "test_error"), 0.06, errors=0)
     assert agree(means(report, "test_accuracy"), 0.02)
-    assert report.table.limit.isna().all()
+    infinite = means(report, "kernel_test_error").measured.item()
+    assert list(means(report, "test_error").limit) == pytest.approx([infinite] * 3)
 
 
 def test_duplicate_rows_without_ridge_give_no_nan():
@@ -65,10 +66,12 @@ def test_duplicate_rows_without_ridge_give_no_nan():
     assert len(rows) and np.isfinite(rows.predicted).all()
 
 
-def test_the_limit_is_left_empty_off_its_task():
+def test_off_the_theorems_task_the_limit_is_the_infinite_width_kernels():
     for data in ("anisotropic", {"preprocess": ["whiten"]}, {"target": "single_index"}):
         report = run("ridge", data=data, n=20, dim=20, n_test=10, widths=[40])
-        assert report.table.limit.isna().all() and says(report, "left empty")
+        infinite = means(report, "kernel_test_error")
+        assert infinite.limit.isna().all()
+        assert means(report, "test_error").limit.item() == infinite.measured.item()
 
 
 def test_other_models_stand_beside_their_own_expected_kernels():

@@ -52,7 +52,7 @@ def test_relus_outlier_comes_from_the_term_that_a_centring_leaves_out():
     top = means(report, "right_edge", by="centring")
     excess = top.measured / top.predicted["exact"]
     assert top.predicted.dropna().index.tolist() == ["exact", "hermite"]
-    assert says(report, "less the linear kernel, which is too far")
+    assert says(report, "centring=linear is too far")
     assert max(excess["exact"], excess["hermite"]) < 1.02
     assert 1.05 < excess["hermite_no_mu"] < excess["linear"]
 
@@ -64,7 +64,7 @@ def test_weights_of_another_variance_keep_their_theory():
     )
     assert means(report, "ks_distance").measured.item() < 0.015
     assert means(report, "ks_distance", "ntk").measured.item() < 0.15
-    assert says(report, "`limit` does not apply")
+    assert report.table.limit.isna().all() and says(report, "nearly orthonormal rows")
 
 
 def test_weights_that_are_not_gaussian_are_flagged():
