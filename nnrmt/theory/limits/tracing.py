@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from nnrmt.errors import InputError
 from nnrmt.numerics.samples import Batch, first_tensor, map_tensors, tensors_in
+from nnrmt.numerics.torch_internals import unwrapped, version_of
 from nnrmt.theory.limits.calls import (
     COMPOSITES,
     FEATURE,
@@ -42,7 +43,6 @@ from nnrmt.theory.limits.layers.reshapes import RESHAPES, SELECTIONS, is_copy, m
 from nnrmt.tracing.capture import Readout
 from nnrmt.tracing.function import Function, describe_output
 from nnrmt.tracing.guard import describe
-from nnrmt.tracing.torch_internals import unwrapped, version_of
 
 # These tell nothing of a tensor's values, or make a new tensor from its shape and dtype alone.
 _FACTS = """base device dim dtype element_size format get_device grad_fn is_complex is_contiguous

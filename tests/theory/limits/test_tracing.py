@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 from nnrmt import InputError, limit_kernels
 from tests.theory.limits.zoo import ROWS, Net, dense, normal
+from tests.tracing.models import TORCHSCRIPT
 
 
 @pytest.fixture(autouse=True)
@@ -84,6 +85,7 @@ def test_a_pruned_model_is_refused_as_such():
         limit_kernels(model, ROWS)
 
 
+@TORCHSCRIPT
 def test_a_scripted_model_is_refused_as_such():
     with warnings.catch_warnings(action="ignore"):
         scripted, gelu = torch.jit.script(plain()), torch.jit.trace(lambda z: F.gelu(z), ROWS)

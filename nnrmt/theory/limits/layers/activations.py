@@ -1,6 +1,7 @@
 """Entrywise functions. Those that follow one another on one Gaussian tensor are one activation."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from nnrmt.activations import Activation, calculus_of
+from nnrmt.activations.calculus import Calculus
 from nnrmt.errors import InputError
 from nnrmt.theory.gaussian import HalfLines, Integrals, Pairs, PairTile, integrals_of
 from nnrmt.theory.limits.calls import Hidden, Static, TorchCall, composite, require_no_padding
@@ -132,16 +134,28 @@ class Entrywise(Node):
         scales = (squares - (u.centre or 0) ** 2).clamp_min(0).sqrt()
         final = asked or (_BUILTIN_TOLERANCE if sigma.is_builtin else _CUSTOM_TOLERANCE)
         tolerance = _TOLERANCE_BEFORE_A_KINK if self.precedes_a_kink and not asked else final
-        slope = partial(sigma.piecewise, derivative=True)
         return _Prepared(
             scales,
-            integrals_of(slope if self.derivative else sigma.piecewise, scales, tolerance),
-            integrals_of(slope, scales, final) if u.trains else None,
+            _integrals(sigma, self.derivative, scales, tolerance),
+            _integrals(sigma, True, scales, final) if u.trains else None,
             [
-                (integrals_of(calculus_of(g).piecewise, scales, final), classes)
+                (_integrals(calculus_of(g), False, scales, final), classes)
                 for g, classes in self.nonlinearity.responses
             ],
         )
+
+
+def _integrals(sigma: Calculus, derivative: bool, scales: Tensor, tolerance: float) -> Integrals:
+    """The Gaussian expectations of σ or σ′ for these standard deviations."""
+    closed_form = _half_lines(sigma, derivative, math.frexp(float(scales.max()))[1])
+    piecewise = partial(sigma.piecewise, derivative=derivative)
+    return closed_form or integrals_of(piecewise, scales, tolerance)
+
+
+@functools.lru_cache(maxsize=256)
+def _half_lines(sigma: Calculus, derivative: bool, octave: int) -> HalfLines | None:
+    """The closed form for all scales below 2^octave. The layers of a deep network share it."""
+    return HalfLines.fit(sigma.piecewise(derivative=derivative), 2.0**octave)
 
 
 @dataclass(frozen=True)

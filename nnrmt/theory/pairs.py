@@ -1,1 +1,0 @@
-from nnrmt.theory.gaussian import pair_means as pair_means
