@@ -98,7 +98,7 @@ class Findings:
         """Keeps the method that filled a cell, or the cause that left it empty."""
         kernel, quantity, column = question[:3]
         if isinstance(answer, Refusal):
-            cell = _Cell(kernel, quantity, column, question.ridge)
+            cell = _Cell(kernel, quantity, column, question.ridge, question.centring)
             self._refusals.setdefault(cell, {}).setdefault(width, answer)
             return
         methods = self.methods.setdefault(f"{kernel}/{quantity}/{column}", [])
@@ -141,9 +141,17 @@ class Findings:
         self._resolutions.append(resolution)
 
     def fits(
-        self, kernel: str, square: Tensor, y: Tensor, ridges: Sequence[float], **rounding: float
+        self,
+        kernel: str,
+        ridges: Sequence[float],
+        rounding: Mapping[str, float],
+        square: Tensor,
+        y: Tensor,
     ) -> Fits:
-        """Ridge regression at each ridge, or None, with a note, where rounding would decide it."""
+        """Ridge regression at each ridge, or None, with a note, where rounding would decide it.
+
+        `rounding` holds the `eps` and the `error` of `fits_by_ridge`, where they are known.
+        """
         fits: Fits = {}
         for ridge, fit in fits_by_ridge(square, y, ridges, **rounding).items():
             if isinstance(fit, Exception):
@@ -206,6 +214,7 @@ class _Cell(NamedTuple):
     quantity: str
     column: str
     ridge: float | None
+    centring: str
 
 
 def _refusal_notes(refusals: Mapping[_Cell, Mapping[int, Refusal]], has_width: bool) -> list[str]:

@@ -113,7 +113,7 @@ def _measure(
             rounding = {"eps": draws.eps, "error": draws.errors.get((kernel, width), 0.0)}
             resampling, question = Resampling(square, **rounding), Question(kernel, "test_error")
             predicted = _curves(setup, findings, question, resampling, [y], sizes)
-            fit = partial(findings.fits, kernel, ridges=setup.ridges, **rounding)
+            fit = partial(findings.fits, kernel, setup.ridges, rounding)
             with findings.measuring():
                 fits = [_errors(square, y, orders, size, fit) for size in sizes]
             for size, errors in zip(sizes, fits, strict=True):
