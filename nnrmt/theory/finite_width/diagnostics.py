@@ -67,7 +67,7 @@ def _variances_by_layer(limit: KernelLimit, e: Tensor) -> list[float]:
             share += size(inputs * moments.backward[index][:n, :n]) / whole
             gain = share / size(inputs * moments.slopes[index][:n, :n])
             one, other = gain * (sample.probes @ e).square()
-            above = (1 - share) * outputs[: len(one)]
+            above = (1 - share) * outputs
             second = above * (above + one + other)
             second += (1 + limit.outgoing_variances[index]) * one * other
         else:

@@ -58,11 +58,11 @@ class NeuronSample:
 
     @cached_property
     def probes(self) -> Tensor:
-        """σ′(u) ⊙ v for two independent v ~ N(0, A), of shape (2, fewer neurons, n).
+        """σ′(u) ⊙ v for two independent v ~ N(0, A), of shape (2, neurons, n).
 
         A neuron's part of the NTK, σ′σ′ᵀ ⊙ A, is the mean of the outer product of either probe.
         """
-        dense, slopes = self.dense, self._slopes(self._drawn[0][:_COUNT])
+        dense, slopes = self.dense, self._slopes(self._drawn[0])
         return slopes * self._gaussian_image(self._normal[1:], dense.weight_rate, dense.bias_rate)
 
     def gradients(self, outgoing_variance: float) -> Tensor:
@@ -96,7 +96,8 @@ class NeuronSample:
 
     @property
     def _normal(self) -> Tensor:
-        return gaussian((3, _COUNT, self._root.shape[1] + 1), 0, "theory", "layer", self.index)
+        count = _COUNT if self.index else FIRST_LAYER_NEURONS
+        return gaussian((3, count, self._root.shape[1] + 1), 0, "theory", "layer", self.index)
 
     def _gaussian_image(self, normal: Tensor, weight: float, bias: float) -> Tensor:
         """Turns standard Gaussian rows into ones of covariance weight·below + bias."""
