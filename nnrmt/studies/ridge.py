@@ -85,9 +85,7 @@ class Scorer:
         """The scores of a kernel, by ridge, in each of these trials."""
         y = torch.cat([self.labels(trial) for trial in trials], dim=1)
         scores = {}
-        for penalty, fit in self._findings.fits(
-            kernel, square, y, self._ridges, **rounding
-        ).items():
+        for penalty, fit in self._findings.fits(kernel, self._ridges, rounding, square, y).items():
             if fit is None:
                 scores[penalty] = [dict.fromkeys(self.quantities, math.nan) for _ in trials]
                 continue
