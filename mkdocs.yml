@@ -7,6 +7,7 @@ theme:
   name: readthedocs
   navigation_depth: 2
 extra_css: [site.css]
+extra_javascript: ["https://cdn.jsdelivr.net/npm/mathjax@3.2.2/es5/tex-chtml.js"]
 exclude_docs: "*.py"
 
 validation:
@@ -17,6 +18,8 @@ validation:
 markdown_extensions:
   - tables
   - pymdownx.superfences
+  - pymdownx.arithmatex:
+      generic: true
 
 plugins:
   - search

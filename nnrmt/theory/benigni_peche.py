@@ -1,4 +1,4 @@
-"""The theorems of Benigni and Péché (2022), on the largest eigenvalues of one random layer.
+"""The theorems of Benigni and Péché (2023), on the largest eigenvalues of one random layer.
 
 They concern M = YYᵀ/n for Y = σ(WX/√dim), where W and X have independent entries, and width, dim
 and n grow together. Throughout, φ = dim/n and ψ = dim/width.
