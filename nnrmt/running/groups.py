@@ -78,9 +78,8 @@ def _entries(group: str, config: Config) -> Entries:
 def _activation(config: Config) -> Activation:
     own, rest = _split(config, ["normalize", "kinks"])
     if "kinks" in own:
-        own["kinks"] = (
-            () if own["kinks"] == [] else several("activation.kinks", own["kinks"], finite)
-        )
+        is_empty = isinstance(own["kinks"], list) and not own["kinks"]
+        own["kinks"] = () if is_empty else several("activation.kinks", own["kinks"], finite)
     if "_target_" in config:
         function = plugins.activation_function(rest)
         if not isinstance(function, Activation):
@@ -108,7 +107,7 @@ def recipe(config: Config, test_data: Any) -> Recipe:
         return Recipe(sources.Synthetic(_entries("data", rest)), **common)
 
     chosen = rest.pop("classes", None)
-    classes = None if chosen is None else several("data.classes", chosen, lambda key, label: label)
+    classes = None if chosen is None else several("data.classes", chosen, _label)
     test = _test_source(test_data, rest, classes)
     make: Callable[..., Recipe] = partial(Recipe, test=test, **common)
     if name == "digits":
@@ -120,6 +119,12 @@ def recipe(config: Config, test_data: Any) -> Recipe:
         return make(Recorded.of(plugins.build("data", rest), classes))
     refuse_unknown("data.", rest, ["_target_", *_OF_A_FRAME, *_OF_A_RECIPE, "classes"])
     return make(_from_python(rest["_target_"], rest, classes), most_rows=None)
+
+
+def _label(key: str, value: Any) -> str | float:
+    if not isinstance(value, str | int | float):
+        raise InputError(f"{key}={value} is no label: give a list of numbers or words.")
+    return value
 
 
 def _test_source(given: Any, config: Config, classes: Classes) -> Recorded | None:
