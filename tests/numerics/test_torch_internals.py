@@ -2,12 +2,14 @@
 
 import ast
 import re
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import nnrmt
 from nnrmt.numerics import torch_internals as internals
 
 X = torch.ones(3)
@@ -144,6 +146,16 @@ def private_uses(source, names):
             is_node = re.fullmatch(r"\w+Backward\d*|AccumulateGrad", str(node.value))
             if is_node or node.value in names:
                 yield node.value
+
+
+def test_no_other_file_uses_a_private_name_of_torch():
+    root, names = Path(nnrmt.__file__).parent, private_names_of_torch()
+    uses = {
+        path.relative_to(root).as_posix(): list(private_uses(path.read_text("utf-8"), names))
+        for path in root.rglob("*.py")
+    }
+    assert uses.pop("numerics/torch_internals.py")
+    assert {path: found for path, found in uses.items() if found} == {}
 
 
 @pytest.mark.parametrize(
