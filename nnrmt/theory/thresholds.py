@@ -1,7 +1,7 @@
 """Every cut-off of the theory that was fitted to simulations, or chosen, rather than derived.
 
 A formula refuses to answer beyond its cut-offs. Unless a line says otherwise, each is an upper
-bound that lies where simulations over many activations and data sets begin to miss by 20 to 25%.
+bound that lies where simulations over many activations and data sets begin to miss by 15 to 25%.
 `python -m benchmarks accuracy` repeats those simulations. The statistics of the finite-width
 formulas are defined in `finite_width/diagnostics.py`, under the names used here.
 """
@@ -13,12 +13,12 @@ SCATTER_CK_RIDGE = 0.8  # for the test error and the effective dimension
 SCATTER_NTK_RIDGE = 0.4  # lower, as the equations hold only a part of the NTK's noise
 SCATTER_NTK_PEAK = 0.16  # in its place, around the NTK's peak at width·dim = n
 SCATTER_CK_TRAIN = 0.075  # for the training error, times the residuals' slope in log λ
-SCATTER_NTK_TRAIN = 0.05  # likewise
+SCATTER_NTK_TRAIN = 0.05  # for the NTK's training error, times that slope
 SCATTER_CK_LAMBDA_MIN = 0.06  # for λ_min by the general solver
-SCATTER_NTK_LAMBDA_MIN = 0.2  # with one hidden layer
-SCATTER_DEEP_NTK_LAMBDA_MIN = 0.08  # with more
+SCATTER_NTK_LAMBDA_MIN = 0.2  # for λ_min of an NTK with one hidden layer
+SCATTER_DEEP_NTK_LAMBDA_MIN = 0.08  # for λ_min of an NTK with more
 SCATTER_CK_LAW = 1.0  # for the law by the general solver
-SCATTER_NTK_LAW = 0.04  # likewise
+SCATTER_NTK_LAW = 0.04  # for the law of an NTK with one hidden layer
 
 # ── Missed loss: the share of the NTK that is lost where few neurons tell close rows apart ──
 
@@ -38,7 +38,9 @@ SHIFT_RIDGE = 0.2  # the kernel, as the resolvent at the ridge weighs it
 SHIFT_TRAIN = 0.02  # that too, times the residuals' slope in log λ, for the training error
 SHIFT_LAMBDA_MIN = 0.05  # the kernel, as the resolvent at the left edge weighs it
 SHIFT_LAW = 0.2  # the kernel, as a resolvent just below the bulk weighs it
-SHIFT_EIGENVALUE = 0.3  # an extreme eigenvalue, in spectral norm
+SHIFT_LAMBDA_MAX = 0.15  # λ_max, with the shift in spectral norm
+SHIFT_FROBENIUS_NORM = 0.1  # ‖EK‖_F, with the shift in spectral norm
+SHIFT_CENTRED_EDGE = 0.3  # an end of K − EK, with the shift in spectral norm
 SHIFT_NOISE = 0.15  # ‖K − EK‖_F, with both squared
 
 # ── When a closed form replaces the general solver: the share of the kernel that it leaves out ──
@@ -54,7 +56,7 @@ CK_EDGE_CORRECTION = 0.15  # the closed form's relative correction for a neuron'
 CK_EDGE_LOAD_SPREAD = 1 / 3  # the relative standard deviation of 1 + yᵀRy/width, in the closed form
 LOAD_DISPERSION = 0.25  # of the last layer's loads, in the general solver
 LAMBDA_MIN_SPREAD = 0.3  # its standard deviation over its mean; beyond it there is no clear edge
-LEAST_FEATURES_A_ROW = 1.05  # a lower bound: nearer to a short rank, the general solver is off
+LEAST_FEATURES_A_ROW = 1.05  # a lower bound: nearer to a short rank, only one CK formula holds
 
 # ── One hidden layer: how far a neuron's outputs y may be from a Gaussian vector ──
 
@@ -83,6 +85,7 @@ UNDECIDED_SLOPE = 0.05, 0.95  # the residuals' slopes in log λ at which a tiny 
 RESOLVED_LAMBDA_MIN = 1e-9  # ten times the tolerance of the finite-width moments
 RESOLVED_LIMIT = 1e-6  # ten times the tolerance of the infinite-width kernels
 LEAST_RIDGE = 1e-8  # the general solver takes it in place of any smaller ridge
+LEAST_RIDGE_MARGIN = 100  # which it may only if the eigenvalues are this many times larger
 RESOLVED_NOISE = 1e-11  # of ‖EK‖_F²; one neuron's noise is a difference of two such numbers
 
 # ── The law of Fan and Wang at depth ──

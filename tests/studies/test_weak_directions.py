@@ -9,8 +9,8 @@ from torch import nn
 
 import nnrmt
 from nnrmt.theory.chain import Dense
-from nnrmt.theory.edgeworth import weight_shift
 from nnrmt.theory.finite_width import diagnostics
+from nnrmt.theory.finite_width.neurons import weight_shift
 from nnrmt.theory.limits import Limit
 from tests.studies.helpers import agree, means, run, says
 

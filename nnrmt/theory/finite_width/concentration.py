@@ -144,7 +144,7 @@ def _end(kernel: FiniteKernel, side: int) -> _End:
         factor, spread = thresholds.TOP_SPREAD_FACTOR, term.top_spread
         evidence = f"the strongest direction varies {spread:.2g} times as much as the law's"
         require(1 / factor < spread < factor, diagnostics.FAR_FROM_GAUSSIAN, evidence)
-    diagnostics.require_shift(kernel.limit.shift_norm / abs(bare), thresholds.SHIFT_EIGENVALUE)
+    diagnostics.require_shift(kernel.limit.shift_norm / abs(bare), thresholds.SHIFT_CENTRED_EDGE)
     std, along = (math.sqrt((stretch * each) ** 2 + shared / width) for each in (std, along))
     return _End(Extreme(stretch * mean, std), stretch * apart, along)
 

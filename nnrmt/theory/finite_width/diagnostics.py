@@ -186,7 +186,8 @@ def require_one_layer(kernel: FiniteKernel) -> None:
 
 def require_variation(outputs: NeuronOutputs) -> None:
     """Refuses if all neurons have the same outputs, so that the kernel is not random."""
-    require(outputs.covariance_spectrum[-1] > 0, "the neurons do not vary on these rows")
+    varies = outputs.covariance_spectrum[-1] > 0 and outputs.gaussian_noise > 0
+    require(varies, "the neurons do not vary on these rows")
 
 
 def count_error(outputs: NeuronOutputs, width: int) -> float:

@@ -222,8 +222,9 @@ class MeanResolvent:
         size = float(values.mean())
         is_null = values <= rounding_floor(float(values[-1]), len(values))
         self.ridge = max(ridge, thresholds.LEAST_RIDGE * size)
+        margin = thresholds.LEAST_RIDGE_MARGIN * self.ridge
         require(
-            ridge == self.ridge or float(values[~is_null][0]) > 100 * self.ridge,
+            ridge == self.ridge or float(values[~is_null][0]) > margin,
             "the ridge is too small to resolve beside a kernel so near to singular; raise it",
             f"it needs {self.ridge:.0e}",
         )

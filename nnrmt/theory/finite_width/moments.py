@@ -18,7 +18,6 @@ from nnrmt.numerics.piecewise import Piecewise
 from nnrmt.numerics.quadrature import gaussian_rule
 from nnrmt.numerics.spectra import power_iteration, rough_norm
 from nnrmt.theory.chain import Chain, Dense
-from nnrmt.theory.edgeworth import weight_shift
 from nnrmt.theory.finite_width.bordered import (
     bordered,
     diagonal_of,
@@ -32,6 +31,7 @@ from nnrmt.theory.finite_width.neurons import (
     NeuronOutputs,
     NeuronSample,
     NeuronTerm,
+    weight_shift,
 )
 from nnrmt.theory.limits import layer_expectations
 

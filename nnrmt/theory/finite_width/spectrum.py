@@ -88,8 +88,7 @@ def lambda_max(ladder: Ladder, name: str, width: int) -> Extreme:
         largest = outer_edge(population, neurons, lambda g: 1 + g, side=1).extreme
     largest = largest.times(term.scale)
     diagnostics.require_light_tails(term, neurons, largest.mean)
-    shift = 2 * kernel.limit.shift_norm / largest.mean
-    diagnostics.require_shift(shift, thresholds.SHIFT_EIGENVALUE)
+    diagnostics.require_shift(kernel.limit.shift_norm / largest.mean, thresholds.SHIFT_LAMBDA_MAX)
     return largest
 
 
@@ -101,8 +100,7 @@ def frobenius_norm(ladder: Ladder, name: str, width: int) -> float:
     signal, noise = float(limit.training.square().sum()), limit.term.noise / neurons
     if noise >= thresholds.NEGLIGIBLE_NOISE * signal:
         diagnostics.require_typical_noise(limit.term, neurons)
-    shift = 3 * limit.shift_norm / math.sqrt(signal)
-    diagnostics.require_shift(shift, thresholds.SHIFT_EIGENVALUE)
+    diagnostics.require_shift(limit.shift_norm / math.sqrt(signal), thresholds.SHIFT_FROBENIUS_NORM)
     return math.sqrt(signal + noise)
 
 
