@@ -35,7 +35,8 @@ BOTTLENECK_LAMBDA_MIN = 0.3  # for λ_min
 # ── Weights that are not Gaussian: Edgeworth's shift of the expected kernel, relative to … ──
 
 SHIFT_RIDGE = 0.2  # the kernel, as the resolvent at the ridge weighs it
-SHIFT_TRAIN = 0.02  # that too, times the residuals' slope in log λ, for the training error
+SHIFT_TRAIN = 0.04  # that too, times the residuals' slope in log λ, for the training error
+SHIFT_DEEP_TRAIN = 0.02  # in its place with several hidden layers, where the shift is rougher
 SHIFT_LAMBDA_MIN = 0.05  # the kernel, as the resolvent at the left edge weighs it
 SHIFT_LAW = 0.2  # the kernel, as a resolvent just below the bulk weighs it
 SHIFT_LAMBDA_MAX = 0.15  # λ_max, with the shift in spectral norm
@@ -54,6 +55,8 @@ CLOSED_NTK_LAMBDA_MIN_CHEAP = 0.12  # under theory=cheap
 
 CK_EDGE_CORRECTION = 0.15  # the closed form's relative correction for a neuron's true law
 CK_EDGE_LOAD_SPREAD = 1 / 3  # the relative standard deviation of 1 + yᵀRy/width, in the closed form
+CK_EDGE_SWITCH = 0.1  # the part of that spread from a bias or a mean; beyond it a solve does better
+CK_EDGE_AGREEMENT = 0.85  # a lower bound on the solver's value over the closed form's: they agree
 LOAD_DISPERSION = 0.25  # of the last layer's loads, in the general solver
 LAMBDA_MIN_SPREAD = 0.3  # its standard deviation over its mean; beyond it there is no clear edge
 LEAST_FEATURES_A_ROW = 1.05  # a lower bound: nearer to a short rank, only one CK formula holds

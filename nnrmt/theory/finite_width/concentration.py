@@ -139,6 +139,7 @@ def _end(kernel: FiniteKernel, side: int) -> _End:
         shared, weights = 0.0, x / (point - x) ** 2
     # The draw of the read-out's norm scales all of Ψ, and so moves both ends alike.
     shared += term.outgoing_variance * (term.psi_diagonal @ weights / weights.sum()) ** 2
+    diagnostics.require_typical_noise(term, width)
     diagnostics.require_light_tails(term, width, abs(bare))
     if count < thresholds.FEW_DIRECTIONS:
         factor, spread = thresholds.TOP_SPREAD_FACTOR, term.top_spread

@@ -190,6 +190,17 @@ def require_variation(outputs: NeuronOutputs) -> None:
     require(varies, "the neurons do not vary on these rows")
 
 
+def switch_spread(kernel: FiniteKernel, gaps: Tensor) -> float:
+    """The relative standard deviation of 1 + a neuron's load that its strongest direction explains.
+
+    The resolvent has Φ's eigenvectors, and the eigenvalues 1/`gaps`.
+    """
+    outputs = kernel.limit.term.outputs
+    loads = outputs.squares @ (kernel.limit.scale / gaps).numpy() / kernel.widths[0]
+    by_kind = loads[outputs.order_by_switch].reshape(16, -1).mean(axis=1)
+    return float(by_kind.std() / (1 + loads.mean()))
+
+
 def count_error(outputs: NeuronOutputs, width: int) -> float:
     """The largest change that y's true law makes to Tr K(K + λ)⁻¹/n, to first order."""
     x, errors = outputs.population, [0.0]
@@ -224,8 +235,9 @@ def require_typical_noise(term: NeuronTerm, width: int) -> None:
 
 
 def require_light_tails(term: NeuronTerm, width: int, eigenvalue: float) -> None:
-    """Refuses if the neuron of largest ‖y‖ alone makes much of an eigenvalue of this size."""
-    require_typical_noise(term, width)
+    """Refuses if rare neurons, or the one of largest ‖y‖, make much of an eigenvalue's size."""
+    if term.noise / width >= thresholds.NEGLIGIBLE_NOISE * eigenvalue**2:
+        require_typical_noise(term, width)
     outputs = term.outputs
     count = len(outputs.squares)
     size = min(width, count)

@@ -16,7 +16,6 @@ from scipy.special import expit
 from torch import Tensor
 
 from nnrmt.errors import AccuracyError
-from nnrmt.numerics.roots import bisect
 from nnrmt.numerics.spectra import rounding_floor
 from nnrmt.theory import thresholds
 from nnrmt.theory.answers import require
@@ -54,12 +53,13 @@ def closed_form(ladder: Ladder, name: str, width: int) -> Extreme:
         require(is_accurate, diagnostics.TANGENT_NOISE, f"it lowers λ_min by about {loss:.0%}")
         return _checked(kernel, Extreme(edge, 0.0), resolvent)
 
-    least, gaps, correction, spread = _least_of_ck(kernel)
-    is_accurate = (
-        abs(correction) < thresholds.CK_EDGE_CORRECTION and spread < thresholds.CK_EDGE_LOAD_SPREAD
-    )
+    least, gaps, correction, spread = found = _least_of_ck(kernel)
     evidence = f"in the CK's weakest directions, by {max(abs(correction), spread):.0%}"
-    require(is_accurate, diagnostics.FAR_FROM_GAUSSIAN, evidence)
+    require(found.is_accurate, diagnostics.FAR_FROM_GAUSSIAN, evidence)
+    if ladder.is_thorough:  # the general solver sorts the neurons by that switch, and does better
+        switch = diagnostics.switch_spread(kernel, gaps)
+        cause = "a bias or a mean switches whole neurons on and off"
+        require(switch < thresholds.CK_EDGE_SWITCH, cause, f"their dampings vary by {switch:.0%}")
     if kernel.limit.shift is not None:
         ladder.charge_checks()
         vectors = kernel.limit.eigenpairs[1]
@@ -91,14 +91,17 @@ def general(ladder: Ladder, name: str, width: int) -> Extreme:
     ladder.keep_start(name, width, torch.cat([start.new_tensor([first.level]), first.state]))
     bottleneck = equations.bottleneck(last.state, last.resolvent)
     diagnostics.require_bottleneck(bottleneck, thresholds.BOTTLENECK_LAMBDA_MIN)
-    least = _checked(kernel, least, last.resolvent)
+    if limit.is_tangent or limit.depth > 1:
+        return _checked(kernel, least, last.resolvent)
 
-    if limit.depth == 1 and not limit.is_tangent:
-        # Unequal neurons lower λ_min by more than the closed form's first-order correction does.
-        # So a value above the closed form's means that the kinds of neuron miss how they differ.
-        ceiling = _least_of_ck(kernel).least
-        is_below = least.mean <= ceiling.mean + ceiling.std / 2
-        require(is_below, diagnostics.FAR_FROM_GAUSSIAN, "in the CK's weakest directions")
+    # Unequal neurons lower a one-layer CK's λ_min by more than the closed form's correction does.
+    # So a value above the closed form's means that the kinds of neuron miss how they differ.
+    closed = _least_of_ck(kernel)
+    ceiling, std = closed.least
+    is_confirmed = closed.is_accurate and least.mean > thresholds.CK_EDGE_AGREEMENT * ceiling
+    least = _checked(kernel, least, last.resolvent, is_confirmed)
+    is_below = least.mean <= ceiling + std / 2
+    require(is_below, diagnostics.FAR_FROM_GAUSSIAN, "in the CK's weakest directions")
     return least
 
 
@@ -117,8 +120,13 @@ def _require_spare_features(kernel: FiniteKernel) -> None:
     require(has_spare, _NEAR_ZERO, "the rank is barely full")
 
 
-def _checked(kernel: FiniteKernel, least: Extreme, resolvent: Tensor) -> Extreme:
-    """Checks λ_min in the directions of the resolvent at the edge, and completes its spread."""
+def _checked(
+    kernel: FiniteKernel, least: Extreme, resolvent: Tensor, is_confirmed: bool = False
+) -> Extreme:
+    """Checks λ_min in the directions of the resolvent at the edge, and completes its spread.
+
+    A CK's value that `is_confirmed` by the closed form needs no check of how its neurons differ.
+    """
     limit = kernel.limit
     _require_spare_features(kernel)
     is_sharp = least.std < thresholds.LAMBDA_MIN_SPREAD * least.mean
@@ -131,7 +139,7 @@ def _checked(kernel: FiniteKernel, least: Extreme, resolvent: Tensor) -> Extreme
         diagnostics.require_scatter(scatter, most[limit.depth > 1])
         missed = diagnostics.missed_loss(kernel, resolvent)
         diagnostics.require_missed_loss(missed, thresholds.MISSED_LOSS_LAMBDA_MIN)
-    else:
+    elif not is_confirmed:
         diagnostics.require_scatter(scatter, thresholds.SCATTER_CK_LAMBDA_MIN)
         dispersion = diagnostics.load_dispersion(kernel, resolvent)
         cause = "a few neurons carry the CK's weakest directions; a wider network has more of them"
@@ -235,6 +243,11 @@ class _LeastOfCk(NamedTuple):
     gaps: Tensor
     correction: float
     spread: float
+
+    @property
+    def is_accurate(self) -> bool:
+        is_slight = abs(self.correction) < thresholds.CK_EDGE_CORRECTION
+        return is_slight and self.spread < thresholds.CK_EDGE_LOAD_SPREAD
 
 
 def _least_of_ck(kernel: FiniteKernel) -> _LeastOfCk:
@@ -360,5 +373,5 @@ def _solve_at_level(equations: Equations, level: float, start: Tensor) -> _Footh
 
 def _energy_at(values: np.ndarray, transform: float) -> float:
     """The E below the eigenvalues at which the mean of 1/(value − E) is `transform`."""
-    ends = values[0] - 1 / transform, values[0]
-    return float(bisect(lambda energy: np.mean(1 / (values - energy)) < transform, *ends))
+    above, ends = transform * (values - values[0]), (0.5 / len(values), 2.0)
+    return values[0] - brentq(lambda gap: np.mean(1 / (above + gap)) - 1, *ends) / transform

@@ -16,7 +16,7 @@ from torch import Tensor
 from nnrmt.numerics.capacity import require_memory
 from nnrmt.numerics.piecewise import Piecewise
 from nnrmt.numerics.quadrature import gaussian_rule
-from nnrmt.numerics.spectra import power_iteration, rough_norm
+from nnrmt.numerics.spectra import rough_norm
 from nnrmt.theory.chain import Chain, Dense
 from nnrmt.theory.finite_width.bordered import (
     bordered,
@@ -31,6 +31,7 @@ from nnrmt.theory.finite_width.neurons import (
     NeuronOutputs,
     NeuronSample,
     NeuronTerm,
+    strongest_direction,
     weight_shift,
 )
 from nnrmt.theory.limits import layer_expectations
@@ -70,7 +71,7 @@ class ConditionedLayer:
     def of(cls, dense: Dense, below: Tensor, mean: Tensor, n: int) -> "ConditionedLayer":
         """The layer whose inputs and outputs have the expected kernels `below` and `mean`."""
         covariance = dense.gain * below + dense.bias
-        probe = _top_direction(covariance[:n, :n])
+        probe = strongest_direction(covariance[:n, :n])
         direction = probe @ covariance[:n]
         rest = covariance - outer(direction[None], direction[None], n)
         stds = diagonal_of(rest, n).clamp_min(0).sqrt()
@@ -113,12 +114,6 @@ class ConditionedLayer:
         along = self.probe @ kernel[:n]
         along = along - t * (along[:n] @ self.probe) / 2
         return kernel - outer(torch.stack([t, along]), torch.stack([along, t]), n)
-
-
-def _top_direction(covariance: Tensor) -> Tensor:
-    """Roughly the top eigenvector v, scaled so that vᵀu has variance 1."""
-    vector = power_iteration(covariance.mv, covariance[covariance.norm(dim=1).argmax()], 50)
-    return vector / (vector @ covariance @ vector).sqrt()
 
 
 def _kinds(blur: float) -> tuple[Tensor, Tensor]:

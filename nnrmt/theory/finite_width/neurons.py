@@ -24,7 +24,7 @@ from nnrmt.numerics.entries import Neurons
 from nnrmt.numerics.piecewise import Piecewise, gaussian_radius
 from nnrmt.numerics.quadrature import hermite_coefficients
 from nnrmt.numerics.seeds import derive, gaussian
-from nnrmt.numerics.spectra import population_of, rounding_floor
+from nnrmt.numerics.spectra import population_of, power_iteration, rounding_floor
 from nnrmt.theory.chain import Dense
 from nnrmt.theory.finite_width.bordered import thin_root
 from nnrmt.theory.gaussian import pair_means
@@ -54,10 +54,15 @@ class NeuronSample:
     index: int
     x: Tensor
 
+    @property
+    def pre_activations(self) -> Tensor:
+        """u, of shape (neurons, n)."""
+        return self._drawn[0]
+
     @cached_property
     def outputs(self) -> Tensor:
         """y = σ(u), of shape (neurons, n)."""
-        return self.dense.sigma.value(self._drawn[0])
+        return self.dense.sigma.value(self.pre_activations)
 
     @cached_property
     def probes(self) -> Tensor:
@@ -65,7 +70,7 @@ class NeuronSample:
 
         A neuron's part of the NTK, σ′σ′ᵀ ⊙ A, is the mean of the outer product of either probe.
         """
-        dense, slopes = self.dense, self._slopes(self._drawn[0])
+        dense, slopes = self.dense, self._slopes(self.pre_activations)
         return slopes * self._gaussian_image(self._normal[1:], dense.weight_rate, dense.bias_rate)
 
     def gradients(self, outgoing_variance: float) -> Tensor:
@@ -180,6 +185,12 @@ class NeuronOutputs:
         return ((self.mean + stds * normal) ** 2).sum(axis=1)
 
     @cached_property
+    def order_by_switch(self) -> np.ndarray:
+        """The order of the sampled neurons along their pre-activations' strongest direction."""
+        u = self.sample.pre_activations
+        return (u @ strongest_direction(self._covariance)).argsort().numpy()
+
+    @cached_property
     def whitening(self) -> np.ndarray:
         """The eigenvalues of (Φ + its median)⁻¹, a metric that evens out Φ's upper half."""
         x = self.population
@@ -221,6 +232,12 @@ class NeuronOutputs:
         except InputError:  # σ² has no Gaussian variance
             return math.inf
         return float((means * self.tangent_inputs**power).sum())
+
+
+def strongest_direction(covariance: Tensor) -> Tensor:
+    """Roughly the top eigenvector v of u's covariance, scaled so that vᵀu has variance 1."""
+    vector = power_iteration(covariance.mv, covariance[covariance.norm(dim=1).argmax()], 50)
+    return vector / (vector @ covariance @ vector).sqrt()
 
 
 def weight_shift(dense: Dense, x: Tensor, derivative: bool = False) -> Tensor:

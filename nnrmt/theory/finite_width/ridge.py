@@ -64,7 +64,8 @@ def train_errors(ladder: Ladder, name: str, width: int, y: Tensor, ridge: float)
     diagnostics.require_scatter(found.scatter * fit.sensitivity, most)
     diagnostics.require_missed_loss(found.missed * fit.sensitivity, thresholds.MISSED_LOSS_TRAIN)
     diagnostics.require_bottleneck(fit.bottleneck * fit.sensitivity, thresholds.BOTTLENECK_TRAIN)
-    diagnostics.require_shift(found.shift * fit.sensitivity, thresholds.SHIFT_TRAIN)
+    most = thresholds.SHIFT_TRAIN if found.depth == 1 else thresholds.SHIFT_DEEP_TRAIN
+    diagnostics.require_shift(found.shift * fit.sensitivity, most)
     if ridge:  # without one, the training error at the peak is simply 0
         _require_typical_draws(fit)
     return fit.train_errors
@@ -106,6 +107,7 @@ class RidgeFit(NamedTuple):
 class _Statistics:
     """The diagnostics of a fit, which stand in for its resolvent once that is dropped."""
 
+    depth: int
     is_tangent: bool
     scatter: float
     shift: float
@@ -114,12 +116,13 @@ class _Statistics:
 
     @classmethod
     def of(cls, kernel: FiniteKernel, resolvent: Tensor) -> "_Statistics":
-        scatter = diagnostics.scatter(kernel, resolvent)
+        depth, scatter = kernel.limit.depth, diagnostics.scatter(kernel, resolvent)
         shift = diagnostics.relative_shift(kernel.limit, resolvent)
         if not kernel.limit.is_tangent:
-            return cls(False, scatter, shift)
+            return cls(depth, False, scatter, shift)
         saturation = max(diagnostics.saturation(kernel, resolvent), 1)
-        return cls(True, scatter, shift, diagnostics.missed_loss(kernel, resolvent), saturation)
+        missed = diagnostics.missed_loss(kernel, resolvent)
+        return cls(depth, True, scatter, shift, missed, saturation)
 
 
 def _checked_fit(

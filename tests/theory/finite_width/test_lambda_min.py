@@ -103,6 +103,9 @@ def test_the_closed_form_gives_way_where_a_bias_makes_the_neurons_unequal(monkey
         lambda_min.closed_form(net.ladder, "ck", 120)
     assert is_near(lambda_min.general(net.ladder, "ck", 120).mean, sample, 0.05)
     monkeypatch.setattr(thresholds, "CK_EDGE_LOAD_SPREAD", 1.0)
+    with pytest.raises(Refusal, match="switches whole neurons"):
+        lambda_min.closed_form(net.ladder, "ck", 120)
+    monkeypatch.setattr(thresholds, "CK_EDGE_SWITCH", 1.0)
     assert not is_near(lambda_min.closed_form(net.ladder, "ck", 120).mean, sample, 0.1)
 
 
