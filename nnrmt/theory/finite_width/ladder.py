@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 _KEPT_BYTES = 5e8  # of the moments, of the closed forms, and of the warm starts, each
 _STRAIGHT = 0.02  # how far a drawn line may be from its curve, in the logarithm
+_NEAR_REFUSAL = 1.2  # the ratio of widths to which the end of a refused stretch is sought
 # Work is counted in eigendecompositions, each of size n as n³.
 _SMOOTHING = 1e10  # the work that may go into smoothing one curve: a few seconds
 _LONG = 1e11  # the work that is announced: about half a minute on two cores
@@ -113,13 +114,16 @@ class Ladder:
         """Further widths at which a figure's curve bends, for as long as they are cheap.
 
         Args:
-            heights: The curve's logarithmic heights by width. The caller adds each new width's.
+            heights: The curve's logarithmic heights by width. The caller adds each new width's,
+                unless the prediction is refused there.
             candidates: The widths to choose from.
             dearest: The most work that one width has taken so far.
         """
-        left, allowed = set(candidates), self.spent + _SMOOTHING
-        while self.spent + dearest < allowed and (width := _most_bent(heights, left)):
-            left.remove(width)
+        left, tried, allowed = set(candidates), set[int](), self.spent + _SMOOTHING
+        while self.spent + dearest < allowed:
+            if (width := _most_bent(heights, left - tried, tried - heights.keys())) is None:
+                return
+            tried.add(width)
             yield width
 
     def _moments(self, chain: Chain, test: bool) -> ChainMoments:
@@ -145,8 +149,13 @@ def _make_room(kept: dict[Any, Any], size: int) -> None:
         kept.popitem()
 
 
-def _most_bent(heights: dict[int, np.ndarray], candidates: set[int]) -> int | None:
-    """The candidate in the middle of the gap that a straight line spans worst."""
+def _most_bent(
+    heights: dict[int, np.ndarray], candidates: set[int], refused: set[int]
+) -> int | None:
+    """The candidate in the middle of the gap that a straight line spans worst.
+
+    Where widths in that gap were refused, only the stretches outside those are tried.
+    """
     widths = sorted(heights)
     if len(widths) < 2:
         return None
@@ -156,6 +165,11 @@ def _most_bent(heights: dict[int, np.ndarray], candidates: set[int]) -> int | No
     errors = np.maximum(turns[:-1], turns[1:]) * gaps / 8
     for gap in np.argsort(-errors)[: (errors > _STRAIGHT).sum()]:
         low, high = widths[gap : gap + 2]
-        if inside := [width for width in candidates if low < width < high]:
-            return min(inside, key=lambda width: abs(math.log(width**2 / (low * high))))
+        spans = [(low, high)]
+        if holes := [width for width in refused if low < width < high]:
+            spans = [(low, min(holes)), (max(holes), high)]
+            spans = [(low, high) for low, high in spans if high > _NEAR_REFUSAL * low]
+        for low, high in spans:
+            if inside := [width for width in candidates if low < width < high]:
+                return min(inside, key=lambda width: abs(math.log(width**2 / (low * high))))
     return None

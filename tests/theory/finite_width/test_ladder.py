@@ -31,6 +31,17 @@ def test_a_curve_gains_widths_where_it_bends():
     assert 36 <= max(variances, key=variances.get) <= 44
 
 
+def test_a_stretch_of_refused_widths_is_bisected_and_not_walked_through():
+    heights, asked = {10: np.zeros(1), 1000: np.ones(1)}, []
+    for width in ladder_of(DEEP, X).smoothing(heights, range(10, 1000), dearest=0.0):
+        asked.append(width)
+        if not 40 < width < 300:
+            heights[width] = np.array([float(width > 100)])
+    assert (
+        len(asked) < 25 and any(33 < w <= 40 for w in asked) and any(300 <= w < 360 for w in asked)
+    )
+
+
 def test_cheap_theory_keeps_the_closed_forms_and_names_what_it_skips():
     deep, shallow = (ladder_of(c, X, X_TEST, False) for c in (DEEP, partial(chain_of, 30)))
     assert ridge.test_outputs(shallow, "ntk", 2000, Y, 0.1).variance > 0
