@@ -78,6 +78,7 @@ def require_free_for_a_run(folder: Path, names: Iterable[str], inputs: Collectio
     """Refuse a folder where a run with these further files would cost the user a file."""
     if holds_a_sweep(folder):
         raise InputError(f"{folder} belongs to a sweep: give another folder.")
+    # An event file's name is ours alone, but the folder that it goes in must be one.
     events = [f"{role}/{EVENTS.format('')}" for role in ("predicted", "limit")]
     require_free(folder, [RESULTS, ARRAYS, RECORD, *names, *events], inputs)
 

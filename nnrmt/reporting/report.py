@@ -138,7 +138,7 @@ class Outputs:
         self.figures |= {f"{n}_{panel}".rstrip("_"): f for n, f in findings.figures.items()}
         self.record.setdefault("headlines", {})[findings.study] = findings.headline
         methods = self.record.setdefault("methods", {}).setdefault(findings.study, {})
-        for cell, names in getattr(findings, "methods", {}).items():  # joined over the panels
+        for cell, names in findings.methods.items():  # joined over the panels
             methods[cell] = list(dict.fromkeys([*methods.get(cell, []), *names]))
 
     def headline(self) -> list[list[str]]:

@@ -26,9 +26,9 @@ _SIZES = ("n", "n_test", "dim", "width")
 _MOST = {
     **dict.fromkeys(["n", "n_test", "dim"], 1e9),
     **dict.fromkeys(["width", "widths"], 1e10),
-    **dict.fromkeys(["trials", "study.splits", "data.components"], 1e5),
+    **dict.fromkeys(["trials", "data.components"], 1e5),
     **dict.fromkeys(["model.depth", "model.initialisations"], 1e4),
-    "study.steps": 1e7,
+    **{f"study.{key}": most for each in STUDIES.values() for key, most in each.limits.items()},
 }
 _OF_ANY_NUMBER = 1e30  # whose tenth power float64 still holds
 _LABELS = ("seed", "data.classes")  # which are no magnitudes

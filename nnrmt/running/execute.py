@@ -45,6 +45,8 @@ def execute(request: Request, job: int = 0) -> Outputs:
         with torch.cuda.device(compute.device if compute.device.type == "cuda" else -1):
             facts = _run_all(cases, joint, overridden, outputs)
     record["notes"] += cautions
+    if config["figure"] is False:
+        record["notes"].append("figure=false has no effect: figures=false turns the figures off.")
     record |= {"panels": facts, "timings": {}} if config["panels"] else facts[0]
     return outputs
 

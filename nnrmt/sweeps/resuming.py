@@ -136,6 +136,10 @@ def _hold_a_number(sweep: Path) -> tuple[int, BaseFileLock]:
 
 
 def _require_free(folder: Path, requests: Sequence[Request], draw: bool) -> None:
+    """Refuse a folder in which the summary of these jobs may replace a file of the user's.
+
+    A summary figure is named after its study and a quantity, which is not known until a job ends.
+    """
     studies = {study for request in requests for study in request.studies} if draw else ()
     patterns = (f"figures/summary_{s}_*.{kind}" for s in studies for kind in ("png", "pdf"))
     figures = [f"figures/{path.name}" for pattern in patterns for path in folder.glob(pattern)]

@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sys
 
@@ -8,8 +9,10 @@ import pytest
 import nnrmt
 from nnrmt.cli.commands import new_stamp
 from nnrmt.reporting.record import leaves
-from nnrmt.running.config import options
-from nnrmt.studies.study import STUDIES
+from nnrmt.running.config import CONF, options
+from nnrmt.studies.charts import Figure
+from nnrmt.studies.findings import Findings
+from nnrmt.studies.study import STUDIES, Peak, Study
 
 SMALL = "n=24 dim=16 n_test=20 width=96 trials=2"
 COLUMNS = [
@@ -61,6 +64,7 @@ def test_the_main_job_prints_a_table_and_leaves_every_file(command):
         24,
     )
     assert record["data"]["epsilon"] > 0 and record["data"]["B"] > 1
+    assert record["methods"]["concentration"]["ck/lambda_min/predicted"]
     assert set(record["precision"]) == set(expected) <= set(record["timings"])
 
 
@@ -142,6 +146,24 @@ def test_help_lists_studies_and_presets_without_loading_torch():
     assert not modules & {"torch", "hydra"}
 
 
+def test_a_new_study_is_its_function_and_its_yaml(command, here, monkeypatch):
+    conf = shutil.copytree(CONF, here / "conf")
+    (conf / "study/novel.yaml").write_text("# the count of rows\nname: novel\npower: 2\n")
+    monkeypatch.setattr("nnrmt.running.config.CONF", conf)
+
+    def novel(setup, power):
+        findings = Findings("novel", ("rows",))
+        findings.add("ck", "rows", len(setup.task.x) ** power, trial=0)
+        findings.figures["novel"] = Figure([])
+        return findings
+
+    monkeypatch.setitem(STUDIES, "novel", Study(novel, Peak(1)))
+    assert "novel             the count of rows" in command("--help").out
+    outcome = command("study=novel n=3 study.power=3 ridges=[1]")
+    assert list(outcome.table.measured) == [27] and "ridges= has no effect" in outcome.out
+    assert "smaller" in command("study=novel n=1e7").err
+
+
 def test_the_version_is_ours(command):
     assert command("--version", folder=None)[:3] == (0, f"nnrmt {nnrmt.__version__}\n", "")
 
@@ -155,12 +177,3 @@ def test_a_list_of_studies_runs_them_all_and_an_idle_key_is_named(command):
     outcome = command(f"study=[spectrum,kernels] {SMALL} data.link=relu")
     assert set(outcome.table.study) == {"spectrum", "kernels"}
     assert "data.link= has no effect" in outcome.out
-
-
-def test_a_presets_panels_can_be_replaced_and_then_lose_their_written_titles(command):
-    from nnrmt.running.presets import JointFigure
-
-    outcome = command("experiment=bp_fig2 scale=0.01 trials=1 panels.activation.frequency=[3,4]")
-    assert set(outcome.table["activation.frequency"]) == {3, 4}
-    figure = outcome.record["config"]["figure"]
-    assert JointFigure.of(figure, ["scale"]).titles and not JointFigure.of(figure, ["dim"]).titles

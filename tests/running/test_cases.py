@@ -1,8 +1,10 @@
 import pytest
 import torch
 
+import nnrmt
 from nnrmt.errors import InputError
 from nnrmt.running.cases import device_of
+from nnrmt.running.config import CHOICES, GROUPS, base, keys_of, options
 
 CASES = {
     "n=0": "n=0 at least 1",
@@ -55,6 +57,15 @@ CASES = {
     "-m seed=0,1 hydra.run.dir=x": "hydra.run.dir hydra.sweep.dir",
     "data=digits data.classes=[3,11]": "data.classes 11 choose",
     "data=custom data._target_=sklearn.datasets.load_iris": "Bunch Dataset",
+    "figure=true": "figure=true figures=true",
+    "figure=x": "figure=x name",
+    "figure.name=a figure.titles=2": "figure.titles=2 list",
+    "figure.name=a figure.trends=[{x:n}]": "figure.trends quantity",
+    "figure.name=a figure.trends=[{quantity:q,y_range:[1]}]": "y_range [low,high]",
+    "panels=2": "panels=2 panels.n=[100,200]",
+    "panels.n=2": "lists",
+    "panels.activation=[relu,tanh]": "panels.activation -m",
+    "study=training study.steps=1e8": "study.steps limit 1e+07",
     "repeat nowhere": "nowhere run.json",
     "summarize nowhere": "nowhere no run or sweep",
 }
@@ -66,6 +77,20 @@ def test_bad_input_gets_one_line_with_the_remedy_and_leaves_no_folder(command, l
     assert (outcome.status, outcome.out, outcome.err.count("\n")) == (2, "", 1)
     assert all(word in outcome.err for word in CASES[line].split())
     assert not list(outcome.folder.glob("*"))
+
+
+@pytest.mark.parametrize("group", ["", *GROUPS])
+def test_a_value_of_the_wrong_type_is_refused_at_every_key(group, here):
+    (here / "x.csv").write_text("a,b\n1,0.5\n2.5,7\n0.5,1\n")
+    tiny = {"study": "kernels", "n": 3, "dim": 2, "width": 3, "trials": 1, "theory": "cheap"}
+    contexts = {} if group else {key: {} for key in [*base(), *CHOICES]}
+    for name in sorted(options(group).keys() - {"custom", "digits", "default"}) if group else ():
+        option = {group: "x.csv" if name == "file" else name}
+        contexts |= {f"{group}.{key}": option for key in keys_of(group, name)}
+    for key, option in contexts.items():
+        for value in object(), [[len]]:
+            with pytest.raises(InputError):
+                nnrmt.run(**tiny | option | {key: value})
 
 
 def test_the_workers_of_a_sweep_take_the_gpus_in_turn(monkeypatch):
