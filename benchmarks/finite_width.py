@@ -10,7 +10,7 @@ from torch import Tensor
 from benchmarks.harness import Row, medians, seconds
 from nnrmt.activations import Activation
 from nnrmt.errors import AccuracyError
-from nnrmt.numerics.seeds import gaussian
+from nnrmt.numerics.randomness import gaussian
 from nnrmt.theory.answers import Refusal
 from nnrmt.theory.chain import Chain
 from nnrmt.theory.finite_width.ladder import Ladder

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nnrmt.numerics.seeds import gaussian
+from nnrmt.numerics.randomness import gaussian
 
 ROOT = Path(__file__).parents[1]
 NO_GPU = "not measured on a GPU"

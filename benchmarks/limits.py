@@ -22,7 +22,7 @@ from benchmarks.harness import (
 )
 from benchmarks.twins import Layers, in_neural_tangents, in_torch
 from nnrmt import expected_ntk, limit_kernels
-from nnrmt.numerics.seeds import gaussian
+from nnrmt.numerics.randomness import gaussian
 
 CONVOLUTIONS = [["conv", 32, 3, 1, "SAME"], ["relu"]] * 3
 DENSE = [*[["dense", 512], ["relu"]] * 5, ["dense", 1]]

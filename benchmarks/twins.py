@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.harness import Arrays, ask_peer
-from nnrmt.numerics.seeds import seeded_globals
+from nnrmt.numerics.randomness import seeded_globals
 
 Layers = Sequence[Sequence[Any]]
 GAIN, BIAS = 2.0, 0.01

@@ -11,13 +11,14 @@ __version__ = "0.2.0"
 
 _EXPORTS = {
     "activations": ["Activation"],
-    "empirical.modules": ["empirical_ck", "empirical_ntk", "empirical_ntk_by_layer"],
-    "empirical.modules.operators": ["ck_operator", "ntk_operator"],
+    "empirical.ck": ["empirical_ck"],
+    "empirical.ntk": ["empirical_ntk", "empirical_ntk_by_layer"],
+    "empirical.operators": ["ck_operator", "ntk_operator"],
     "empirical.monitor": ["KernelMonitor"],
     "empirical.two_layer": ["stream_kernels"],
     "errors": ["AccuracyError", "AccuracyWarning", "InputError"],
     "models": ["MLP", "TwoLayerNet"],
-    "numerics.entries": ["Entries"],
+    "numerics.randomness": ["Entries"],
     "reporting.results": ["load_results"],
     "reporting.report": ["Report"],
     "running.api": ["run"],
@@ -40,26 +41,27 @@ __all__ = sorted(_HOMES)
 
 if TYPE_CHECKING:
     from nnrmt.activations import Activation as Activation
-    from nnrmt.empirical.modules import empirical_ck as empirical_ck
-    from nnrmt.empirical.modules import empirical_ntk as empirical_ntk
-    from nnrmt.empirical.modules import empirical_ntk_by_layer as empirical_ntk_by_layer
-    from nnrmt.empirical.modules.operators import ck_operator as ck_operator
-    from nnrmt.empirical.modules.operators import ntk_operator as ntk_operator
+    from nnrmt.empirical.ck import empirical_ck as empirical_ck
     from nnrmt.empirical.monitor import KernelMonitor as KernelMonitor
+    from nnrmt.empirical.ntk import empirical_ntk as empirical_ntk
+    from nnrmt.empirical.ntk import empirical_ntk_by_layer as empirical_ntk_by_layer
+    from nnrmt.empirical.operators import ck_operator as ck_operator
+    from nnrmt.empirical.operators import ntk_operator as ntk_operator
     from nnrmt.empirical.two_layer import stream_kernels as stream_kernels
     from nnrmt.errors import AccuracyError as AccuracyError
     from nnrmt.errors import AccuracyWarning as AccuracyWarning
     from nnrmt.errors import InputError as InputError
     from nnrmt.models import MLP as MLP
     from nnrmt.models import TwoLayerNet as TwoLayerNet
-    from nnrmt.numerics.entries import Entries as Entries
+    from nnrmt.numerics.randomness import Entries as Entries
     from nnrmt.reporting.report import Report as Report
     from nnrmt.reporting.results import load_results as load_results
     from nnrmt.ridge import KernelRegression as KernelRegression
     from nnrmt.ridge import ridge_path as ridge_path
     from nnrmt.running.api import run as run
-    from nnrmt.theory.wang_zhu import phi0 as phi0
-    from nnrmt.theory.wang_zhu import psi0 as psi0
+    from nnrmt.theory.benigni_peche import PenningtonWorah as PenningtonWorah
+    from nnrmt.theory.benigni_peche import linear_equivalent as linear_equivalent
+    from nnrmt.theory.benigni_peche import thetas as thetas
     from nnrmt.theory.fan_wang import deep_ck_laws as deep_ck_laws
     from nnrmt.theory.kernels import expected_ck as expected_ck
     from nnrmt.theory.kernels import expected_ntk as expected_ntk
@@ -69,9 +71,8 @@ if TYPE_CHECKING:
     from nnrmt.theory.laws import ks_distance as ks_distance
     from nnrmt.theory.learning_curve import learning_curve as learning_curve
     from nnrmt.theory.limits import limit_kernels as limit_kernels
-    from nnrmt.theory.benigni_peche import PenningtonWorah as PenningtonWorah
-    from nnrmt.theory.benigni_peche import linear_equivalent as linear_equivalent
-    from nnrmt.theory.benigni_peche import thetas as thetas
+    from nnrmt.theory.wang_zhu import phi0 as phi0
+    from nnrmt.theory.wang_zhu import psi0 as psi0
     from nnrmt.theory.wang_zhu import ridge_limit as ridge_limit
 else:
 

@@ -11,9 +11,8 @@ from nnrmt.activations import ActivationLike, as_activation, as_floating, calcul
 from nnrmt.errors import InputError
 from nnrmt.numerics.capacity import require_memory
 from nnrmt.numerics.checks import non_negative, one_of, positive, whole
-from nnrmt.numerics.entries import Entries, Neurons, as_entries
-from nnrmt.numerics.gram import gram
-from nnrmt.numerics.seeds import derive
+from nnrmt.numerics.products import gram
+from nnrmt.numerics.randomness import Entries, Neurons, as_entries, derive
 from nnrmt.numerics.tensors import CPU, Rows, as_rows, kernel_dtype
 
 Device = torch.device | str

@@ -10,8 +10,8 @@ import pandas as pd
 
 from nnrmt.data.columns import Columns, Roles
 from nnrmt.errors import InputError
+from nnrmt.numerics.capacity import require_memory
 from nnrmt.numerics.labels import as_labels
-from nnrmt.numerics.tensors import require_memory
 
 Arrays = Mapping[str, Any]  # A lone array has the empty name.
 

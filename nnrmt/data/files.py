@@ -31,9 +31,9 @@ from nnrmt.data.arrays import (
 from nnrmt.data.columns import Column, Roles
 from nnrmt.data.tables import Text, split_table, table_of_labels
 from nnrmt.errors import InputError, cause_of
+from nnrmt.numerics.capacity import require_memory
 from nnrmt.numerics.checks import flag, one_of
 from nnrmt.numerics.labels import with_integer_ids
-from nnrmt.numerics.tensors import require_memory
 
 _SUFFIXES = {
     "table": (".csv", ".tsv", ".txt", ".data", ".dat", ".tab"),

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nnrmt.errors import InputError
-from nnrmt.numerics.tensors import require_memory
+from nnrmt.numerics.capacity import require_memory
 
 Map = Callable[[Tensor], Tensor]
 

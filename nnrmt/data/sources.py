@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.utils.data import IterableDataset, Subset
 
 from nnrmt.errors import InputError
+from nnrmt.numerics.capacity import require_memory
 from nnrmt.numerics.checks import non_negative, whole
-from nnrmt.numerics.entries import Entries, Neurons
 from nnrmt.numerics.labels import ROW, as_labels
-from nnrmt.numerics.seeds import derive, gaussian, seeded_globals
-from nnrmt.numerics.tensors import as_real, require_memory
+from nnrmt.numerics.randomness import Entries, Neurons, derive, gaussian, seeded_globals
+from nnrmt.numerics.tensors import as_real
 
 _BLOCK = 2**20  # values
 

@@ -30,8 +30,8 @@ from nnrmt.data.dialect import (
     is_truth,
 )
 from nnrmt.errors import InputError
+from nnrmt.numerics.capacity import require_memory
 from nnrmt.numerics.labels import as_labels
-from nnrmt.numerics.tensors import require_memory
 
 Row = list[str]
 

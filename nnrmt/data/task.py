@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from nnrmt.activations import as_activation
-from nnrmt.activations.builtin import BUILTIN
+from nnrmt.activations.activation import BUILTIN
 from nnrmt.data.preprocess import STEPS, preprocess
 from nnrmt.data.sources import Recorded, Selection, Source, Synthetic
 from nnrmt.errors import InputError
+from nnrmt.numerics.capacity import require_memory
 from nnrmt.numerics.checks import non_negative, one_of
 from nnrmt.numerics.labels import TASKS, AmbiguousLabelsError, Labels, read_labels
-from nnrmt.numerics.seeds import derive, gaussian
-from nnrmt.numerics.tensors import require_memory
+from nnrmt.numerics.randomness import derive, gaussian
 
 TARGETS = ("auto", "labels", "linear", "single_index")
 

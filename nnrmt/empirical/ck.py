@@ -7,7 +7,7 @@ from nnrmt.empirical.batch_norm import normalised_by
 from nnrmt.errors import InputError
 from nnrmt.numerics.capacity import require_memory
 from nnrmt.numerics.checks import flag, positive
-from nnrmt.numerics.gram import gram
+from nnrmt.numerics.products import gram
 from nnrmt.numerics.progress import progress_bar
 from nnrmt.numerics.samples import Samples, Source
 from nnrmt.tracing.capture import Capture

@@ -14,8 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nnrmt.numerics.gram import lower_tiles
-from nnrmt.numerics.products import Operand, products_for, resolve_backend
+from nnrmt.numerics.products import Operand, lower_tiles, products_for, resolve_backend
 
 _WORTH_A_BACKEND = 2**22  # multiply-adds in one product
 

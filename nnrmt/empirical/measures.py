@@ -6,11 +6,11 @@ import numpy as np
 from torch import Tensor, nn
 
 from nnrmt.errors import InputError
-from nnrmt.numerics.float64 import as_float64
-from nnrmt.numerics.gram import gram
 from nnrmt.numerics.operators import DenseOperator, Operator
+from nnrmt.numerics.products import gram
 from nnrmt.numerics.samples import is_finite
 from nnrmt.numerics.spectra import eigenvalues, rounding_floor
+from nnrmt.numerics.tensors import as_float64
 from nnrmt.tracing.inputs import Selection, chosen
 
 _TRACY_WIDOM_99 = 2.0234  # the 99% point of the Tracy–Widom law for real matrices

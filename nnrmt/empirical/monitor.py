@@ -19,10 +19,10 @@ from nnrmt.empirical.operators import ck_operator, ntk_operator
 from nnrmt.errors import AccuracyWarning, InputError
 from nnrmt.numerics.capacity import fits_in_memory
 from nnrmt.numerics.checks import flag, one_of, several, whole
-from nnrmt.numerics.float64 import as_float64, float64_device
 from nnrmt.numerics.labels import read_labels
 from nnrmt.numerics.operators import DenseOperator, Operator, Spectrum, distance
 from nnrmt.numerics.samples import Samples, Source, labelled
+from nnrmt.numerics.tensors import as_float64, float64_device
 from nnrmt.tracing.function import Select, has_unfitted_batch_norm
 from nnrmt.tracing.inputs import Inputs, Selection, chosen
 

@@ -23,8 +23,7 @@ from nnrmt.empirical.gradients import Block, Gradients, Jacobians, KeyedFeatures
 from nnrmt.errors import InputError
 from nnrmt.numerics.capacity import require_memory
 from nnrmt.numerics.checks import flag
-from nnrmt.numerics.gram import mirror_
-from nnrmt.numerics.products import resolve_backend
+from nnrmt.numerics.products import mirror_, resolve_backend
 from nnrmt.numerics.progress import progress_bar
 from nnrmt.numerics.samples import Samples, Source, even_slices
 from nnrmt.tracing.function import Function, Select, plain_autograd

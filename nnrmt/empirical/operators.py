@@ -33,11 +33,11 @@ from nnrmt.empirical.factors import (
 from nnrmt.empirical.gradients import Gradients, KeyedFeatures
 from nnrmt.empirical.ntk import WORKSPACE, BlockPlan, Method, blocks_of, check_options
 from nnrmt.numerics.checks import flag
-from nnrmt.numerics.float64 import as_float64
 from nnrmt.numerics.operators import FactorOperator, Operator
 from nnrmt.numerics.progress import progress_bar
 from nnrmt.numerics.samples import Samples, Source
 from nnrmt.numerics.spectra import eigenvalues
+from nnrmt.numerics.tensors import as_float64
 from nnrmt.tracing.function import Function, Select, plain_autograd
 from nnrmt.tracing.inputs import Inputs, Selection, chosen
 

@@ -22,10 +22,10 @@ from torch.overrides import TorchFunctionMode
 
 from nnrmt.empirical.factors import linear
 from nnrmt.empirical.rules import RULES, LayerCall, input_of
+from nnrmt.numerics.torch_internals import is_transformed, version_of
 from nnrmt.tracing.function import Function
 from nnrmt.tracing.guard import BACKWARD
 from nnrmt.tracing.independence import noise, tolerance
-from nnrmt.tracing.torch_internals import is_transformed, version_of
 
 _TRANSPOSES = {torch.t, Tensor.t, Tensor.T.__get__, Tensor.mT.__get__}  # type: ignore[attr-defined]
 _PRODUCTS = {torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__}

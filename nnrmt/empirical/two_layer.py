@@ -20,12 +20,18 @@ from nnrmt.activations import Activation, ActivationLike, as_activation, calculu
 from nnrmt.errors import InputError
 from nnrmt.numerics.capacity import require_memory
 from nnrmt.numerics.checks import flag, one_of, several, whole
-from nnrmt.numerics.entries import Entries, Neurons, as_entries
-from nnrmt.numerics.float64 import as_float64
-from nnrmt.numerics.gram import GramSum, gram
-from nnrmt.numerics.products import BACKENDS, PRECISIONS, Products, has_tensor_cores, products_for
+from nnrmt.numerics.products import (
+    BACKENDS,
+    PRECISIONS,
+    GramSum,
+    Products,
+    gram,
+    has_tensor_cores,
+    products_for,
+)
+from nnrmt.numerics.randomness import Entries, Neurons, as_entries
 from nnrmt.numerics.spectra import rough_norm
-from nnrmt.numerics.tensors import Rows, as_rows, kernel_dtype
+from nnrmt.numerics.tensors import Rows, as_float64, as_rows, kernel_dtype
 
 _WORTH_A_BACKEND = 1e10  # operations; a shorter pass stays on torch's own products
 

@@ -20,7 +20,7 @@ from torch.utils.data import (
 )
 
 from nnrmt.errors import InputError
-from nnrmt.numerics.seeds import seeded_globals
+from nnrmt.numerics.randomness import seeded_globals
 
 Source: TypeAlias = (
     "Tensor | np.ndarray | tuple[Any, ...] | Mapping[str, Any] | Dataset | DataLoader | Samples"

@@ -9,8 +9,6 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from nnrmt.errors import InputError
-from nnrmt.numerics.capacity import fits_in_memory as fits_in_memory
-from nnrmt.numerics.capacity import require_memory as require_memory
 
 Rows = Tensor | ArrayLike
 CPU = torch.device("cpu")

@@ -9,7 +9,7 @@ import pandas as pd
 from torch import nn
 
 from nnrmt.activations import Activation
-from nnrmt.activations.builtin import BUILTIN
+from nnrmt.activations.activation import BUILTIN
 from nnrmt.architectures import Architecture, Cnn, Compute, Factory, Fixed, Mlp, TwoLayer
 from nnrmt.data import sources
 from nnrmt.data.files import read_file, read_frame
@@ -17,7 +17,7 @@ from nnrmt.data.sources import Recorded
 from nnrmt.data.task import Recipe
 from nnrmt.errors import InputError
 from nnrmt.numerics.checks import finite, one_of, several, unknown_key
-from nnrmt.numerics.entries import ENTRY_LAWS, Entries
+from nnrmt.numerics.randomness import ENTRY_LAWS, Entries
 from nnrmt.running import plugins
 from nnrmt.running.config import Config, defaults_of
 from nnrmt.studies.findings import Findings

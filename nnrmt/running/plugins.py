@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from nnrmt.errors import InputError, cause_of
-from nnrmt.numerics.seeds import seeded_globals
+from nnrmt.numerics.randomness import seeded_globals
 from nnrmt.reporting.record import Record
 from nnrmt.running.config import Config
 from nnrmt.running.fingerprint import imported

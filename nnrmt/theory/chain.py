@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from nnrmt.activations import Activation, calculus_of
 from nnrmt.activations.calculus import Calculus
-from nnrmt.numerics.entries import Entries
+from nnrmt.numerics.randomness import Entries
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from torch.utils._device import _device_constructors
 from torch.utils._pytree import tree_leaves
 
 import nnrmt
-from nnrmt.numerics.seeds import gaussian, seeded_globals
+from nnrmt.numerics.randomness import gaussian, seeded_globals
 
 X = (gaussian((12, 9), 0, "rows") / 3).float()
 CLASSES = torch.arange(12) % 3

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from nnrmt.numerics.seeds import gaussian, seeded_globals
+from nnrmt.numerics.randomness import gaussian, seeded_globals
 from nnrmt.studies import STUDIES
 from tests.studies.helpers import run, says
 

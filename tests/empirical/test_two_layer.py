@@ -17,8 +17,8 @@ from nnrmt import (
     stream_kernels,
 )
 from nnrmt.empirical.two_layer import PrecisionPlan, Stream, plan_precision
-from nnrmt.numerics.entries import ENTRY_LAWS
 from nnrmt.numerics.products import PRECISIONS, available_backends
+from nnrmt.numerics.randomness import ENTRY_LAWS
 
 # σ and σ′, before any normalisation.
 FUNCTIONS = {

@@ -19,7 +19,7 @@ from nnrmt.theory.finite_width.ladder import Ladder
 from nnrmt.theory.finite_width.moments import FiniteKernel
 from nnrmt.theory.finite_width.neurons import NeuronTerm
 from nnrmt.theory.laws import DeformedSemicircle, Law
-from nnrmt.theory.laws.distances import distances_when_shifted
+from nnrmt.theory.laws.law import distances_when_shifted
 from nnrmt.theory.tracy_widom import Extreme, larger, outer_edge
 
 

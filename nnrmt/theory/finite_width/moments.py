@@ -14,8 +14,7 @@ import torch
 from torch import Tensor
 
 from nnrmt.numerics.capacity import require_memory
-from nnrmt.numerics.piecewise import Piecewise
-from nnrmt.numerics.quadrature import gaussian_rule
+from nnrmt.numerics.quadrature import Piecewise, gaussian_rule
 from nnrmt.numerics.spectra import rough_norm
 from nnrmt.theory.chain import Chain, Dense
 from nnrmt.theory.finite_width.bordered import (

@@ -20,10 +20,8 @@ from scipy.special import gammaln
 from torch import Tensor
 
 from nnrmt.errors import InputError
-from nnrmt.numerics.entries import Neurons
-from nnrmt.numerics.piecewise import Piecewise, gaussian_radius
-from nnrmt.numerics.quadrature import hermite_coefficients
-from nnrmt.numerics.seeds import derive, gaussian
+from nnrmt.numerics.quadrature import Piecewise, gaussian_radius, hermite_coefficients
+from nnrmt.numerics.randomness import Neurons, derive, gaussian
 from nnrmt.numerics.spectra import population_of, power_iteration, rounding_floor
 from nnrmt.theory.chain import Dense
 from nnrmt.theory.finite_width.bordered import thin_root

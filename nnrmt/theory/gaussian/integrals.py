@@ -8,9 +8,14 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from nnrmt.numerics.piecewise import Piecewise
 from nnrmt.numerics.progress import progress_bar
-from nnrmt.numerics.quadrature import density, gaussian_means, gaussian_rule, legendre_rule
+from nnrmt.numerics.quadrature import (
+    Piecewise,
+    density,
+    gaussian_means,
+    gaussian_rule,
+    legendre_rule,
+)
 from nnrmt.theory.gaussian.mehler import MehlerSeries
 from nnrmt.theory.gaussian.pairs import Pairs, PairTile
 

@@ -14,8 +14,7 @@ from numpy.polynomial import chebyshev
 from torch import Tensor
 
 from nnrmt.errors import InputError
-from nnrmt.numerics.piecewise import Piecewise
-from nnrmt.numerics.quadrature import hermite_coefficients
+from nnrmt.numerics.quadrature import Piecewise, hermite_coefficients
 from nnrmt.theory.gaussian.pairs import Pairs, PairTile
 
 _ORDERS_AT_ONCE = 128

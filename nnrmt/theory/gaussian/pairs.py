@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nnrmt.numerics.gram import gram
+from nnrmt.numerics.products import gram
 
 # An angle is the root of 1 − cosine, so a rounding error in the cosine of two equal variables
 # would grow from layer to layer. A cosine this near to ±1 is therefore taken for it.

@@ -19,8 +19,8 @@ import torch
 from torch import Tensor
 
 from nnrmt.errors import InputError
+from nnrmt.numerics.randomness import generator
 from nnrmt.numerics.samples import tensors_in
-from nnrmt.numerics.seeds import generator
 from nnrmt.theory.limits.graph import Node, NoRule
 from nnrmt.theory.limits.initialisation import EntryLaw, PooledMoments
 from nnrmt.tracing.function import SHAPE_ERRORS

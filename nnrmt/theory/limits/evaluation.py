@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from nnrmt.errors import InputError
+from nnrmt.numerics.capacity import require_memory
 from nnrmt.numerics.checks import positive
-from nnrmt.numerics.gram import mirror_
+from nnrmt.numerics.products import mirror_
 from nnrmt.numerics.progress import progress_bar
 from nnrmt.numerics.samples import even_slices, is_finite
-from nnrmt.numerics.tensors import require_memory
 from nnrmt.theory.gaussian import PairTile
 from nnrmt.theory.limits.graph import Marginals, Node, SecondMoments, Term, ancestry
 from nnrmt.theory.limits.layers.activations import Entrywise

@@ -15,9 +15,9 @@ import torch
 from scipy import special
 from torch import Tensor, nn
 
-from nnrmt.numerics.float64 import as_float64
-from nnrmt.numerics.seeds import gaussian
+from nnrmt.numerics.randomness import gaussian
 from nnrmt.numerics.spectra import power_iteration
+from nnrmt.numerics.tensors import as_float64
 from nnrmt.theory.limits.graph import NoRule
 
 _DEVIATIONS = 6

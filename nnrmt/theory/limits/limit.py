@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from nnrmt.errors import AccuracyWarning, InputError
 from nnrmt.numerics.checks import one_of, several
-from nnrmt.numerics.float64 import as_float64
 from nnrmt.numerics.samples import Batch, Samples, Source
+from nnrmt.numerics.tensors import as_float64
 from nnrmt.theory.chain import Chain
 from nnrmt.theory.limits.calls import SAMPLE
 from nnrmt.theory.limits.chains import as_chain, chain_graph

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import nnrmt
-from nnrmt.activations.builtin import cos
+from nnrmt.activations.activation import cos
 from nnrmt.errors import InputError
 from nnrmt.numerics import capacity
 from nnrmt.theory import thresholds

@@ -14,7 +14,7 @@ from scipy import sparse
 from torch import Tensor
 from torch.nn import functional
 
-from nnrmt.numerics.tensors import require_memory
+from nnrmt.numerics.capacity import require_memory
 from nnrmt.theory.gaussian import PairTile
 from nnrmt.theory.limits.calls import (
     FEATURE,

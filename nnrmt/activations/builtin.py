@@ -1,4 +1,0 @@
-"""Moved to `nnrmt.activations.activation`."""
-
-from nnrmt.activations.activation import BUILTIN as BUILTIN
-from nnrmt.activations.activation import cos as cos

@@ -1,3 +1,0 @@
-from nnrmt.numerics.labels import accuracy
-
-__all__ = ["accuracy"]

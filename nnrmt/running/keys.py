@@ -1,1 +1,0 @@
-from nnrmt.running.api import request_of as request_of

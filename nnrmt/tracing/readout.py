@@ -1,1 +1,0 @@
-from nnrmt.tracing.capture import Features, Readout  # noqa: F401

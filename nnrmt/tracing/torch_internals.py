@@ -1,1 +1,0 @@
-from nnrmt.numerics.torch_internals import *  # noqa: F403
