@@ -162,7 +162,7 @@ class Cnn(TracedArchitecture):
         return Footprint(width * (dim + 9 * (self.depth - 1) * width), self.depth * width * dim)
 
     def _limit(self, task: Task, width: int, seeds: list[int]) -> Limit:
-        """Its variances are known to be 1, so the draw that is read gets exactly those."""
+        """The variances are known to be 1, so the draw that is read gets exactly those."""
         with self.build(task, width, seeds[0]) as (module, x, x_test, *_):
             for parameter in module.parameters():
                 parameter.data /= parameter.data.square().mean().sqrt()

@@ -22,7 +22,7 @@ _PARTS = 4  # of a sampled mean; their spread gives its standard error
 
 @dataclass(kw_only=True, eq=False)
 class TracedArchitecture(ModuleArchitecture):
-    """It reads, or averages, `initialisations` networks, from other seeds than the trials'."""
+    """A family whose limit is read from `initialisations` networks that no trial uses."""
 
     common_width: ClassVar[int | None] = None  # as in `Description`
     initialisations: int

@@ -105,7 +105,7 @@ class Factory(_Users):
             )
 
     def _traits(self, task: Task, width: int, seed: int) -> list[Tensor]:
-        """Its parameters and buffers, and its outputs for whatever else it holds."""
+        """A network's parameters and buffers, and its outputs for whatever else it holds."""
         with self.build(task, width, seed) as (module, x, *_):
             held = [*module.parameters(), *module.buffers(), module(x[:2].clone())]
             return [tensor.detach().to_dense().clone() for tensor in held]

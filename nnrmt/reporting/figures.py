@@ -198,7 +198,7 @@ def _cycle() -> list[str]:
 
 
 def _colour(role: Role) -> str:
-    """That of a curve which belongs to no series."""
+    """The colour of a curve that belongs to no series."""
     if role == "limit":
         return to_hex(rcParams["text.color"])
     return (2 * _cycle())[role == "predicted"]

@@ -35,7 +35,7 @@ _LABELS = ("seed", "data.classes")  # which are no magnitudes
 
 
 @dataclass(frozen=True)
-class Case:
+class PanelRun:
     """One setup with its studies. `keys` holds the values that set this panel apart."""
 
     setup: Setup
@@ -43,7 +43,7 @@ class Case:
     keys: Config
 
 
-def cases_of(config: Config, overridden: Collection[str] = (), job: int = 0) -> list[Case]:
+def cases_of(config: Config, overridden: Collection[str] = (), job: int = 0) -> list[PanelRun]:
     """Every case, checked. `job` is the number of the sweep's worker, which picks its GPU."""
     if odd := [group for group in GROUPS if not isinstance(config.get(group), dict)]:
         raise InputError(f"{odd[0]}={config.get(odd[0])} is no option of that group: see --help.")
@@ -53,7 +53,7 @@ def cases_of(config: Config, overridden: Collection[str] = (), job: int = 0) -> 
     return [_case(config, change, job) for change in panel_changes(config["panels"], overridden)]
 
 
-def _case(config: Config, change: Config, job: int) -> Case:
+def _case(config: Config, change: Config, job: int) -> PanelRun:
     config = config | {group: dict(config[group]) for group in GROUPS}
     for key, value in change.items():
         group, _, name = key.rpartition(".")
@@ -71,7 +71,7 @@ def _case(config: Config, change: Config, job: int) -> Case:
     if (is_free := _auto_or_flag("matrix_free", config["matrix_free"])) is None:
         is_free = any(each.can_be_matrix_free and not each.fits_densely(setup) for each in declared)
     setup = replace(setup, is_matrix_free=is_free)
-    return Case(setup, studies, {key: config.get(key, value) for key, value in change.items()})
+    return PanelRun(setup, studies, {key: config.get(key, value) for key, value in change.items()})
 
 
 def _sizes(config: Config) -> Config:

@@ -15,7 +15,7 @@ from nnrmt.errors import AccuracyWarning, InputError
 from nnrmt.reporting.report import Outputs
 from nnrmt.reporting.results import as_stored, with_keys
 from nnrmt.reporting.style import Style
-from nnrmt.running.cases import Case, cases_of
+from nnrmt.running.cases import PanelRun, cases_of
 from nnrmt.running.fingerprint import digests, imported
 from nnrmt.running.plugins import importing_from
 from nnrmt.running.presets import JointFigure
@@ -52,7 +52,7 @@ def execute(request: Request, job: int = 0) -> Outputs:
 
 
 def _run_all(
-    cases: list[Case], joint: JointFigure | None, overridden: Collection[str], outputs: Outputs
+    cases: list[PanelRun], joint: JointFigure | None, overridden: Collection[str], outputs: Outputs
 ) -> list[dict[str, Any]]:
     """Returns each case's facts. Empties `cases`, so that a finished one's matrices are freed."""
     tables, plotted, mains = [], [], []
@@ -82,7 +82,7 @@ def _run_all(
     return facts
 
 
-def _run(case: Case) -> tuple[list[Findings], list[str], dict[str, Any]]:
+def _run(case: PanelRun) -> tuple[list[Findings], list[str], dict[str, Any]]:
     """Run a case's studies. Of several, one that has no meaning here is left out, with a note."""
     for name in case.studies:
         STUDIES[name].require_room(case.setup)
@@ -132,7 +132,7 @@ def _has_tf32_products(compute: Compute) -> bool:
     return is_on and compute.precision == "float32"
 
 
-def _idle_keys(case: Case, overridden: Collection[str]) -> list[str]:
+def _idle_keys(case: PanelRun, overridden: Collection[str]) -> list[str]:
     """A note for each key that the user set, and that changes nothing."""
     setup, studies = case.setup, [STUDIES[name] for name in case.studies]
     reasons: dict[str, str] = {}

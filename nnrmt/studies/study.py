@@ -91,7 +91,7 @@ class Setup:
 
     @property
     def seeds(self) -> list[int]:
-        """That of each trial's weights."""
+        """The seed of each trial's weights."""
         return [derive(self.seed, "weights", trial) for trial in range(self.trials)]
 
     @property

@@ -57,7 +57,7 @@ class Orthonormality:
         return cls(x.norm(dim=1).numpy(), float(overlaps.fill_diagonal_(0).abs().max()), spectrum)
 
     def stretched(self, factor: float) -> "Orthonormality":
-        """The same measures of the rows times `factor`."""
+        """The orthonormality of the rows times `factor`."""
         square = factor**2
         return Orthonormality(factor * self.norms, square * self.overlap, square * self.spectrum)
 

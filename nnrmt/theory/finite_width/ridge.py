@@ -83,7 +83,7 @@ def effective_dimension(ladder: Ladder, name: str, width: int, y: Tensor, ridge:
     return _checked_fit(ladder, name, width, y, ridge)[0].dimension
 
 
-class RidgeFit(NamedTuple):
+class SolvedRidge(NamedTuple):
     """Ridge regression's means over the draws of the weights, before any check.
 
     Attributes:
@@ -127,7 +127,7 @@ class _Statistics:
 
 def _checked_fit(
     ladder: Ladder, name: str, width: int, y: Tensor, ridge: float
-) -> tuple[RidgeFit, _Statistics]:
+) -> tuple[SolvedRidge, _Statistics]:
     """The fit, solved only once, if it passes the checks that all three quantities need."""
     key = name, width, ridge, y  # a tensor is hashed by its identity
     if key not in ladder.fits:
@@ -154,7 +154,7 @@ def _checked_fit(
     return fit, found
 
 
-def _require_typical_draws(fit: RidgeFit) -> None:
+def _require_typical_draws(fit: SolvedRidge) -> None:
     base, slope = thresholds.PEAK_AMPLIFICATION
     cause = (
         "at the very peak and with so small a ridge, rare draws decide the mean; raise the ridge"
@@ -165,7 +165,7 @@ def _require_typical_draws(fit: RidgeFit) -> None:
 
 def _solve(
     ladder: Ladder, kernel: FiniteKernel, name: str, width: int, y: Tensor, ridge: float
-) -> tuple[RidgeFit, Tensor]:
+) -> tuple[SolvedRidge, Tensor]:
     """The fit and the mean resolvent, in closed form if that is accurate."""
     limit = kernel.limit
     ladder.charge_checks()
@@ -214,7 +214,7 @@ class SampleCovarianceRidge:
         self._diagonal = diagonal_of(top, n)[n:]
         self._squares = limit.scale * (limit.moments.samples[0].outputs @ basis).square()
 
-    def fit(self, kernel: FiniteKernel) -> tuple[RidgeFit, Tensor, float]:
+    def fit(self, kernel: FiniteKernel) -> tuple[SolvedRidge, Tensor, float]:
         """The fit, a multiple of the mean resolvent, and the share of the kernel that they miss."""
         (width,), phi, is_tangent = kernel.widths, self._phi, kernel.limit.is_tangent
         kappa, q = self._kappa(width)
@@ -235,7 +235,7 @@ class SampleCovarianceRidge:
         mean = gain * self._basis @ fit
         pace = 1.0 if is_tangent else self._least / kappa * width / freedom
         slopes = pace * (mean - gain * resolvent @ mean)
-        found = RidgeFit(
+        found = SolvedRidge(
             train,
             Forecast(gains.T @ self._labels, spread, covariance),
             dimension=len(q) - gain * float(q @ self._lengths),
@@ -268,7 +268,7 @@ class SampleCovarianceRidge:
 
 def general_fit(
     kernel: FiniteKernel, resolvent: MeanResolvent, y: Tensor, ridge: float
-) -> RidgeFit:
+) -> SolvedRidge:
     """Differentiates yᵀRy at a solution of the equations.
 
     Give the test rows a ridge of 1/ε. The sum of squared test errors is then the derivative in ε
@@ -298,7 +298,7 @@ def general_fit(
     limit = kernel.limit.matrix
     pulls = square(limit, n) @ gains - 2 * limit[:n, n:]
     spread = (diagonal_of(limit, n)[n:] + (pulls * gains).sum(0)).clamp_min(1e-300)
-    return RidgeFit(
+    return SolvedRidge(
         train / n,
         Forecast(cross.T @ fit, spread / spread.sum(), covariance),
         resolvent.effective_dimension,
