@@ -63,7 +63,9 @@ def run(study: str | Sequence[str] | Mapping[str, Any] | None = None, **keys: An
 def request_of(keys: Mapping[str, Any]) -> Request:
     """What the keywords of `run` ask for."""
     given = {key: keys[key] for key in keys if key in CHOICES and keys[key] is not None}
-    chosen, values, overridden = {}, {}, [*given]
+    chosen: dict[str, str | None] = {}
+    values: dict[str, Any] = {}
+    overridden = [*given]
     for group, value in given.items():
         name, own = _chosen(group, value)
         chosen |= {} if name is None else {group: name}

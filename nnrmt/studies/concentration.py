@@ -24,7 +24,7 @@ Sizes = dict[tuple[str, int | None], float]  # ‖EK‖, by kernel and by the wi
 
 @study(
     Peak(8, per_layer=5),
-    streamed=Peak(31),
+    streamed=Peak(38),
     climbs_widths=True,
     labels={
         "spectral_error": "spectral distance to the mean",
@@ -70,8 +70,10 @@ def _measure(setup: Setup, findings: Findings, two_layer: list[str]) -> None:
     theory, device = setup.theory, setup.compute.device
 
     @functools.lru_cache(len(two_layer))
-    def hermite(kernel: str, width: int) -> Tensor:
-        return theory.two_layer(kernel, width).approximation("hermite").to(device)
+    def hermite(kernel: str, width: int) -> Tensor | None:
+        with contextlib.suppress(Refusal):  # a user's model may be of that kind only when wide
+            return theory.two_layer(kernel, width).approximation("hermite").to(device)
+        return None
 
     spectra, sizes = defaultdict(list), Sizes()
     with findings.measuring():
@@ -89,8 +91,8 @@ def _measure(setup: Setup, findings: Findings, two_layer: list[str]) -> None:
                 found = _errors("", matrix - mean)
                 size = sizes[kernel, reference.width] or math.nan
                 found["relative_error"] = found["spectral_error"] / size
-                if kernel in two_layer:
-                    approximation = hermite(kernel, reference.width or setup.ladder[-1])
+                at = reference.width or setup.ladder[-1]
+                if kernel in two_layer and (approximation := hermite(kernel, at)) is not None:
                     found |= _errors("hermite_", matrix - approximation)
                 for quantity, value in found.items():
                     findings.add(kernel, quantity, value, **where)

@@ -31,7 +31,7 @@ _OUTPUTS_DRAWN = 10**6  # for a forecast of the accuracy
 
 @study(
     Peak(9, 8),
-    streamed=Peak(30, 18),
+    streamed=Peak(38, 21),
     climbs_widths=True,
     fits_ridges=True,
     takes_test_rows=True,

@@ -83,9 +83,9 @@ def test_heavy_tails_leave_the_bulk_several_bars():
 def test_a_limit_is_drawn_only_where_it_applies(dim, applies):
     report = nnrmt.run("concentration", n=10, dim=dim, widths=[20, 80], kernels=["ck"], trials=1)
     assert report.table.limit.notna().any()
-    lines = [line for axes in report.plot().axes for line in axes.get_lines()]
+    (panel,) = (axes for axes in report.plot().axes if "spectral distance" in axes.get_ylabel())
     pyplot.close()
-    assert any(line.is_dashed() for line in lines) == applies
+    assert any(line.is_dashed() for line in panel.get_lines()) == applies
 
 
 def test_the_command_line_takes_a_style_and_a_size(command, here):

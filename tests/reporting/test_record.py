@@ -105,7 +105,8 @@ def assert_repeats(command, path):
     del record["backend"]  # which not every machine has
     path.write_text(json.dumps(record))
     assert command(f"repeat {path.parent} again", folder=None).status == 0
-    stored = pd.read_csv(path.with_name("results.csv")).drop(columns=["predicted", "limit"])
+    stored = pd.read_csv(path.with_name("results.csv"))
+    stored = stored.drop(columns=["predicted", "predicted_std", "limit"], errors="ignore")
     stored = stored[~stored.quantity.str.startswith("ks_")]  # a distance to a predicted law
     keys = [key for key in stored if key != "measured"]
     both = stored.merge(nnrmt.load_results("again"), "left", keys, validate="one_to_one")

@@ -112,7 +112,9 @@ def test_a_search_that_rounding_stops_is_refused():
 def test_stopping_early_needs_no_ridge():
     single, double, y = kernels(*SMOOTH)
     found, exact = (fitted(k, y, 0).predict(k[N:, :N], time=1.0) for k in (single, double))
-    torch.testing.assert_close(found, exact, atol=1e-3, rtol=0)
+    # A prediction's deviation is σ‖α‖, with ‖α‖ ≤ time·‖y‖. The rounding σ depends on the back end.
+    deviation = (single - double).square().mean().sqrt() * y[:N].norm()
+    assert (found - exact).abs().max() < 3 * deviation < 0.01 * exact.abs().mean()
     with pytest.raises(AccuracyError, match="time=1e"):
         fitted(single, y, 0).predict(single[N:, :N], time=1e8)
 

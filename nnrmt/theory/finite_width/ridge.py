@@ -177,9 +177,9 @@ def _solve(
         if defect < most:
             return fit, resolvent
     ladder.charge_sweeps(kernel, _SWEEPS)
-    resolvent = MeanResolvent(kernel, ridge, ladder.warm_start((name, ridge), width))
-    ladder.keep_start((name, ridge), width, resolvent.state)
-    return general_fit(kernel, resolvent, y, ridge), resolvent.matrix
+    solved = MeanResolvent(kernel, ridge, ladder.warm_start((name, ridge), width))
+    ladder.keep_start((name, ridge), width, solved.state)
+    return general_fit(kernel, solved, y, ridge), solved.matrix
 
 
 # ── The closed form ──
