@@ -127,7 +127,8 @@ def _follow(
         optimiser.step()
 
     add = partial(findings.add, width=width, trial=trial)
-    course = Descent(schedule.steps, rate, schedule.batch_size, descent)
+    order = None if schedule.batch_size is None else lambda: iter(())
+    course = Descent(y, y[:0], (schedule.steps,), rate, batches=order, start=descent)
     followed = [tag.split("/") for tag in monitor.history.get(0, ())]
     questions = [
         Question(kernel, name, descent=course) for kernel, name in [("ntk", "loss"), *followed]

@@ -1,10 +1,12 @@
 """Gradient descent on a network whose NTK stays as it was at the start (Jacot et al., 2018)."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from nnrmt.theory.answers import require
 
@@ -35,22 +37,67 @@ class LinearisedLoss:
         return np.array([self._shares @ decay**step for step in range(steps + 1)])
 
 
-class Descent(NamedTuple):
-    """How one network is trained.
+@dataclass(frozen=True, eq=False)
+class Descent:
+    """A course of training, as the theory is told of it. Networks of any width may share one.
+
+    The optimiser is PyTorch's of that name. With a richness γ, the outputs are
+    (f − f₀)/(γ√width), and its gradient g is γ²·width times that of the objective. SGD is then
+    v ← momentum·v + g + weight_decay·θ and θ ← θ − rate·v, and Adam steps at γ times `rate`.
 
     Attributes:
-        batch_size: None stands for all the rows.
-        start: The loss of the network's linearisation at step 0, if the optimiser is SGD.
+        labels: Those of the training rows, (n, k), in float64 on the CPU. The network has k
+            outputs. Two classes are one column of ±1, and more are one-hot.
+        test_labels: Those of the test rows.
+        measured: The steps at which all but the loss is asked for. The last ends the training.
+        rate: η.
+        richness: γ, or None if the network is trained as it is.
+        loss: "squared_error", whose objective is half the mean over all entries, or
+            "cross_entropy", whose objective is the mean over the rows.
+        optimizer: "sgd" or "adam".
+        momentum: For Adam it is β₁.
+        rates: The factor on `rate` of each parameter, by name, where it is not 1.
+        batches: Starts the endless sequence of each step's rows. None stands for all the rows.
+        ranks: How many of the top eigenvalues are asked for.
     """
 
-    steps: int
+    labels: Tensor
+    test_labels: Tensor
+    measured: tuple[int, ...]
     rate: float
-    batch_size: int | None
-    start: LinearisedLoss | None
+    richness: float | None = None
+    loss: str = "squared_error"
+    optimizer: str = "sgd"
+    momentum: float = 0.0
+    weight_decay: float = 0.0
+    rates: Mapping[str, float] = field(default_factory=dict)
+    batches: Callable[[], Iterator[Tensor]] | None = None
+    ranks: int = 5
+    start: LinearisedLoss | None = None
+
+    @property
+    def steps(self) -> int:
+        return self.measured[-1]
+
+    def gradient(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """The derivative of a batch's objective with respect to its outputs, (rows, k)."""
+        if self.loss == "squared_error":
+            return (outputs - labels) / labels.numel()
+        if labels.shape[1] == 1:
+            return -labels * torch.sigmoid(-labels * outputs) / len(labels)
+        return (outputs.softmax(1) - labels) / len(labels)
+
+    def error(self, outputs: Tensor, labels: Tensor) -> float:
+        """The mean squared error or the mean cross-entropy, as a table reports it."""
+        if self.loss == "squared_error":
+            return float((outputs - labels).square().mean())
+        if labels.shape[1] == 1:
+            return float(functional.softplus(-labels * outputs).mean())
+        return float(-(labels * outputs.log_softmax(1)).sum(1).mean())
 
     def lazy_losses(self) -> np.ndarray:
         """The mean squared error at each step, if the NTK does not move."""
         cause = "the theory is for full-batch gradient descent alone"
-        require(self.start is not None and self.batch_size is None, cause)
+        require(self.start is not None and self.batches is None, cause)
         assert self.start is not None
         return self.start.losses(self.rate, self.steps)
