@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from nnrmt.errors import InputError
@@ -32,6 +33,33 @@ def measures(
     }
     if y is not None:
         found["alignment"] = kernel.alignment(y)
+    return found
+
+
+def ranked(kernel: Tensor | Operator, y: Tensor | None, ranks: int) -> dict[str, np.ndarray]:
+    """The `eigenvalue` of each rank from the top, and the labels' share in the eigenvectors so far.
+
+    The `label_share` of rank k is Σ ‖uᵀy‖²/‖y‖² over the top k eigenvectors u, for any columns y.
+    Where the next eigenvalue equals the k-th, as in a null space, the top k eigenvectors are not
+    determined, and the share is NaN. A kernel with fewer than `ranks` rows gives one entry a row.
+    """
+    n = kernel.shape[0]
+    if isinstance(kernel, Tensor):
+        eps, (values, vectors) = (
+            torch.finfo(kernel.dtype).eps,
+            torch.linalg.eigh(as_float64(kernel)),
+        )
+        values, vectors = values.flip(0)[: ranks + 1], vectors[:, -ranks:].flip(1)
+    else:
+        eps, (values, vectors) = torch.finfo(kernel.torch_dtype).eps, kernel.top(min(ranks + 1, n))
+    top = as_float64(values).cpu().numpy()
+    found = {"eigenvalue": top[:ranks]}
+    if y is not None:
+        y, vectors = as_float64(y).cpu().reshape(n, -1), as_float64(vectors[:, :ranks]).cpu()
+        shares = ((vectors.T @ y).square().sum(1).cumsum(0) / y.square().sum()).numpy()
+        gaps = -np.diff(top, append=-math.inf)[:ranks]
+        blur = max(rounding_floor(top[0], n), rounding_floor(top[0] / n, n, eps))
+        found["label_share"] = np.where(gaps > blur, shares, math.nan)
     return found
 
 

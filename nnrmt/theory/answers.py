@@ -50,6 +50,8 @@ class Question(NamedTuple):
         descent: The steps and the rate, for a quantity of training. Without it the question is
             about the network at initialisation.
         rows: The law of the rows, if each trial draws new ones.
+        rank: For `eigenvalue` and `label_share`, the place from the top, counted from 1.
+        step: The step of the `descent` after which the quantity is taken.
     """
 
     kernel: str
@@ -62,6 +64,8 @@ class Question(NamedTuple):
     is_asymptotic: bool = False
     descent: "Descent | None" = None
     rows: "RandomRows | None" = None
+    rank: int | None = None
+    step: int | None = None
 
     @property
     def of_limit(self) -> "Question":

@@ -7,8 +7,10 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
+from nnrmt.errors import InputError
 from nnrmt.numerics.checks import finite, positive
 from nnrmt.numerics.roots import bisect
+from nnrmt.numerics.tensors import as_array, warn_of_detaching
 from nnrmt.theory.laws.deformed import DeformedLaw, StableIntervals, stable_intervals
 from nnrmt.theory.laws.law import Interval, Law
 from nnrmt.theory.laws.population import Atoms, Population, Transforms
@@ -32,6 +34,7 @@ class DeformedMarchenkoPastur(DeformedLaw):
 
     def __init__(self, population: Law | ArrayLike, ratio: float) -> None:
         super().__init__(population, positive("ratio", ratio))
+        self._listed = np.empty(0) if isinstance(population, Law) else as_array(population, float)
 
     @cached_property
     def atoms(self) -> Atoms:
@@ -50,13 +53,55 @@ class DeformedMarchenkoPastur(DeformedLaw):
         """Where an additive rank-one spike α puts its eigenvalue, or None if it stays in the bulk.
 
         The outlier is z(s) at the s > s* with α ∫ dν/(s − x) = 1. This is the D-transform rule
-        that Benigni and Péché use.
+        that Benigni and Péché use, for K + αvvᵀ with a v that is independent of K. For a large
+        eigenvalue of the population, as in a spiked covariance model, use `spike`.
         """
         if finite("spike", spike) <= self.threshold:
             return None
         far = self._nu.far_parameter(np.array([4 * (spike + self._nu.bound)])) + self._nu.bound
         w = bisect(lambda w: -spike * self._nu.at(w).m.real > 1, self._right_edge, far)
         return float(self._image(w).z.real[0])
+
+    def spike(self, t: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+        """The sample eigenvalue of a population's eigenvalue t, and their vectors' squared overlap.
+
+        Where z grows at t they are z(t) and t·z′(t)/z(t) (Baik, Ben Arous and Péché, 2005; Paul,
+        2007). Elsewhere the eigenvalue sticks to an edge of the bulk, and the overlap is 0. The law
+        is that of the bulk, so a t that the population lists once is left out of it.
+
+        Examples:
+            >>> import nnrmt
+            >>> eigenvalue, overlap = nnrmt.MarchenkoPastur(0.25).spike([1.2, 3])
+            >>> eigenvalue.round(3).tolist(), overlap.round(3).tolist()
+            ([2.25, 3.375], [0.0, 0.833])
+        """
+        warn_of_detaching("the eigenvalue", t=t)
+        given = as_array(t, float)
+        if not (np.isfinite(given) & (given > 0)).all():
+            raise InputError("t holds a population's eigenvalues: give finite numbers above 0.")
+        found = self._spikes(given.ravel())
+        for index, value in enumerate(given.ravel()):
+            others = self._listed[~np.isclose(self._listed, value, rtol=1e-7, atol=0)]
+            if len(others) == self._listed.size - 1 and others.any():
+                bulk = DeformedMarchenkoPastur(others, self.ratio * len(others) / (len(others) + 1))
+                found[:, index] = bulk._spikes(np.array([value]))[:, 0]
+        eigenvalue, overlap = found.reshape(2, *given.shape)
+        return eigenvalue, overlap
+
+    def _spikes(self, t: np.ndarray) -> np.ndarray:
+        """The eigenvalues and the overlaps of spikes that are no part of the population."""
+        free = self._nu.free_intervals()
+        ends = self._stable(free).ends
+        bounds = self._nu.at(ends.ravel()).z.real.reshape(-1, 2)
+        # The first stable interval that reaches t, or else the one in the same gap of ν below it.
+        index = np.searchsorted(bounds[:-1, 1], t)
+        gap_ends = free[np.searchsorted(free[:, 1], ends[:-1, 1]), 1]
+        index -= t < np.r_[0, self._nu.at(gap_ends).z.real][index]
+        w = bisect(lambda w: self._nu.at(w).z.real < t, *ends[index].T)
+        s = self._nu.at(w)
+        (z, dz, _), e, _ = self._deformed(s)
+        is_outlier = (bounds[index, 0] < t) & ((t < bounds[index, 1]) | (index == len(ends) - 1))
+        return np.stack([z.real, np.where(is_outlier, (dz / s.dz / e).real, 0.0)])
 
     def _factor(self, s: Transforms) -> tuple[np.ndarray, np.ndarray]:
         return 1 + self.ratio * s.g, self.ratio * s.dg
