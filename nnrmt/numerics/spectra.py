@@ -1,4 +1,4 @@
-"""Eigenvalues of symmetric matrices, always in float64."""
+"""The spectra of symmetric matrices, and the sizes and the precision up to which they are found."""
 
 import math
 from collections.abc import Callable
@@ -9,12 +9,41 @@ from torch import Tensor
 
 from nnrmt.errors import InputError
 from nnrmt.numerics.randomness import gaussian
-from nnrmt.numerics.tensors import as_float64
+from nnrmt.numerics.tensors import CPU, as_float64
+
+# The most rows that `eigh` takes. LAPACK counts the 2n² + 6n + 1 numbers of its workspace for the
+# eigenvectors in 32 bits. cuSOLVER's is larger, and is reported to fail near 25,000 rows.
+_MOST_ROWS, _MOST_ROWS_ON_CUDA = 32_766, 23_000
+
+
+def can_diagonalise(n: int, device: torch.device = CPU) -> bool:
+    """Whether `eigh` takes n rows on this device. If not, prefer a route that needs no `eigh`."""
+    return n <= (_MOST_ROWS_ON_CUDA if device.type == "cuda" else _MOST_ROWS)
+
+
+def require_diagonalisable(n: int, cause: str, remedy: str = "choose a smaller size") -> None:
+    """Refuse work for which `eigenpairs` will fail. `cause` gives the size, as in "n=40000"."""
+    if not can_diagonalise(n):
+        raise InputError(
+            f"{cause} needs the eigenvectors of a matrix of {n:,} rows, and torch finds them for "
+            f"at most {_MOST_ROWS:,}: {remedy}."
+        )
+
+
+def eigenpairs(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """The ascending eigenvalues of a symmetric matrix, and its eigenvectors as columns."""
+    require_diagonalisable(len(matrix), "This")
+    values, vectors = torch.linalg.eigh(_where_diagonalisable(matrix))
+    return values.to(matrix.device), vectors.to(matrix.device)
+
+
+def _where_diagonalisable(matrix: Tensor) -> Tensor:
+    return matrix if can_diagonalise(len(matrix), matrix.device) else matrix.cpu()
 
 
 def eigenvalues(matrix: Tensor) -> np.ndarray:
-    """The eigenvalues of a symmetric matrix, in ascending order."""
-    return torch.linalg.eigvalsh(as_float64(matrix)).cpu().numpy()
+    """The eigenvalues of a symmetric matrix, in float64 and in ascending order."""
+    return torch.linalg.eigvalsh(as_float64(_where_diagonalisable(matrix))).cpu().numpy()
 
 
 def spectral_norm(matrix: Tensor) -> float:

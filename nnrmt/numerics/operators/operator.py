@@ -22,7 +22,7 @@ from nnrmt.numerics.operators.lanczos import (
     top_eigenpairs,
 )
 from nnrmt.numerics.operators.spectrum import Spectrum, exact_spectrum
-from nnrmt.numerics.spectra import eigenvalues, resolution_of
+from nnrmt.numerics.spectra import eigenpairs, eigenvalues, resolution_of
 from nnrmt.numerics.tensors import Rows, as_float64, as_real, float64_device, warn_of_detaching
 
 _CHUNK = 2**22  # entries of a factor that are held in float64 at a time
@@ -206,7 +206,7 @@ class Operator(LinearOperator, ABC):
         if self.shape[0] > max(SMALL, 3 * k):
             size = float(self.diagonal().max()) or 1.0
             return top_eigenpairs(self._as_symmetric(), k, size)
-        values, vectors = torch.linalg.eigh(self._dense())
+        values, vectors = eigenpairs(self._dense())
         return values[-k:].flip(0), vectors[:, -k:].flip(1)
 
     def _eigenvalues(self) -> np.ndarray | None:
@@ -356,7 +356,7 @@ class FactorOperator(Operator):
     def _top(self, k: int) -> tuple[Tensor, Tensor]:
         if not self.narrow:
             return super()._top(k)
-        values, vectors = torch.linalg.eigh(self.gram)
+        values, vectors = eigenpairs(self.gram)
         leading = vectors.flip(1)[:, :k]
         images = torch.cat([chunk @ leading for chunk in self._chunks(self.factor)])
         beyond = k - images.shape[1]
