@@ -100,13 +100,15 @@ class Events:
 
 
 def _series(table: pd.DataFrame) -> Iterator[tuple[list[str], pd.DataFrame]]:
-    """The parts of each tag, with its means by step: the training step, the size or the width."""
+    """The parts of each tag, with its means by step: the training step, size, rank or width."""
     own = own_keys(table)
     for name, rows in table.groupby(["study", "kernel", "quantity"], sort=False):
         filled = [key for key in ["width", "ridge", "step", *own] if rows[key].notna().any()]
-        axis = next((key for key in ("step", "size", "width") if key in filled), None)
-        apart = [key for key in filled if key != axis and (key != "width" or axis == "step")]
-        for values, group in rows.groupby(apart, sort=False) if apart else [((), rows)]:
-            parts = [f"{key}={cell_of(value)}" for key, value in zip(apart, values, strict=True)]
+        axis = next((key for key in ("step", "size", "rank", "width") if key in filled), None)
+        apart = [key for key in filled if key != axis and (key != "width" or axis != "size")]
+        groups = rows.groupby(apart, sort=False, dropna=False) if apart else [((), rows)]
+        for values, group in groups:
+            pairs = zip(apart, values, strict=True)
+            parts = [f"{key}={cell_of(value)}" for key, value in pairs if not pd.isna(value)]
             steps = group[axis] if axis else np.zeros(len(group))
             yield [*name, *parts], group.groupby(steps)[list(ROLES)].mean()

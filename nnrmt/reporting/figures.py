@@ -16,7 +16,7 @@ from matplotlib.font_manager import FontProperties
 from matplotlib.lines import Line2D
 
 from nnrmt.reporting.style import Style
-from nnrmt.studies.charts import Curve, Figure, Histogram, Marks, Panel, Role
+from nnrmt.studies.charts import Curve, Figure, HeatMap, Histogram, Marks, Panel, Role
 
 Legend = dict[tuple[str, str], Artist]  # by label and colour
 
@@ -27,6 +27,7 @@ _PLAIN_TICKS = 1e-4, 1e5  # an axis that goes beyond these has powers of ten thr
 _PANEL_EMS = (29.6, 22.0)  # a panel's size, in units of the font's
 _LEGEND_EMS = 2.5
 _LETTERS_AN_EM = 1.56
+_LETTERS_IN_A_ROW = 32  # of the names along one axis
 
 
 def render(description: Figure, style: Style) -> dict[str, bytes]:
@@ -115,6 +116,8 @@ def draw(axes: Axes, panel: Panel) -> Legend:
         if isinstance(item, Histogram):
             fill: dict[str, Any] = {"fill": True, "color": _colour("measured"), "alpha": 0.35}
             legend["measured", "bars"] = axes.stairs(item.density, item.edges, **fill)
+        elif isinstance(item, HeatMap):
+            _heat_map(axes, item)
         elif isinstance(item, Marks):
             if item.x:
                 legend[item.label, item.role] = _marks(axes, item)
@@ -125,6 +128,8 @@ def draw(axes: Axes, panel: Panel) -> Legend:
     for name, (colour, marker) in looks.items() if len(looks) <= _MOST_NAMED else ():
         legend[name, colour] = Line2D([], [], color=colour, marker=marker)
 
+    if any(curve.x.dtype == object for curve in curves):
+        _name_ticks(axes.xaxis, [label.get_text() for label in axes.get_xticklabels()])
     if panel.y_range:
         axes.set_ylim(*panel.y_range)
     elif histograms:  # a density may be unbounded
@@ -178,6 +183,22 @@ def _marks(axes: Axes, marks: Marks) -> Line2D:
     marker, height = _MARKS[marks.role]
     heights, place = [height] * len(marks.x), axes.get_xaxis_transform()
     return axes.plot(marks.x, heights, marker, color=colour, transform=place)[0]
+
+
+def _heat_map(axes: Axes, heat: HeatMap) -> None:
+    image = axes.imshow(heat.values, vmin=heat.ends[0], vmax=heat.ends[1], aspect="auto")
+    axes.figure.colorbar(image, cax=axes.inset_axes((1.03, 0, 0.04, 1)), label=heat.label)
+    axes.grid(False)
+    for axis in (axes.xaxis, axes.yaxis):
+        _name_ticks(axis, [name.replace("$", r"\$") for name in heat.names])
+
+
+def _name_ticks(axis: Axis, names: Sequence[str]) -> None:
+    """Names at 0, 1, 2 and so on: only some if they are many, and slanted if they are long."""
+    some = slice(None, None, math.ceil(len(names) / _MOST_NAMED) or 1)
+    is_crowded = axis.axis_name == "x" and sum(map(len, names[some])) > _LETTERS_IN_A_ROW
+    slant: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
+    axis.set_ticks(range(len(names))[some], names[some], **slant if is_crowded else {})
 
 
 def _frame_the_measurements(axes: Axes, curves: list[Curve]) -> None:

@@ -30,7 +30,7 @@ from nnrmt.reporting.record import ARRAYS, RECORD, RESULTS, Record, look_up, rec
 from nnrmt.reporting.results import cell_of, to_csv
 from nnrmt.reporting.style import Style
 from nnrmt.studies.charts import ROLES, Figure
-from nnrmt.studies.findings import KEYS, Findings, own_keys
+from nnrmt.studies.findings import KEYS, Findings, own_keys, top_ranked
 
 if TYPE_CHECKING:
     import matplotlib.figure
@@ -226,7 +226,7 @@ def _headline_rows(table: pd.DataFrame, headlines: Mapping[str, Sequence[str]]) 
     own = own_keys(table)
     lines = []
     for study, quantities in headlines.items():
-        rows = table[(table.study == study) & table.quantity.isin(quantities)]
+        rows = top_ranked(table[(table.study == study) & table.quantity.isin(quantities)])
         ranges = [key for key in ("width", "step", "size") if key in rows]
         apart = ["kernel", *(key for key in ["ridge", *own] if key not in ranges), "quantity"]
         for _, group in _in_order(rows, apart, quantities):

@@ -29,7 +29,7 @@ from nnrmt.reporting.record import (
 )
 from nnrmt.studies.findings import COLUMNS, in_order
 
-_COUNTS = ("width", "step", "trial", "size")
+_COUNTS = ("width", "step", "trial", "size", "rank")
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")  # also after apostrophes, so that the escape can be undone
 # Before 3.1, pandas reads the last digit of a float exactly only if it is asked to.
 _PANDAS = tuple(map(int, pd.__version__.split(".")[:2]))
@@ -158,7 +158,8 @@ def to_csv(table: pd.DataFrame) -> str:
 def from_csv(source: Path | io.StringIO) -> pd.DataFrame:
     """A table of any format, with its text as it was given. A later format's column is empty."""
     blanks = {"keep_default_na": False, "na_values": [""]}
-    table = pd.read_csv(source, low_memory=False, **blanks, **EXACT_ROUNDING)
+    names = {"layer": str}  # in a Sequential they look like numbers, and 1.10 is not 1.1
+    table = pd.read_csv(source, dtype=names, low_memory=False, **blanks, **EXACT_ROUNDING)
     return in_order(_with_text(table, lambda t: t.removeprefix("'") if _FORMULA.match(t) else t))
 
 

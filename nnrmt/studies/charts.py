@@ -47,11 +47,24 @@ class Marks:
 
 
 @dataclass(frozen=True)
+class HeatMap:
+    """A square matrix with a name for each row, coloured from `ends[0]` to `ends[1]`."""
+
+    values: np.ndarray
+    names: Sequence[str]
+    label: str
+    ends: tuple[float, float] = (0.0, 1.0)
+
+
+Item = Curve | Histogram | Marks | HeatMap
+
+
+@dataclass(frozen=True)
 class Panel:
     title: str
     x_label: str
     y_label: str
-    items: list[Curve | Histogram | Marks]
+    items: list[Item]
     log_x: bool = False
     log_y: bool = False
     names: dict[Role, str] = field(default_factory=dict)  # for the legend, in place of the roles
@@ -93,7 +106,7 @@ def spectrum_panel(
     counts, edges = np.histogram(shown, bins=int(np.clip(1.5 * len(shown) ** 0.5, 5, 80)))
     density, margin = counts / np.diff(edges) / spectra.size, 0.05 * np.ptp(edges)
     grid = np.linspace(edges[0] - margin, edges[-1] + margin, 600)
-    items: list[Curve | Histogram | Marks] = [Histogram(10**edges if is_log else edges, density)]
+    items: list[Item] = [Histogram(10**edges if is_log else edges, density)]
     for role, law in laws.items():
         if is_log:  # averaged as the bars are, or each lone eigenvalue would have its own spike
             step = edges[1] - edges[0]
@@ -119,7 +132,7 @@ def trend_panel(
     """A quantity against one column: the mean and its standard error, with the theory on top."""
     rows = table[table.quantity == quantity].dropna(subset=x)
     series = [key for key in series if rows[key].nunique(dropna=False) > 1]
-    items: list[Curve | Histogram | Marks] = []
+    items: list[Item] = []
     for values, group in rows.groupby(series, sort=False, dropna=False) if series else [((), rows)]:
         at_x = group.groupby(x, sort=pd.api.types.is_numeric_dtype(rows[x]))
         mean = at_x[list(VALUES)].mean()

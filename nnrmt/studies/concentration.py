@@ -48,11 +48,12 @@ def concentration(setup: Setup) -> Findings:
     ]
     for question, found in findings.predict(setup.theory, questions, widths, setup.between).items():
         findings.expect_by_width(question.kernel, question.quantity, found)
+    wide = [width for width in widths if width >= n]
+    fitted = wide if len(wide) > 1 else widths
     if setup.trials:
         _measure(setup, findings, two_layer)
-        wide = [width for width in widths if width >= n]
-        _add_rates(findings, wide if len(wide) > 1 else widths)
-    findings.figures["concentration"] = _figure(findings)
+        _add_rates(findings, fitted)
+    findings.figures["concentration"] = _figure(findings, widths, fitted)
     return findings
 
 
@@ -147,7 +148,7 @@ def _add_rates(findings: Findings, fitted: list[int]) -> None:
         findings.add(kernel, "rate", measured, Prediction(predicted, limit=limit), trial=trial)
 
 
-def _figure(findings: Findings) -> Figure:
+def _figure(findings: Findings, widths: list[int], fitted: list[int]) -> Figure:
     table = findings.plotted()
     present = set(table.quantity)
     distance = "spectral_error" if "hermite_error" in present else "relative_error"
@@ -157,7 +158,12 @@ def _figure(findings: Findings) -> Figure:
         for quantity in (distance, second, "lambda_min", "hermite_error")
         if quantity in present
     ]
-    rates = table[table.quantity == "rate"].groupby("kernel").measured.mean()
-    if fitted := [f"{describe({'kernel': kernel})} {rate:.2f}" for kernel, rate in rates.items()]:
-        panels[0] = replace(panels[0], remark=f"fitted rate: {', '.join(fitted)}")
+    rates = [
+        f"{describe({'kernel': kernel})} {rate.mean():.2f}"
+        + f" ± {rate.sem():.1g}" * (len(rate) > 1)
+        for kernel, rate in table[table.quantity == "rate"].groupby("kernel").measured
+    ]
+    if rates:
+        left_out = f";\nwidths under {fitted[0]} left out" * (fitted != widths)
+        panels[0] = replace(panels[0], remark=f"fitted rate: {', '.join(rates)}{left_out}")
     return Figure(panels, columns=2 if len(panels) == 4 else 3)

@@ -269,6 +269,7 @@ def disagreements(findings: Findings) -> list[str]:
     # A few trials may agree by chance, so the theory's own spread counts too.
     error = np.fmax(trials.gap.sem(), means.predicted_std / np.sqrt(trials.size())).fillna(0)
     gap = (means.measured - means.predicted).abs()
+    means["has_error"] = (trials.size() > 1) & (error > 0)
     means["share"] = (gap / means.predicted.abs()).fillna(np.inf)
     is_off = (gap > np.fmax(_STANDARD_ERRORS * error, means.resolution)) & (means.share > _SHARE)
 
@@ -277,9 +278,10 @@ def disagreements(findings: Findings) -> list[str]:
         worst = cases.loc[cases.share.idxmax()]
         where = describe({key: worst[key] for key in keys[2:]})
         others = f", and so it is in {len(cases) - 1} more case(s)" * (len(cases) > 1)
+        errors = f"{_STANDARD_ERRORS} standard errors and " if worst.has_error else ""
         sentences.append(
-            f"The {describe({'kernel': kernel})}'s {quantity} in study={findings.study} is over "
-            f"{_STANDARD_ERRORS} standard errors and {_SHARE:.0%} from its prediction"
+            f"The {_name_of(kernel)}'s {quantity} in study={findings.study} is over "
+            f"{errors}{_SHARE:.0%} from its prediction"
             f"{f' at {where}' * bool(where)}: {worst.measured:.3g} measured, "
             f"{worst.predicted:.3g} predicted{others}."
         )
@@ -316,6 +318,11 @@ def own_keys(table: pd.DataFrame) -> list[str]:
     return [column for column in table if column not in COLUMNS]
 
 
+def top_ranked(table: pd.DataFrame) -> pd.DataFrame:
+    """The rows that a summary shows: of a quantity that has ranks, only the first."""
+    return table[~(table["rank"] > 1)] if "rank" in table else table
+
+
 def in_order(table: pd.DataFrame) -> pd.DataFrame:
     """The table with every declared column, empty if need be, and then its own."""
     return table.reindex(columns=[*COLUMNS, *own_keys(table)])
@@ -326,6 +333,8 @@ def describe(values: dict[str, object]) -> str:
 
     def one(key: str, value: object) -> str:
         if key == "kernel":
+            if not str(value).startswith(("ck", "ntk", "psi", "nngp")):
+                return str(value)
             return str(value).upper().replace("PSI", "Ψ").replace("_", ", layer ")
         if isinstance(value, float):
             value = int(value) if value.is_integer() else f"{value:g}"

@@ -15,7 +15,7 @@ from nnrmt.reporting.report import figure_files, paragraphs
 from nnrmt.reporting.results import StoredSweep, column_of, to_csv
 from nnrmt.reporting.style import Style
 from nnrmt.studies.charts import Figure, Panel, trend_panel
-from nnrmt.studies.findings import VALUES, describe, own_keys
+from nnrmt.studies.findings import VALUES, describe, own_keys, top_ranked
 
 
 def summarise(folder: Path, draw: bool = True) -> tuple[str, StoredSweep]:
@@ -88,7 +88,7 @@ def _notes(sweep: StoredSweep) -> list[str]:
 def _figures(sweep: StoredSweep) -> dict[str, Figure]:
     """A figure for each main quantity, with a row for each kernel and a column for each ridge."""
     headlines = {s: q for record in sweep.finished.values() for s, q in record["headlines"].items()}
-    table, figures = sweep.table(for_drawing=True), {}
+    table, figures = top_ranked(sweep.table(for_drawing=True)), {}
     for (study, quantity), rows in table.groupby(["study", "quantity"], sort=False):
         if quantity in headlines[study]:
             parts = rows.groupby(["kernel", "ridge"], dropna=False)
@@ -113,17 +113,17 @@ def _panel(rows: pd.DataFrame, quantity: str) -> Panel:
         own.append(column_of("width"))
     varied = ranged + [key for key in own if rows[key].nunique() > 1]
     numeric = [key for key in varied if rows[key].dtype.kind in "if" and rows[key].notna().all()]
-    x = next(iter(numeric + varied), "kernel")
+    x = "layer" if "layer" in varied else next(iter(numeric + varied), "kernel")
     repeat = "seed" if "seed" in rows and rows.seed.nunique() > 1 else "trial"
     by = list(dict.fromkeys(["quantity", *varied, x, repeat]))
-    means = rows.groupby(by, dropna=False)[list(VALUES)].mean().reset_index()
+    means = rows.groupby(by, dropna=False, sort=False)[list(VALUES)].mean().reset_index()
     if x not in numeric:
         means[x] = means[x].astype(str).astype(object)
     series = [key for key in varied if key != x]
     log_x, log_y = x in numeric and _spans_a_decade(means[x]), _spans_a_decade(means.measured)
-    return trend_panel(
-        means.sort_values([*series, x]), quantity, x, series, log_x=log_x, log_y=log_y
-    )
+    order = series if x == "layer" else [*series, x]  # layers stay as the model runs them
+    means = means.sort_values(order, kind="stable")
+    return trend_panel(means, quantity, x, series, log_x=log_x, log_y=log_y)
 
 
 def _spans_a_decade(values: pd.Series) -> bool:

@@ -30,3 +30,11 @@ def test_a_quantity_is_named_beyond_four_standard_errors_and_15_percent(
     sentences = disagreements(findings)
     assert len(sentences) == is_named
     assert all("NTK's error" in each and "width = 8" in each for each in sentences)
+
+
+@pytest.mark.parametrize("measured", [[2.0], [2.0, 2.01]])
+def test_standard_errors_are_spoken_of_only_where_there_are_several_trials(measured):
+    findings = Findings("ridge", ())
+    for trial, value in enumerate(measured):
+        findings.add("ck", "error", value, Prediction(1), trial=trial)
+    assert ("standard errors" in disagreements(findings)[0]) == (len(measured) > 1)

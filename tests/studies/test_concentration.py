@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from matplotlib.figure import Figure
 from sklearn.datasets import load_wine
 
 import nnrmt
@@ -140,3 +141,10 @@ def test_lambda_min_is_withheld_where_rows_are_so_alike_that_few_neurons_tell_th
     report = run("concentration", activation="tanh", widths=[400], kernels=["ck"], **keys)
     assert means(report, "lambda_min").predicted.isna().all()
     assert says(report, "the CK's weakest directions")
+
+
+def test_the_fitted_rate_comes_with_its_error_and_the_widths_left_out():
+    report = run("concentration", n=8, dim=8, widths=[4, 8, 16], kernels=["ck"], theory="cheap")
+    rates, axes = report.table.query("quantity == 'rate'").measured, Figure().add_subplot()
+    report.plot(ax=axes)
+    assert f"{rates.mean():.2f} ± {rates.sem():.1g};\nwidths under 8 left" in axes.get_xlabel()

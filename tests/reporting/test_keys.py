@@ -1,0 +1,47 @@
+"""The key columns `rank` and `layer`, which only some studies add."""
+
+import numpy as np
+import pytest
+from matplotlib.figure import Figure as Canvas
+
+from nnrmt.reporting.events import _series
+from nnrmt.reporting.figures import draw
+from nnrmt.reporting.report import _headline_rows
+from nnrmt.reporting.results import as_stored, to_csv
+from nnrmt.studies.charts import HeatMap, Panel
+from nnrmt.studies.findings import Findings
+from nnrmt.sweeps.summary import _panel
+
+LAYERS = ["1.9", "1.10", "1.1", "0"]
+
+
+@pytest.fixture
+def table():
+    findings = Findings("study", ())
+    for rank in (1, 2, 3):
+        findings.add("ck", "eigenvalue", 1 / rank, width=8, trial=0, rank=rank)
+    for index, layer in enumerate(LAYERS):
+        findings.add("ck", "size", index + 1, width=8, trial=0, layer=layer)
+    return as_stored(findings.table())
+
+
+def test_ranks_are_stored_as_whole_numbers_and_layers_as_text(table):
+    assert list(table.layer.dropna()) == LAYERS and to_csv(table).splitlines()[1].endswith(",1,")
+
+
+def test_a_summary_has_the_first_rank_and_every_layer(table):
+    names, *rows = _headline_rows(table, {"study": ["eigenvalue", "size"]})
+    assert [row[names.index("rank")] + row[names.index("layer")] for row in rows] == ["1", *LAYERS]
+
+
+def test_tensorboard_steps_through_the_ranks_and_tags_the_layers(table):
+    (tag, means), *layers = _series(table)
+    assert tag[2:] == ["eigenvalue", "width=8"] and list(means.index) == [1, 2, 3]
+    assert [tag[-1] for tag, _ in layers] == [f"layer={layer}" for layer in LAYERS]
+
+
+def test_figures_keep_the_layers_in_their_order(table):
+    heat = Panel("", "", "", [HeatMap(np.eye(4), LAYERS, "CKA")])
+    for panel in (_panel(table[table.quantity == "size"], "size"), heat):
+        draw(axes := Canvas().add_subplot(), panel)
+        assert [label.get_text() for label in axes.get_xticklabels()] == LAYERS
