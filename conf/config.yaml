@@ -25,6 +25,7 @@ test_data: null
 device: auto
 precision: auto
 backend: auto
+memory: 1.0e+9
 matrix_free: auto
 theory: full
 figures: auto

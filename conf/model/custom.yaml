@@ -3,6 +3,7 @@ model: # any further key is an argument of the target
   _target_: ???
   input_shape: null
   layer: null
+  select: null
   checkpoint: null
   initialisations: 16
 

@@ -4,7 +4,7 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
@@ -18,11 +18,12 @@ from nnrmt.empirical.two_layer import Margin
 from nnrmt.errors import InputError
 from nnrmt.numerics.operators import Operator
 from nnrmt.numerics.randomness import Entries
+from nnrmt.numerics.samples import Batch, Samples
 from nnrmt.numerics.spectra import rounding_floor
 from nnrmt.theory.chain import Chain
 from nnrmt.theory.predictor import Description, Expected
-
-_MEMORY = 2e9  # the bytes of features that an operator may keep
+from nnrmt.tracing.function import Select, selected
+from nnrmt.tracing.guard import BatchStatistics
 
 
 class NotApplicable(InputError):
@@ -39,6 +40,7 @@ class Compute:
     backend: str
     is_thorough: bool
     progress: bool
+    memory: float
 
     @property
     def needs_ntk(self) -> bool:
@@ -54,15 +56,41 @@ class Network(NamedTuple):
     """One module, with the rows as it takes them.
 
     Attributes:
-        layer: The module whose output gives the CK, if that is named.
+        x: The training rows: one tensor, or `Samples` if they are a tuple or a mapping.
+        layer: The module whose output gives the CK, if that is named. "" is the model itself.
         batch_statistics: Whether its batch norms take their statistics from the rows `x`.
+        select: Picks the output from what the module returns.
     """
 
     module: nn.Module
-    x: Tensor
-    x_test: Tensor
+    x: Tensor | Samples
+    x_test: Tensor | Samples
     layer: str | None = None
     batch_statistics: bool = False
+    select: Select = None
+
+    @property
+    def ck_options(self) -> dict[str, Any]:
+        """The keywords that make `empirical_ck` or `ck_operator` give this network's CK."""
+        select = self.select if self.layer == "" else None
+        return self.ntk_options | {"layer": self.layer, "select": select}
+
+    @property
+    def ntk_options(self) -> dict[str, Any]:
+        """The keywords that make `empirical_ntk` or `ntk_operator` give this network's NTK."""
+        return {"batch_statistics": self.batch_statistics, "select": self.select}
+
+    def batch(self, rows: Tensor | slice | None = None, test: bool = False) -> Batch:
+        """The module's arguments on the training or the test rows, or on some of them."""
+        x = self.x_test if test else self.x
+        batch = x.parts[0] if isinstance(x, Samples) else Batch((x,), {})
+        return batch.map(Tensor.clone) if rows is None else batch[rows].map(Tensor.clone)
+
+    def outputs(self, rows: Tensor | slice | None = None, test: bool = False) -> Tensor:
+        """The selected output on those rows. Under batch statistics they are one batch."""
+        batch = self.batch(rows, test)
+        with BatchStatistics() if self.batch_statistics else nullcontext():
+            return selected(self.module(*batch.args, **batch.kwargs), batch, self.select)
 
 
 class Footprint(NamedTuple):
@@ -115,6 +143,7 @@ class Architecture(ABC):
 
     name: ClassVar[str]
     is_lazy: ClassVar[bool] = True  # whether it is scaled so that a wide one keeps its NTK
+    takes_arguments: ClassVar[bool] = False  # whether a sample may be several tensors
     is_streamed: ClassVar[bool] = False  # whether `draws` never holds a whole network
 
     activation: Activation
@@ -148,10 +177,8 @@ class Architecture(ABC):
         for width, (trial, seed) in self._cases(widths, seeds):
             with self.build(task, width, seed) as network:
                 for name in self.compute.kernels:
-                    square = self._operator(name, network, network.x, None)
-                    cross = (
-                        self._operator(name, network, network.x_test, network.x) if test else None
-                    )
+                    square = self._operator(name, network, test=False)
+                    cross = self._operator(name, network, test=True) if test else None
                     yield DrawnOperator(trial, width, name, square, cross)
 
     @abstractmethod
@@ -216,16 +243,16 @@ class Architecture(ABC):
         """Each width with each trial and its seed. A fixed network has only one trial."""
         return list(itertools.product(widths, enumerate(seeds if self.is_random else seeds[:1])))
 
-    def _operator(self, name: str, network: Network, x: Tensor, x2: Tensor | None) -> Operator:
-        if network.batch_statistics and x is not network.x:
+    def _operator(self, name: str, network: Network, test: bool) -> Operator:
+        if network.batch_statistics and test:
             raise NotApplicable(
                 "without the matrices, test rows cannot be normalised by the training batch's "
                 "statistics: choose an n for which they fit, or fit the batch norm's running ones."
             )
-        compute = self.compute
-        how: dict[str, Any] = {"dtype": compute.dtype, "progress": compute.progress}
-        how["batch_statistics"] = network.batch_statistics
+        compute, rows = self.compute, (network.x_test, network.x) if test else (network.x, None)
+        how: dict[str, Any] = {"dtype": compute.dtype, "memory": compute.memory}
+        how["progress"] = compute.progress
         if name == "ck":
-            return ck_operator(network.module, x, x2, network.layer, memory=_MEMORY, **how)
+            return ck_operator(network.module, *rows, **network.ck_options, **how)
         how |= {"parameters": ["W"] if name == "psi" else None, "backend": compute.backend}
-        return ntk_operator(network.module, x, x2, memory=_MEMORY, **how)
+        return ntk_operator(network.module, *rows, **network.ntk_options, **how)

@@ -19,6 +19,7 @@ from nnrmt.errors import InputError
 from nnrmt.models import CNN, MLP, POOLINGS, TwoLayerNet
 from nnrmt.numerics.checks import non_negative, one_of, positive, whole
 from nnrmt.numerics.progress import progress_bar
+from nnrmt.numerics.samples import Samples
 from nnrmt.theory.chain import Chain
 from nnrmt.theory.limits import Limit
 from nnrmt.theory.predictor import Description
@@ -133,14 +134,14 @@ class Mlp(ModuleArchitecture):
         widths = [width] * self.depth
         return Chain.mlp(dim, widths, self.activation, self.weight_std, self.bias_std)
 
-    def _kernel(self, name: str, network: Network, x2: Tensor | None) -> Tensor:
-        net = cast(MLP, network.module)
-        return (net.ck if name == "ck" else net.ntk)(network.x, x2)
+    def _kernel(self, name: str, network: Network, x2: Tensor | Samples | None) -> Tensor:
+        net, x = cast(MLP, network.module), cast(Tensor, network.x)
+        return (net.ck if name == "ck" else net.ntk)(x, cast(Tensor | None, x2))
 
     def _earlier_layers(self, network: Network) -> dict[str, Tensor]:
-        net = cast(MLP, network.module)
+        net, x = cast(MLP, network.module), cast(Tensor, network.x)
         layers = range(1, self.depth) if "ck" in self.compute.kernels else ()
-        return {f"ck_{layer}": net.ck(network.x, layer=layer).double() for layer in layers}
+        return {f"ck_{layer}": net.ck(x, layer=layer).double() for layer in layers}
 
 
 @dataclass(kw_only=True, eq=False)

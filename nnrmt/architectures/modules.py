@@ -20,6 +20,7 @@ from nnrmt.errors import InputError
 from nnrmt.numerics.checks import whole
 from nnrmt.numerics.progress import progress_bar
 from nnrmt.numerics.randomness import Entries, seeded_globals
+from nnrmt.numerics.samples import Samples
 from nnrmt.theory.answers import NoTheory
 from nnrmt.theory.limits import Limit
 from nnrmt.theory.predictor import Description
@@ -105,13 +106,12 @@ class ModuleArchitecture(Architecture):
                     cross[name] = self._kernel(name, network, network.x_test).double()
         return square, cross
 
-    def _kernel(self, name: str, network: Network, x2: Tensor | None) -> Tensor:
-        module, x, layer = network.module, network.x, network.layer
-        how: dict[str, Any] = {"dtype": self.compute.dtype, "progress": False}
-        how["batch_statistics"] = network.batch_statistics
+    def _kernel(self, name: str, network: Network, x2: Tensor | Samples | None) -> Tensor:
+        module, x, compute = network.module, network.x, self.compute
+        how: dict[str, Any] = {"dtype": compute.dtype, "memory": compute.memory, "progress": False}
         if name == "ck":
-            return empirical_ck(module, x, x2, layer, **how)
-        return empirical_ntk(module, x, x2, backend=self.compute.backend, **how)
+            return empirical_ck(module, x, x2, **network.ck_options, **how)
+        return empirical_ntk(module, x, x2, backend=compute.backend, **network.ntk_options, **how)
 
     def _earlier_layers(self, network: Network) -> dict[str, Tensor]:
         return {}

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import nn
 
@@ -68,7 +68,8 @@ class TracedArchitecture(ModuleArchitecture):
             if network.batch_statistics:
                 raise NoTheory("batch norm by the batch's statistics has no infinite-width rule")
             module, x, x2 = network.module, network.x, network.x_test if len(task.x_test) else None
-            return Limit(module, x, x2, network.layer, kernels=self.compute.kernels, draws=draws)
+            how: dict[str, Any] = {"kernels": self.compute.kernels, "select": network.select}
+            return Limit(module, x, x2, network.layer, draws=draws, **how)
 
     def _seeds(self, seed: int) -> list[int]:
         return [derive(seed, "reference", k) for k in range(self.initialisations)]

@@ -4,7 +4,7 @@ import inspect
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -15,43 +15,68 @@ from nnrmt.architectures.modules import given_shape
 from nnrmt.architectures.traced import TracedArchitecture
 from nnrmt.data.task import Task
 from nnrmt.errors import InputError, cause_of
-from nnrmt.tracing.function import has_unfitted_batch_norm
+from nnrmt.numerics.samples import Samples, tensors_in
+from nnrmt.tracing.function import Select, describe_output, has_unfitted_batch_norm, selected
 
 
 @dataclass(kw_only=True, eq=False)
 class _Users(TracedArchitecture):
     name = "custom"
     is_lazy = False
+    takes_arguments = True
     input_shape: Sequence[int] | None
     layer: str | int | None
+    select: Select
     _batch_statistics: bool | None = field(default=None, init=False)
+    _returned: str | None = field(default=None, init=False)  # if no key says what to select of it
 
     def notes(self) -> list[str]:
-        return [
+        batch_norm = (
             "The model's batch norm has no fitted running statistics, so it normalises by those of "
             "the training rows, as it does in training. Test rows are normalised by them too."
-        ] * bool(self._batch_statistics)
+        )
+        output = (
+            f"The model returns {self._returned}. Its output is taken to be the first real tensor "
+            "there, averaged over any tokens of the attention_mask: select= picks another."
+        )
+        return [batch_norm] * bool(self._batch_statistics) + [output] * bool(self._returned)
 
     def _fed(self, module: nn.Module, task: Task) -> Network:
         """The rows in the first shape and dtype that the module takes."""
         failures = []
         for dtype, shape in itertools.product(self._dtypes(task), self._shapes(module, task)):
-            network = self._shaped(module, task, shape, dtype)
+            network = self._with_arguments(self._shaped(module, task, shape, dtype), task)
+            batch = network.batch(slice(2))
             try:
-                outputs = module(network.x[:2].clone())
+                returned = module(*batch.args, **batch.kwargs)
             except Exception as error:  # a model refuses its input in any way that it likes
                 failures.append((dtype, shape, error))
                 continue
-            if not isinstance(outputs, Tensor):
+            select = self.select
+            if select is None and not isinstance(returned, Tensor):
+                select, self._returned = _main_output, describe_output(returned)
+            if not isinstance(output := selected(returned, batch, select), Tensor):
                 raise InputError(
-                    f"model=custom returns a {type(outputs).__name__}: "
-                    "wrap it in a module that returns one tensor."
+                    f"model=custom gives {describe_output(output)}, and a study needs one tensor: "
+                    "pick it with select=, which takes a key, an index or a function."
                 )
             if self._batch_statistics is None:
                 self._batch_statistics = has_unfitted_batch_norm(module, network.x)
             layer = None if self.layer is None else str(self.layer)
-            return network._replace(layer=layer, batch_statistics=self._batch_statistics)
+            return Network(module, network.x, network.x_test, layer, self._batch_statistics, select)
         raise _refusal(module, *failures[0]) from failures[0][-1]
+
+    def _with_arguments(self, network: Network, task: Task) -> Network:
+        """The rows as the first of the module's arguments, where the data has those."""
+        if task.arguments is None:
+            return network
+        given = Samples([task.arguments]).to(self.compute.device, self.compute.dtype)
+        sets = given[: len(task.x)].parts[0], given[len(task.x) :].parts[0]
+        x, x_test = (
+            Samples([batch.with_tensors([rows, *batch.tensors[1:]])])
+            for batch, rows in zip(sets, cast(tuple[Tensor, Tensor], network[1:3]), strict=True)
+        )
+        return network._replace(x=x, x_test=x_test)
 
     def _dtypes(self, task: Task) -> list[torch.dtype]:
         """The data's own kind comes first. Whole numbers may be tokens, however they are stored."""
@@ -64,9 +89,12 @@ class _Users(TracedArchitecture):
         """The data's own comes first, unless the first layer is a `Linear` of the flat size."""
         if given := given_shape(self.input_shape, task):
             return [given]
+        if task.arguments is not None:
+            return [task.arguments.tensors[0].shape[1:]]
         first = next((m for m in module.modules() if list(m.parameters(recurse=False))), None)
         shapes = list(dict.fromkeys([task.shape, (dim := task.x.shape[1],)]))
-        return shapes[::-1] if isinstance(first, nn.Linear) and first.in_features == dim else shapes
+        is_flat = isinstance(first, nn.Linear) and first.in_features == dim
+        return (shapes[::-1] if is_flat else shapes) + [()] * (dim == 1)  # as a node's index is
 
 
 @dataclass(kw_only=True, eq=False)
@@ -106,8 +134,9 @@ class Factory(_Users):
 
     def _traits(self, task: Task, width: int, seed: int) -> list[Tensor]:
         """A network's parameters and buffers, and its outputs for whatever else it holds."""
-        with self.build(task, width, seed) as (module, x, *_):
-            held = [*module.parameters(), *module.buffers(), module(x[:2].clone())]
+        with self.build(task, width, seed) as network:
+            module, outputs = network.module, network._replace(batch_statistics=False).outputs
+            held = [*module.parameters(), *module.buffers(), outputs(slice(2))]
             return [tensor.detach().to_dense().clone() for tensor in held]
 
     @property
@@ -172,12 +201,24 @@ class Fixed(_Users):
         return self.module
 
 
+def _main_output(returned: Any, inputs: Any) -> Any:
+    """The first real tensor that a model returns, as its mean over any tokens under their mask."""
+    reals = (tensor for tensor in tensors_in(returned) if tensor.is_floating_point())
+    output = next((tensor for tensor in reals if tensor.ndim), returned)
+    mask = inputs.get("attention_mask") if isinstance(inputs, Mapping) else None
+    if mask is None or getattr(output, "ndim", 0) != 3 or output.shape[:2] != mask.shape:
+        return output
+    return (output * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+
+
 def _refusal(
     module: nn.Module, dtype: torch.dtype, shape: tuple[int, ...], error: Exception
 ) -> InputError:
     remedy = "set dim, model.input_shape or precision=float32"
     if dtype.is_floating_point and any(isinstance(m, nn.Embedding) for m in module.modules()):
         remedy = "if they are tokens for its Embedding, set data.preprocess=[]"
+    if isinstance(error, TypeError) and "argument" in str(error):
+        remedy = "give several inputs as data=((a, b), y), or without labels as data=((a, b),)"
     return InputError(
         f"model=custom fails on {dtype} samples of shape {shape} ({cause_of(error)}): {remedy}."
     )

@@ -3,22 +3,33 @@
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import IterableDataset, Subset
+from torch.utils.data import DataLoader, IterableDataset, Subset
 
+from nnrmt.data.arguments import (
+    are_arguments,
+    collated,
+    is_second_input,
+    layout,
+    read_arguments,
+    without_labels,
+)
 from nnrmt.errors import InputError
 from nnrmt.numerics.capacity import require_memory
 from nnrmt.numerics.checks import non_negative, whole
 from nnrmt.numerics.labels import ROW, as_labels
 from nnrmt.numerics.randomness import Entries, Neurons, derive, gaussian, seeded_globals
+from nnrmt.numerics.samples import Batch, Samples
 from nnrmt.numerics.tensors import as_real
 
 _BLOCK = 2**20  # values
+_ALL_ARE_INPUTS = "Each array of the data is an input of the model: for labels, give ((a, b), y)."
 
 
 @dataclass(frozen=True)
@@ -92,13 +103,15 @@ class Mixture(Synthetic):
 class Selection:
     """Samples that have been chosen from a recorded source, and are copied only once they are used.
 
-    They are `store[rows]`, in any real dtype, and lie at `positions` in their source.
+    They are `store[rows]`, in any real dtype, and lie at `positions` in their source. If the model
+    takes several arguments, those are `arguments[rows]`, and `store` is the first of them.
     """
 
     positions: np.ndarray
     store: np.ndarray
     rows: np.ndarray
     y: np.ndarray | None
+    arguments: Batch | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -119,6 +132,17 @@ class Selection:
         y = None if self.y is None else self.y[kept]
         return replace(self, positions=self.positions[kept], rows=self.rows[kept], y=y)
 
+    def arranged_like(self, other: "Selection") -> "Selection":
+        """These test samples, with their keywords in the order of the training samples'."""
+        mine, theirs = self.arguments, other.arguments
+        if layout(mine) != layout(theirs):
+            raise InputError("data and test_data must have the same entries, padded to one shape.")
+        if mine is None or theirs is None:
+            return self
+        arguments = Batch(mine.args, {name: mine.kwargs[name] for name in theirs.kwargs})
+        store = _as_array(arguments.tensors[0]).reshape(len(arguments), *other.shape)
+        return replace(self, store=store, arguments=arguments)
+
     def copy_to(self, out: np.ndarray) -> None:
         step = max(_BLOCK // max(math.prod(self.shape), 1), 1)
         for start in range(0, len(self), step):
@@ -138,6 +162,7 @@ class Recorded:
     classes: if given, only the samples with one of these labels count.
     first_index: for a libsvm file, the index there of the first column. Such a file leaves out
         zeros, and so does not say how many columns there are.
+    arguments: the model's arguments, if they are a tuple or a mapping. `samples` is the first.
     """
 
     samples: Any
@@ -145,6 +170,7 @@ class Recorded:
     classes: Sequence[object] | None = None
     notes: tuple[str, ...] = ()
     first_index: int | None = None
+    arguments: Batch | None = None
 
     def __post_init__(self) -> None:
         if self.labels is not None:
@@ -161,23 +187,30 @@ class Recorded:
     def of(
         cls, dataset: Any, classes: Sequence[object] | None = None, notes: tuple[str, ...] = ()
     ) -> "Recorded":
-        """A `Dataset`, an array or table of samples, or a pair of those (x, y)."""
+        """A `Dataset`, samples x in any form that the kernels take, or a pair (x, y)."""
         is_indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
         is_plain = isinstance(dataset, tuple | list | Mapping | str) or hasattr(dataset, "shape")
         if isinstance(dataset, IterableDataset) or (is_indexed and not is_plain):
             return cls(dataset, None, classes)
-        parts = dataset if isinstance(dataset, tuple | list) else [dataset]
-        if len(parts) not in (1, 2) or not hasattr(parts[0], "shape"):
+        parts = list(dataset) if isinstance(dataset, tuple | list) else [dataset]
+        if len(parts) > 2 or (len(parts) == 2 and is_second_input(*parts)):
+            parts, notes = [tuple(parts)], (*notes, _ALL_ARE_INPUTS)
+        arguments = None
+        if parts and (are_arguments(parts[0]) or isinstance(parts[0], DataLoader)):
+            arguments, labels = read_arguments(parts[0])
+            parts = [arguments.tensors[0], *(parts[1:] or [labels] * (labels is not None))]
+            arguments = None if Samples([arguments]).tensor is not None else arguments
+        if not parts or not hasattr(parts[0], "shape"):
             raise InputError(
-                f"the data is a {type(dataset).__name__}: give one torch Dataset, one "
-                "array, or a pair of arrays (x, y)."
+                f"the data is a {type(dataset).__name__}: give a torch Dataset, samples x, or a "
+                "pair (x, y), where x is an array, or a tuple or a mapping of arrays."
             )
         x, *y = map(_as_array, parts)
         if y and len(y[0]) != len(x):
             raise InputError(
                 f"the data has {len(x)} samples and {len(y[0])} labels: make them agree."
             )
-        return cls(x, y[0] if y else None, classes, notes)
+        return cls(x, y[0] if y else None, classes, notes, arguments=arguments)
 
     @property
     def has_classes(self) -> bool:
@@ -224,9 +257,8 @@ class Recorded:
             order = np.fromiter(itertools.islice(chosen, count), int)
         rows = order[:count]
         y = None if labels is None else labels[rows]
-        return Selection(
-            rows, self.samples[:, None] if self.samples.ndim == 1 else self.samples, rows, y
-        )
+        store = self.samples[:, None] if self.samples.ndim == 1 else self.samples
+        return Selection(rows, store, rows, y, self.arguments)
 
     def _of_items(self, count: int, seed: int) -> Selection | None:
         with seeded_globals(derive(seed, "data", "transforms")):  # it may augment at random
@@ -234,6 +266,9 @@ class Recorded:
         if not taken:
             return None
         positions, samples, labels = zip(*taken, strict=True)
+        arguments = collated(samples) if any(map(are_arguments, samples)) else None
+        if arguments:
+            samples = tuple(map(np.atleast_1d, _as_array(arguments.tensors[0])))
         if len(shapes := {sample.shape for sample in samples}) > 1:
             raise InputError(
                 f"the samples have the shapes {sorted(shapes)[:3]}: resize them to one."
@@ -242,12 +277,14 @@ class Recorded:
         if any(label is not None for label in labels):
             given = [label if label is None or label.ndim else label[()] for label in labels]
             y = as_labels(given, "the data", lambda row: ROW.format(positions[row]))
-        return Selection(np.array(positions), np.stack(samples), np.arange(len(taken)), y)
+        return Selection(
+            np.array(positions), np.stack(samples), np.arange(len(taken)), y, arguments
+        )
 
     def _order(self, seed: int) -> np.ndarray:
         return np.random.default_rng(derive(seed, "data", "subset")).permutation(len(self.samples))
 
-    def _items(self, seed: int) -> Iterator[tuple[int, np.ndarray, np.ndarray | None]]:
+    def _items(self, seed: int) -> Iterator[tuple[int, Any, np.ndarray | None]]:
         if isinstance(self.samples, IterableDataset):  # it can be read only in its own order
             items: Iterator[tuple[int, Any]] = enumerate(self.samples)
         else:
@@ -256,7 +293,8 @@ class Recorded:
             sample, label = _split(item) if self.labels is None else (item, self.labels[position])
             label = None if label is None else _as_array(label).copy()
             if self.classes is None or self._is_chosen(label):
-                yield position, _as_sample(sample, position), label
+                is_one = not are_arguments(sample)
+                yield position, _as_sample(sample, position) if is_one else deepcopy(sample), label
 
     def _is_chosen(self, label: Any) -> bool:
         if label is None or np.size(label) != 1:
@@ -267,7 +305,12 @@ class Recorded:
 def _split(item: Any) -> tuple[Any, Any]:
     if isinstance(item, tuple | list) and len(item) in (1, 2) and not _is_row(item):
         return item[0], item[1] if len(item) == 2 else None
-    return item, None
+    if isinstance(item, tuple) and are_arguments(item):
+        raise InputError(
+            f"the data's items have {len(item)} parts, of which any may be the label: make the "
+            "Dataset return x or (x, label), where x may be a tuple or a mapping."
+        )
+    return without_labels(item) if are_arguments(item) else (item, None)
 
 
 def _is_row(item: tuple | list) -> bool:

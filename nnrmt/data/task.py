@@ -19,6 +19,7 @@ from nnrmt.numerics.capacity import require_memory
 from nnrmt.numerics.checks import non_negative, one_of
 from nnrmt.numerics.labels import TASKS, AmbiguousLabelsError, Labels, read_labels
 from nnrmt.numerics.randomness import derive, gaussian
+from nnrmt.numerics.samples import Batch
 
 TARGETS = ("auto", "labels", "linear", "single_index")
 
@@ -59,6 +60,10 @@ class Task:
     positions: where the training and the test rows are in a recorded source.
     integer_dtype: that of the source, if it holds integers and nothing has changed them.
     doubt: why the labels cannot be read, which stops only a study that asks for them.
+    arguments: those of the model on the training and then the test rows, if they are a tuple or a
+        mapping. `x` and `x_test` stand for the first of them.
+    is_labelled: false if the data has no labels and none were asked for, so that the teacher only
+        stands in for them.
     """
 
     x: Tensor
@@ -71,6 +76,8 @@ class Task:
     notes: tuple[str, ...] = ()
     integer_dtype: torch.dtype | None = None
     doubt: str | None = None
+    arguments: Batch | None = None
+    is_labelled: bool = True
 
     @cached_property
     def is_whole(self) -> bool:
@@ -132,26 +139,28 @@ class Recipe:
         """Recorded data fixes dim, and may fix n and leave fewer test rows."""
         positions: dict[str, np.ndarray] = {}
         notes: list[str] = []
-        integers = None
+        integers = arguments = None
         if isinstance(self.source, Synthetic):
             n, n_test = self.sizes(n, n_test)
             x, labels = _drawn(self.source, n, n_test, _given("dim", dim), seed)
         else:
             first, second = self._split(self.source, n, n_test, seed)
             x, labels = _joined(first, second, dim)
-            n = len(first)
+            n, arguments = len(first), _arguments(first, second)
             positions = {"train_rows": first.positions, "test_rows": second.positions}
             notes = [*self.source.notes, _usage(self.source, first, second)]
             integers = None if self.preprocess else first.integer_dtype
         train, test = preprocess(x[:n].flatten(1), x[n:].flatten(1), self.preprocess)
         shape = tuple(x.shape[1:])
         task = partial(Task, train, test, shape, positions=positions, integer_dtype=integers)
+        task = partial(task, arguments=arguments)
 
         if labels is None and self.target == "labels":
             raise InputError("data.target=labels, but the data has none: use data.target=linear.")
         if labels is None or self.target in ("linear", "single_index"):
             if self.target == "auto" and positions:
                 notes.append("The data has no labels, so any that a study needs are synthetic.")
+                task = partial(task, is_labelled=False)
             link = self.link if self.target == "single_index" else None
             return task(Teacher(self.signal, self.noise, link), None, False, notes=tuple(notes))
 
@@ -181,7 +190,8 @@ class Recipe:
         if n > len(pool):
             raise InputError(f"n={n} is more than the {len(pool)} rows of the data: give fewer.")
         if self.test and most_test:
-            return pool.part(0, n), self.test.select(most_test, seed).part(0, most_test)
+            test = self.test.select(most_test, seed).arranged_like(pool)
+            return pool.part(0, n), test.part(0, most_test)
         return pool.part(0, n), pool.part(n, n + held)
 
     def _read(self, labels: np.ndarray, positions: dict[str, np.ndarray]) -> Labels:
@@ -231,6 +241,15 @@ def _joined(train: Selection, test: Selection, dim: int | None) -> tuple[Tensor,
     if train.y is None or test.y is None or train.y.shape[1:] != test.y.shape[1:]:
         raise InputError("data and test_data must both have labels, of one shape, or neither.")
     return x, np.concatenate([train.y, test.y])
+
+
+def _arguments(train: Selection, test: Selection) -> Batch | None:
+    """The model's arguments on the training rows and then on the test rows."""
+    if train.arguments is None or test.arguments is None:
+        return None
+    first, second = train.arguments[train.rows.tolist()], test.arguments[test.rows.tolist()]
+    pairs = zip(first.tensors, second.tensors, strict=True)
+    return first.with_tensors([torch.cat(pair) for pair in pairs])
 
 
 def _usage(source: Recorded, train: Selection, test: Selection) -> str:

@@ -43,9 +43,12 @@ def run(study: str | Sequence[str] | Mapping[str, Any] | None = None, **keys: An
 
             - `model`: a name, an `nn.Module`, or a function of `width` that builds one.
             - `activation`: a name or a callable. It is centred and scaled unless `normalize=False`.
-            - `data`: a name, a path, an array, `(x, y)`, a DataFrame or a `Dataset`. Objects are
-              used whole and as they are, unless `n` or `preprocess` says otherwise.
+            - `data`: a name, a path, samples `x`, `(x, y)`, a DataFrame or a `Dataset`. `x` is an
+              array, or a tuple or a mapping of the model's arguments, such as a tokenizer's output.
+              Objects are used whole and as they are, unless `n` or `preprocess` says otherwise.
             - `test_data`: likewise. Without it, a study that tests holds back some of `data`.
+
+            `select` picks the tensor from what your model returns, as in `empirical_ntk`.
 
     Raises:
         InputError: A key is unknown, or its value cannot be used. The message gives the remedy.
@@ -76,7 +79,7 @@ def request_of(keys: Mapping[str, Any]) -> Request:
     config = assign(config, list(values.items()))
 
     others = {_full_name(key, keys[key], config): keys[key] for key in keys if key not in CHOICES}
-    config = assign(config, [(k, v if _is_object(k, v) else _plain(v)) for k, v in others.items()])
+    config = assign(config, [(key, _value(key, value)) for key, value in others.items()])
     choices = {group: choices[group] for group in CHOICES if group in choices}
     return Request(config, Path.cwd(), choices, (*overridden, *others))
 
@@ -89,7 +92,7 @@ def _chosen(group: str, given: Any) -> tuple[str | None, Config]:
         return given, {}
     if isinstance(given, os.PathLike) and group == "data":
         return "file", {"path": os.fspath(given)}
-    if isinstance(given, Mapping) and not any(hasattr(v, "shape") for v in given.values()):
+    if isinstance(given, Mapping) and not _holds_samples(given):
         own = _plain(given)
         if "_target_" in own and group in PLUGGABLE:
             return "custom", own
@@ -102,7 +105,7 @@ def _chosen(group: str, given: Any) -> tuple[str | None, Config]:
         raise InputError(f"{group}={given} is not allowed: give a name, or a dict of its keys.")
     if group != "data":
         return "custom", {"_target_": given}
-    samples = tuple(given) if isinstance(given, list) else given
+    samples = _whole(given)
     first = samples[0] if isinstance(samples, tuple) and samples else samples
     columns = _OF_A_FRAME if isinstance(first, pd.DataFrame) else {}
     return "custom", {"_target_": samples, "preprocess": [], **columns}
@@ -125,10 +128,24 @@ def _full_name(key: str, value: Any, config: Config) -> str:
     return f"{owners[0]}.{key}"
 
 
-def _is_object(path: str, value: Any) -> bool:
-    """Whether the value stays as it is, as samples do, and arrays for a plug-in."""
-    is_samples = path == "test_data" and not isinstance(value, os.PathLike)
-    return is_samples or (hasattr(value, "shape") and path.startswith(("activation.", "model.")))
+def _holds_samples(given: Mapping[str, Any]) -> bool:
+    """Whether a mapping holds arrays or a tokenizer's lists, and not a group's keys."""
+    return "input_ids" in given or any(hasattr(value, "shape") for value in given.values())
+
+
+def _whole(samples: Any) -> Any:
+    """Samples in a tuple, since a config would take a list or a mapping apart."""
+    if isinstance(samples, Mapping):
+        return (samples,)
+    return tuple(samples) if isinstance(samples, list) else samples
+
+
+def _value(path: str, value: Any) -> Any:
+    """A keyword's value in the config. Samples stay as they are, and so do a plug-in's arrays."""
+    if path == "test_data" and not isinstance(value, os.PathLike):
+        return _whole(value)
+    is_array = hasattr(value, "shape") and path.startswith(("activation.", "model."))
+    return value if is_array else _plain(value)
 
 
 def _plain(value: Any) -> Any:

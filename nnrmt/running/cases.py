@@ -102,6 +102,7 @@ def _compute(config: Config, job: int) -> Compute:
         backend=resolve_backend(backend) if device.type == "cpu" else backend,
         is_thorough=one_of("theory", config["theory"], ("full", "cheap")) == "full",
         progress=flag("progress", config["progress"]),
+        memory=positive("memory", config["memory"]),
     )
 
 

@@ -10,8 +10,10 @@ import numpy as np
 from nnrmt.architectures import Architecture, Compute, NotApplicable
 from nnrmt.architectures.base import Footprint
 from nnrmt.data.task import Recipe, Task
+from nnrmt.errors import InputError
 from nnrmt.numerics.capacity import fits_in_memory, require_memory
 from nnrmt.numerics.randomness import derive
+from nnrmt.numerics.spectra import can_diagonalise, require_diagonalisable
 from nnrmt.numerics.tensors import CPU
 from nnrmt.theory.answers import Refusal
 from nnrmt.theory.predictor import Expected, Theory
@@ -49,14 +51,20 @@ class Setup:
 
     @cached_property
     def task(self) -> Task:
-        return self.data.make(self.n, self.n_test, self.dim, self.seed)
+        task = self.data.make(self.n, self.n_test, self.dim, self.seed)
+        if task.arguments and task.arguments.tensors[1:] and not self.architecture.takes_arguments:
+            raise InputError(
+                f"model={self.architecture.name} takes one array, and the data has "
+                f"{len(task.arguments.tensors)}: give x or (x, y), or a model of your own."
+            )
+        return task
 
     @cached_property
     def theory(self) -> Theory:
         task, compute = self.task, self.compute
         description = self.architecture.description(task, self.seed)
-        how = {"is_thorough": compute.is_thorough, "progress": compute.progress}
-        return Theory(description, task.x, task.x_test, **how)
+        how: dict[str, Any] = {"memory": compute.memory, "progress": compute.progress}
+        return Theory(description, task.x, task.x_test, is_thorough=compute.is_thorough, **how)
 
     def reference(self, width: int) -> Expected | None:
         """The kernels to measure against: the exact expected ones, or else a sampled mean."""
@@ -163,9 +171,10 @@ class Study:
         return self.function.__name__
 
     def fits_densely(self, setup: Setup) -> bool:
-        """Whether there is room for the study with its kernels as n × n matrices."""
-        size = self.dense_size(setup)
-        return all(fits_in_memory(size, device) for device in (CPU, setup.compute.device))
+        """Whether the study can hold its kernels as n × n matrices, and diagonalise them."""
+        size, (n, _) = self.dense_size(setup), setup.data.sizes(setup.n, setup.n_test)
+        devices = CPU, setup.compute.device
+        return all(fits_in_memory(size, each) and can_diagonalise(n, each) for each in devices)
 
     def require_room(self, setup: Setup) -> None:
         n, n_test = setup.data.sizes(setup.n, setup.n_test)
@@ -177,6 +186,9 @@ class Study:
             size = self.dense_size(setup)
         for device in (CPU, setup.compute.device):
             require_memory(size, f"study={self.name} at {', '.join(sizes)}", device)
+        if self.memory.square and not setup.is_matrix_free:
+            remedy = "choose a smaller n" + ", or matrix_free=true" * self.can_be_matrix_free
+            require_diagonalisable(n, f"study={self.name} at n={n}", remedy)
 
     def dense_size(self, setup: Setup) -> float:
         """The bytes that the study holds at its peak, found without loading any rows."""

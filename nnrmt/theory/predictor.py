@@ -72,6 +72,7 @@ class Theory:
     Args:
         x: The flat training rows, in float64 on the CPU, as `x_test` are.
         is_thorough: Whether to go beyond the closed forms, to the solves that may take long.
+        memory: About how many bytes the making of the infinite-width kernels may use.
 
     Attributes:
         notes: What a reader of the limits should know, such as that they are approximate.
@@ -84,10 +85,11 @@ class Theory:
         x_test: Tensor,
         *,
         is_thorough: bool = True,
+        memory: float = 1e9,
         progress: bool = False,
     ) -> None:
         self.description, self.x, self.x_test = description, x, x_test
-        self._is_thorough, self._progress = is_thorough, progress
+        self._is_thorough, self._memory, self._progress = is_thorough, memory, progress
         self.notes: list[str] = []
         self.ladder = Ladder(self.chain, x, x_test, is_thorough, self._warn)
         self._answers: dict[tuple[Question, int], Answer | Refusal] = {}
@@ -271,8 +273,8 @@ class Theory:
                 return NoTheory(f"the {cost}, so they are skipped; theory=full computes them")
             self.note(f"The {cost}: theory=cheap samples them instead.")
         try:
-            square = limit.square(progress=self._progress)
-            cross = limit.cross(progress=self._progress) if has_test_rows else {}
+            square = limit.square(self._memory, self._progress)
+            cross = limit.cross(self._memory, self._progress) if has_test_rows else {}
         except InputError as error:
             if self.description.common_width and isinstance(self._chains[width], Chain):
                 raise  # a built-in network's fault lies in the request
@@ -287,7 +289,7 @@ class Theory:
         names = [
             f"ck_{layer}" for layer in range(1, min(len(chain.hidden), thresholds.DEEPEST_LAW + 1))
         ]
-        return Limit.of_chain(chain, self.x, kernels=names).square(progress=self._progress)
+        return Limit.of_chain(chain, self.x, kernels=names).square(self._memory, self._progress)
 
     def _fan_wang_laws(self, width: int) -> list[Law | Refusal]:
         chain = self.chain(width)

@@ -3,10 +3,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 
+import nnrmt
 from nnrmt import InputError
+from nnrmt.empirical.ntk import BlockPlan
 from nnrmt.numerics import capacity
 from nnrmt.numerics.tensors import CPU
 from nnrmt.studies.study import STUDIES
@@ -83,6 +86,22 @@ def test_ulimit_leaves_what_is_not_yet_mapped():
         assert not STUDIES["ridge"].fits_densely(setup)
     finally:
         resource.setrlimit(resource.RLIMIT_AS, before)
+
+
+def test_a_matrix_that_eigh_cannot_take_is_not_chosen_however_much_room_there_is(monkeypatch):
+    monkeypatch.setattr(capacity, "free_memory", lambda device: 1e15)
+    assert [setup_of("ridge", n=n).is_matrix_free for n in (32_766, 32_767)] == [False, True]
+    with pytest.raises(nnrmt.InputError, match="eigenvectors.*matrix_free=true"):
+        nnrmt.run("ridge", n=32_767, matrix_free=False)
+
+
+def test_the_key_memory_bounds_a_kernels_work_and_changes_no_number(monkeypatch):
+    budgets, plan = set(), BlockPlan.of
+    monkeypatch.setattr(BlockPlan, "of", lambda *a: budgets.add(a[3]) or plan(*a))
+    keys = {"model": "cnn", "depth": 1, "n": 6, "dim": 9, "width": 4, "trials": 1}
+    ample, tight = (nnrmt.run("kernels", memory=size, **keys).table for size in (2e9, 1e4))
+    pd.testing.assert_frame_equal(ample, tight, rtol=1e-8)
+    assert budgets == {2e9, 1e4}
 
 
 def test_a_gpu_has_what_is_free_and_what_torch_keeps_in_store(monkeypatch):
