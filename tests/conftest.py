@@ -14,6 +14,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # workers that share cores would spin i
 
 def pytest_addoption(parser):
     parser.addoption("--browser", action="store_true", help="open TensorBoard in Chromium too")
+    parser.addoption("--slurm", action="store_true", help="submit small jobs to your Slurm too")
 
 
 def pytest_collection_finish():
@@ -35,8 +36,9 @@ def pytest_runtest_protocol(item):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("browser") and not item.config.getoption("--browser"):
-        pytest.skip("runs only with --browser")
+    for optional in ("browser", "slurm"):
+        if item.get_closest_marker(optional) and not item.config.getoption(optional):
+            pytest.skip(f"runs only with --{optional}")
 
 
 class Outcome(NamedTuple):

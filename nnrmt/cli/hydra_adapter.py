@@ -8,6 +8,8 @@ Hydra's documented interface has a test each, in tests/cli/test_hydra_adapter.py
 import argparse
 import contextlib
 import itertools
+import re
+import subprocess
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -53,6 +55,7 @@ from nnrmt.sweeps.resuming import job_name
 Work = Callable[[Job, int], None]  # takes a job, and its number in the sweep
 
 _SETTINGS = "nnrmt_settings"  # the name under which Hydra finds the `hydra` key of a config
+_SLURMS_LARGEST_ARRAY = 1001  # by default
 _EXTRAS = {
     "joblib": "joblib",
     "slurm": "submitit",
@@ -104,6 +107,7 @@ class Application:
     def __init__(self, arguments: Sequence[str], stamp: str) -> None:
         version.setbase("1.3")
         OmegaConf.register_new_resolver("nnrmt_stamp", lambda: stamp, replace=True)
+        OmegaConf.register_new_resolver("nnrmt_unless", _unless, replace=True)
         self._flags = flags = _flags_of(arguments)
         self._loader = _Composer([] if flags.config_dir is None else [Path(flags.config_dir)])
         self._hydra = Hydra("nnrmt", self._loader)
@@ -136,7 +140,8 @@ class Application:
         except (FileExistsError, NotADirectoryError) as error:
             raise InputError(f"{error.filename} cannot be a folder: give another.") from None
         callbacks.on_run_end(config=config, config_name="config", job_return=outcome)
-        _raise_if_failed(outcome)
+        if failure := _error_of(outcome):
+            raise failure
 
     @_as_refusals()
     def grid(self) -> Grid:
@@ -175,12 +180,20 @@ class Application:
         callbacks.on_multirun_start(config=config, config_name="config")
         task = partial(_task, work=work, subdir=self._subdir)
         launcher = Plugins.instance().instantiate_launcher(self._context, task, config)
-        size = config.hydra.sweeper.max_batch_size or len(jobs) or 1
+        limits = len(jobs), config.hydra.sweeper.max_batch_size, _largest_array(launcher)
+        size = min(filter(None, limits), default=1)
+        deaths: list[BaseException] = []  # which do not stop the later batches
         for start in range(0, len(jobs), size):
-            with _waiting_for_all(launcher):
+            try:
                 outcomes = launcher.launch(jobs[start : start + size], first + start)
-            for outcome in outcomes:
-                _raise_if_failed(outcome)
+            except Exception as error:
+                if not _waited_for_the_others(launcher, error):
+                    raise
+                deaths.append(error)
+                continue
+            deaths += filter(None, map(_error_of, outcomes))
+        if deaths:
+            raise deaths[0]
         callbacks.on_multirun_end(config=config, config_name="config")
 
     def _answer(self) -> None:
@@ -347,26 +360,40 @@ class _ForgetfulCallbacks(Callbacks):
         job_return.hydra_cfg = job_return.cfg = None
 
 
-def _raise_if_failed(outcome: JobReturn) -> None:
-    """Raise what a job did not catch, without the line that `return_value` would print first."""
-    if outcome.status is JobStatus.FAILED:
-        raise outcome._return_value
+def _error_of(outcome: JobReturn) -> BaseException | None:
+    """What a job did not catch, without the line that `return_value` would print first."""
+    return outcome._return_value if outcome.status is JobStatus.FAILED else None
 
 
-@contextlib.contextmanager
-def _waiting_for_all(launcher: object) -> Iterator[None]:
+def _waited_for_the_others(launcher: object, error: Exception) -> bool:
     """Wait for the jobs that submitit's launcher leaves running when it meets a dead one.
 
     It offers no hook for that, but the list `jobs` of its `launch` is in the traceback.
     """
-    try:
-        yield
-    except Exception as error:
-        for frame, _ in traceback.walk_tb(error.__traceback__):
-            if frame.f_locals.get("self") is launcher and "submitit" in type(launcher).__module__:
-                for job in frame.f_locals.get("jobs", ()):
-                    job.wait()
-        raise
+    jobs = [
+        job
+        for frame, _ in traceback.walk_tb(error.__traceback__)
+        if frame.f_locals.get("self") is launcher and "submitit" in type(launcher).__module__
+        for job in frame.f_locals.get("jobs", ())
+    ]
+    for job in jobs:
+        job.wait()
+    return bool(jobs)
+
+
+def _largest_array(launcher: object) -> int | None:
+    """How many jobs the launcher takes at once. Slurm rejects an array beyond its own limits."""
+    if type(launcher).__name__ != "SlurmLauncher":
+        return None
+    shown = subprocess.getoutput("scontrol show config")
+    limits = re.findall(r"(?:MaxArraySize|max_array_tasks) *= *(\d+)", shown)
+    return max(min(map(int, limits), default=_SLURMS_LARGEST_ARRAY), 1)
+
+
+def _unless(default: int, *rivals: str, _parent_: DictConfig) -> int | None:
+    """${nnrmt_unless:…}: a launcher's default, unless an option that excludes it is given."""
+    more = {key.replace("-", "_"): v for key, v in _parent_.additional_parameters.items()}
+    return None if any(more.get(key, _parent_.get(key)) is not None for key in rivals) else default
 
 
 class _FlagParser(argparse.ArgumentParser):

@@ -1,4 +1,4 @@
-"""Writing a folder: one writer at a time, all files or none, and never over a file of the user's.
+"""Writing a folder: all files or none, and never over a file of the user's.
 
 A folder's manifest holds the CRC-32 of each file that nnrmt wrote there. Only a file that still
 has that checksum is ever replaced or removed.
@@ -9,14 +9,12 @@ import json
 import os
 import re
 import secrets
-import sys
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path, PurePath
 
-from filelock import FileLock, Timeout
-
 from nnrmt.errors import InputError
+from nnrmt.reporting.locks import is_locked, locked
 from nnrmt.reporting.record import (
     ARRAYS,
     LAUNCH,
@@ -33,7 +31,7 @@ Content = bytes | str
 EVENTS = "events.out.tfevents.{}.nnrmt"
 FIGURE_NAME = re.compile(r"\w[\w.-]{0,99}")
 _HYDRA_FILES = ("config.yaml", "hydra.yaml", "overrides.yaml")
-_MANIFEST, _LOCK, _DRAFT = ".nnrmt.json", ".nnrmt_lock", ".part"
+_MANIFEST, _DRAFT = ".nnrmt.json", ".part"
 _JOB_NAME = re.compile(r".+-[0-9a-f]{10}")  # which ends in the job's fingerprint
 
 
@@ -96,7 +94,7 @@ def require_free_for_a_sweep(folder: Path, names: Iterable[str], inputs: Collect
 
 def require_free(folder: Path, names: Collection[str], inputs: Collection[Path] = ()) -> None:
     """Refuse if one of these files is there and is the user's, or if an input would be replaced."""
-    with locked(folder) if (folder / _LOCK).exists() else contextlib.nullcontext():
+    with locked(folder) if is_locked(folder) else contextlib.nullcontext():
         written = written_in(folder)
         foreign = [folder / n for n in names if n not in written and os.path.lexists(folder / n)]
     above = {parent for name in names for parent in (folder / name).parents}
@@ -139,30 +137,6 @@ def claim(folder: Path, launch: Launch) -> None:
             draft.replace(folder / LAUNCH)
         finally:
             draft.unlink(missing_ok=True)
-
-
-@contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Wait until no other process or thread writes here. The lock ends with its process."""
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder.resolve() / _LOCK, is_singleton=True)
-    try:
-        held = lock.acquire(timeout=1)
-    except Timeout:
-        print(f"nnrmt: waiting for another run to finish in {folder}", file=sys.stderr, flush=True)
-        held = lock.acquire()
-    with held:
-        yield
-
-
-def is_locked(folder: Path) -> bool:
-    if not (folder / _LOCK).exists():
-        return False
-    try:
-        with FileLock(folder / _LOCK, timeout=0):
-            return False
-    except Timeout:
-        return True
 
 
 def _named_by_a_run(folder: Path) -> list[str]:

@@ -21,11 +21,11 @@ from nnrmt.reporting.folders import (
     EVENTS,
     figure_names,
     is_a_job,
-    locked,
     publish,
     require_free_for_a_run,
     written_in,
 )
+from nnrmt.reporting.locks import locked
 from nnrmt.reporting.record import ARRAYS, RECORD, RESULTS, Record, look_up, record_text, sources
 from nnrmt.reporting.results import cell_of, to_csv
 from nnrmt.reporting.style import Style

@@ -13,7 +13,8 @@ from typing import Any
 import pandas as pd
 
 from nnrmt.errors import InputError
-from nnrmt.reporting.folders import holds_a_sweep, is_locked, job_folders
+from nnrmt.reporting.folders import holds_a_sweep, job_folders
+from nnrmt.reporting.locks import is_locked
 from nnrmt.reporting.record import (
     DAMAGED_STAMP,
     RECORD,

@@ -4,24 +4,20 @@ import contextlib
 import platform
 import re
 import signal
-import traceback
+import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import nnrmt
 from nnrmt.data.task import noted_task
 from nnrmt.errors import InputError, cause_of
-from nnrmt.reporting.folders import (
-    FIGURE_NAME,
-    figure_names,
-    locked,
-    publish,
-    require_free_for_a_run,
-)
+from nnrmt.reporting.folders import FIGURE_NAME, figure_names, publish, require_free_for_a_run
+from nnrmt.reporting.locks import locked
 from nnrmt.reporting.record import (
     RECORD,
     Launch,
@@ -36,6 +32,7 @@ from nnrmt.running.config import Config, base
 from nnrmt.running.fingerprint import changed, digests, fingerprint
 
 _MOST_JOBS_WITH_FIGURES = 24
+_SCHEDULERS_SIGNALS = ("SIGUSR1", "SIGUSR2", "SIGTERM")
 _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|not enough memory|ALLOC_FAILED")
 
 
@@ -150,7 +147,7 @@ class Job:
         """
         from nnrmt.running.execute import execute  # which takes a `Request` from this module
 
-        with locked(self.folder), self._recorded(), _running_out_of_memory():
+        with locked(self.folder), self._recorded(), _running_out_of_memory(), _stoppable():
             outputs = execute(self.request, worker)
             outputs.record["swept"] = self.launch.swept
             outputs.write(self.folder, self._draws, self.companions)
@@ -175,18 +172,44 @@ class Job:
             publish(self.folder, {**self.companions, RECORD: record_text(self.folder, record)})
             yield
         except BaseException as error:
-            status = "interrupted" if is_interruption(error) else "failed"
-            record |= {"status": status, "error": cause_of(error)}
+            status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+            cause = str(error) if isinstance(error, Stopped) else cause_of(error)
+            record |= {"status": status, "error": cause}
             with contextlib.suppress(OSError):  # the disk may be full
                 publish(self.folder, {RECORD: record_text(self.folder, record)})
             raise
 
 
-def is_interruption(error: BaseException) -> bool:
-    """Whether the error is Ctrl-C, or an exit from a signal's handler, as at a requeueing."""
-    handlers = [getattr(signal.getsignal(each), "__code__", None) for each in signal.Signals]
-    is_handled = any(f.f_code in handlers for f, _ in traceback.walk_tb(error.__traceback__))
-    return isinstance(error, KeyboardInterrupt) or (isinstance(error, SystemExit) and is_handled)
+class Stopped(KeyboardInterrupt):
+    """The scheduler has stopped the job. Its cause is what the launcher's signal handler raised."""
+
+
+@contextlib.contextmanager
+def _stoppable() -> Iterator[None]:
+    """Turn what a launcher raises at a time-out or a requeueing into an interruption.
+
+    A signal's handler raises at whatever line is running, where an ordinary error would be taken
+    for a fault of the user's function, or for a reason to try another route.
+    """
+    is_main = threading.current_thread() is threading.main_thread()
+    signals = (each for each in signal.Signals if each.name in _SCHEDULERS_SIGNALS and is_main)
+    handlers = {each: found for each in signals if callable(found := signal.getsignal(each))}
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        try:
+            handlers[signal.Signals(number)](number, frame)
+        except SystemExit as error:
+            raise Stopped("the scheduler stopped it") from error
+        except Exception as error:
+            raise Stopped("it ran out of time: raise hydra.launcher.timeout_min") from error
+
+    for each in handlers:
+        signal.signal(each, handle)
+    try:
+        yield
+    finally:
+        for each, handler in handlers.items():
+            signal.signal(each, handler)
 
 
 @contextlib.contextmanager

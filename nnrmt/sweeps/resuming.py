@@ -16,24 +16,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import BaseFileLock, FileLock, Timeout
+from filelock import BaseFileLock, Timeout
 
 from nnrmt.data.task import noted_task
 from nnrmt.errors import AccuracyError, InputError
-from nnrmt.reporting.folders import (
-    claim,
-    is_a_job,
-    is_locked,
-    job_folders,
-    locked,
-    publish,
-    require_free_for_a_sweep,
-)
+from nnrmt.reporting.folders import claim, is_a_job, job_folders, publish, require_free_for_a_sweep
+from nnrmt.reporting.locks import acquire, is_locked, locked
 from nnrmt.reporting.record import RESULTS, SWEEP_CONFIG, Launch, Record, look_up, read_record
 from nnrmt.reporting.results import cell_of
 from nnrmt.running.config import Config
 from nnrmt.running.fingerprint import changed, fingerprint
-from nnrmt.running.request import Job, Request, is_interruption
+from nnrmt.running.request import Job, Request, Stopped
 
 _LONGEST_VALUE, _LONGEST_LABEL = 32, 120
 
@@ -66,9 +59,9 @@ class Worker:
             start = time.perf_counter()
             try:
                 job.run(worker_number(self.folder))
+            except Stopped as stop:
+                raise stop.__cause__ or stop from None  # by which the launcher knows its own doing
             except (Exception, SystemExit) as error:
-                if is_interruption(error):
-                    raise
                 if not isinstance(error, InputError | AccuracyError | OSError | MemoryError):
                     traceback.print_exc()
                 return "failed"
@@ -130,7 +123,7 @@ def worker_number(sweep: Path) -> int:
 def _hold_a_number(sweep: Path) -> tuple[int, BaseFileLock]:
     for number in itertools.count():
         with contextlib.suppress(Timeout):
-            (lock := FileLock(sweep / ".nnrmt_workers" / str(number))).acquire(timeout=0)
+            lock = acquire(sweep / ".nnrmt_workers" / f"number_{number}", 0)
             break
     return number, lock
 

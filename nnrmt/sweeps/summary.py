@@ -9,7 +9,8 @@ from pathlib import Path
 import pandas as pd
 import yaml
 
-from nnrmt.reporting.folders import figure_names, locked, publish, require_free, written_in
+from nnrmt.reporting.folders import figure_names, publish, require_free, written_in
+from nnrmt.reporting.locks import locked
 from nnrmt.reporting.record import RESULTS, SUMMARY, SWEEP_CONFIG
 from nnrmt.reporting.report import figure_files, paragraphs
 from nnrmt.reporting.results import StoredSweep, column_of, to_csv

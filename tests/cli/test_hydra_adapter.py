@@ -48,18 +48,6 @@ def test_a_launcher_gives_the_serial_numbers_with_a_plug_in(command, here, launc
         assert [record.threads for record in records] == [1, 1]
 
 
-def test_the_slurm_config_submits_an_array_with_its_limits(command, here, monkeypatch):
-    """There is no cluster here: a stand-in for sbatch keeps the script and turns it down."""
-    for name in ("sbatch", "srun"):
-        (here / name).write_text(f'#!/bin/sh\ncp "$1" {here}/script\nexit 1\n')
-        (here / name).chmod(0o755)
-    monkeypatch.setenv("PATH", f"{here}{os.pathsep}{os.environ['PATH']}")
-    outcome = command("-m hydra/launcher=slurm hydra.launcher.partition=gpu seed=0,1,2")
-    assert outcome.status == 1 and "3 job(s) have not begun" in outcome.out
-    options = "--array=0-2%3", "--time=240", "--partition=gpu", "--cpus-per-task=4"
-    assert all(f"#SBATCH {option}" in (here / "script").read_text() for option in options)
-
-
 @pytest.mark.parametrize(("name", "status"), [("SIGKILL", -signal.SIGKILL), ("SIGINT", 130)])
 def test_a_sweep_that_is_stopped_while_it_writes_resumes(command, here, name, status):
     (here / "mine.py").write_text(

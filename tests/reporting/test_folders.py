@@ -13,7 +13,8 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 
 import nnrmt
 from nnrmt.cli import main
-from nnrmt.reporting.folders import _write_together, is_locked, locked
+from nnrmt.reporting.folders import _write_together
+from nnrmt.reporting.locks import is_locked, locked
 from nnrmt.reporting.results import from_csv, to_csv
 
 TINY = "study=kernels kernels=ck n=5 dim=4 width=6 trials=1 theory=cheap"

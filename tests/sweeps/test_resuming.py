@@ -1,16 +1,18 @@
 """No job of a sweep is lost, stale, or run twice, unless its summary says so."""
 
+import contextlib
 import json
 import signal
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from hydra.core.plugins import Plugins
 
 import nnrmt
-from nnrmt.reporting.folders import locked
+from nnrmt.reporting.locks import locked
 from nnrmt.sweeps import resuming
 from tests.sweeps.test_summary import outcomes
 
@@ -152,7 +154,9 @@ def test_a_mix_of_versions_is_told(command, here, summarize):
 
 def test_a_worker_keeps_its_gpu_and_a_new_one_takes_the_first_that_is_free(here, monkeypatch):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 3)
-    others = [resuming._hold_a_number.__wrapped__(here) for _ in range(3)]
-    assert [number for number, _ in others] == [0, 1, 2]
-    others[1][1].release()
-    assert [resuming.worker_number(here) for _ in range(2)] == [1, 1]
+    with contextlib.ExitStack() as stack:  # a lock is held by a thread, as by a process
+        others = [stack.enter_context(ThreadPoolExecutor(1)) for _ in range(3)]
+        held = [each.submit(resuming._hold_a_number.__wrapped__, here).result() for each in others]
+        assert [number for number, _ in held] == [0, 1, 2]
+        others[1].submit(held[1][1].release).result()
+        assert [resuming.worker_number(here) for _ in range(2)] == [1, 1]
