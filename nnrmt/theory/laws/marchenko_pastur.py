@@ -88,6 +88,7 @@ class DeformedMarchenkoPastur(DeformedLaw):
         eigenvalue, overlap = found.reshape(2, *given.shape)
         return eigenvalue, overlap
 
+    @np.errstate(all="ignore")  # ν is evaluated at its own atoms, for their places alone
     def _spikes(self, t: np.ndarray) -> np.ndarray:
         """The eigenvalues and the overlaps of spikes that are no part of the population."""
         free = self._nu.free_intervals()
