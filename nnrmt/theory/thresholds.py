@@ -77,6 +77,16 @@ HEAVIEST_NEURON = 0.33  # the share of an extreme eigenvalue that one neuron may
 EDGE_SPREAD = 0.6  # the standard deviation of an end of K − EK, over its mean
 SEPARATED_SPIKE = 0.5  # a lower bound on z′ at Φ's top eigenvalue, for λ_max to be an outlier
 
+# ── Eigenvalues by rank, with the statistics of `finite_width/ranks.py` ──
+
+SCATTER_RANK = 0.25  # the relative variance along the eigenvector, summed over the layers
+TOP_RANKS = 0.25  # the share of the ranks that an effective width serves, however neurons differ
+IMBALANCE_RANK = 0.05  # below those: the variance of the neurons' weights, times rank/(ranks below)
+IMBALANCE_LAW = 0.05  # that variance at the middle rank, for the law at depth
+HEAVIEST_RANK = 0.5  # the share of an eigenvalue that the heaviest neuron may add
+STRAY_OUTLIER = 0.2  # the share by which the noise in the rows' norms may move an eigenvalue
+RESOLVED_RANK = 1e-7  # a lower bound on an eigenvalue, over the kernel's diagonal
+
 # ── The law by the general solver, and ridge regression ──
 
 LAW_MISFIT = 5e-3  # between the fitted law's effective dimensions and the equations', over n

@@ -22,7 +22,7 @@ _DIRECTIONS = 48  # along which the scatter is averaged
 
 FAR_FROM_GAUSSIAN = "a neuron's outputs on these rows are too far from a Gaussian vector"
 TANGENT_NOISE = "the first layer's part of the NTK has too much noise of its own"
-_HEAVY_TAILS = "a few rare neurons outweigh the rest on these rows"
+HEAVY_TAILS = "a few rare neurons outweigh the rest on these rows"
 _NON_GAUSSIAN_WEIGHTS = (
     "the first layer's weights or biases are not Gaussian, which moves the expected kernel at any "
     "width; Gaussian ones, as from nn.init.normal_, avoid it"
@@ -225,13 +225,13 @@ def require_typical_noise(term: NeuronTerm, width: int) -> None:
     sample, sampled = term.outputs.sample, term.sampled_noise
     seen, most = sampled.mean / term.noise, thresholds.SAMPLED_NOISE_FACTOR
     evidence = f"{len(sample.outputs)} neurons show {seen:.0%} of the noise that is predicted"
-    require(1 / most <= seen <= most, _HEAVY_TAILS, evidence)
+    require(1 / most <= seen <= most, HEAVY_TAILS, evidence)
     # The exact noise is for Gaussian weights, and the sampled one for their true kurtosis.
     factors = most, thresholds.SAMPLED_NOISE_FACTOR_NON_GAUSSIAN
     most = float(np.interp(abs(sample.dense.kurtosis - 3), [0, 1], factors))
     require(1 / most <= seen <= most, _NON_GAUSSIAN_WEIGHTS, evidence)
     is_steady = sampled.variance <= thresholds.NOISE_VARIANCE * width
-    require(is_steady, _HEAVY_TAILS, "the noise varies as much as its mean")
+    require(is_steady, HEAVY_TAILS, "the noise varies as much as its mean")
 
 
 def require_light_tails(term: NeuronTerm, width: int, eigenvalue: float) -> None:
@@ -247,4 +247,4 @@ def require_light_tails(term: NeuronTerm, width: int, eigenvalue: float) -> None
     )
     share = term.scale * float(heaviest - gaussian) / width / eigenvalue
     evidence = f"the heaviest alone adds {share:.0%} to the eigenvalue"
-    require(share < thresholds.HEAVIEST_NEURON, _HEAVY_TAILS, evidence)
+    require(share < thresholds.HEAVIEST_NEURON, HEAVY_TAILS, evidence)

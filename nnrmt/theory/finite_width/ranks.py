@@ -1,0 +1,217 @@
+"""A CK's eigenvalues by rank, and the labels' share in its top eigenvectors, at any depth.
+
+Given the layers below it, a CK is a sample covariance, whose population is P = E σ(u)σ(u)ᵀ. The
+next layer's population is taken at a stand-in for that CK, which has P's eigenvectors and the
+sample's eigenvalues. The labels are turned to match, as the sample's eigenvectors would be. This is
+heuristic. On nearly orthogonal rows it is the recursion of Wang, Wu and Fan (2024).
+"""
+
+import math
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nnrmt.numerics.quadrature import hermite_coefficients
+from nnrmt.numerics.randomness import gaussian
+from nnrmt.numerics.spectra import eigenpairs, rounding_floor
+from nnrmt.theory import thresholds
+from nnrmt.theory.answers import require
+from nnrmt.theory.chain import Dense
+from nnrmt.theory.finite_width import diagnostics
+from nnrmt.theory.finite_width.ladder import Ladder
+from nnrmt.theory.gaussian import pair_means
+from nnrmt.theory.laws import DeformedMarchenkoPastur, Law
+from nnrmt.theory.laws.by_rank import SampleSpectrum
+from nnrmt.theory.tracy_widom import Extreme, outer_edge
+
+_NEURONS = 1024  # that are sampled from an inner layer, for the statistics of its outputs
+_TOLERANCE = 1e-10  # of an inner layer's integrals
+_TOP = 10  # the rank whose loads set the effective width
+_LOADED_RANKS = 24  # at which the loads are sampled, and between which they are interpolated
+
+
+class RankedKernel:
+    """The mean of yyᵀ over `width` independent neurons with the outputs y.
+
+    Neurons that a bias or a shared direction switches on and off weigh unequally. They count as
+    Gaussian ones, but fewer by the factor 1 + the relative variance of their weights.
+
+    Args:
+        population: The eigenvalues of E yyᵀ in ascending order, and its eigenvectors.
+        outputs: A sample of y, of shape (neurons, n). Only the weights and the checks use it.
+        below: The kernel of the layer below, if that is random too.
+        scale: A factor of the kernel, which the layer above does not see.
+        stray: The size of an outlier that the noise in the rows' norms adds, which is left out.
+    """
+
+    def __init__(
+        self,
+        population: tuple[Tensor, Tensor],
+        outputs: Tensor,
+        width: int,
+        below: "RankedKernel | None" = None,
+        scale: float = 1.0,
+        stray: float = 0.0,
+    ) -> None:
+        t, self.vectors = population[0].flip(0).numpy(), population[1].flip(1)
+        require(t[0] > 0, "the expected kernel is 0", "no neuron responds to these rows")
+        self.population = t = np.where(t > max(rounding_floor(t[0], len(t)), -2 * t[-1]), t, 0)
+        self.width, self.below, self.scale, self._stray = width, below, scale, stray
+        squares = (outputs @ self.vectors).square().numpy()[:, t > 0]
+        self._variances = squares.var(0) / np.maximum(squares.mean(0), 1e-3 * t[t > 0]) ** 2
+        self._imbalance, self._heaviest = _loads(squares, t[t > 0], width)
+        self.spectrum = SampleSpectrum(t, width / (1 + self._imbalance[:_TOP][-1]))
+        self.row_variances = _row_variances(outputs) / width + (below.row_variances if below else 0)
+        self._turned: tuple[Tensor, Tensor] | None = None
+
+    def eigenvalue(self, rank: int) -> float:
+        """The mean of the eigenvalue of this rank, counted from 1 at the top."""
+        if rank > self.width:
+            return 0.0
+        self.require_accuracy(rank)
+        return self.scale * float(self.spectrum.eigenvalues[rank - 1])
+
+    def label_share(self, y: Tensor, rank: int) -> float:
+        """The mean share of ‖y‖² that lies in the top `rank` eigenvectors."""
+        self.require_accuracy(rank)
+        require(bool(y.any()), "the labels are all 0")
+        return float(self._coordinates(y)[:rank].square().sum() / y.square().sum())
+
+    def largest(self) -> Extreme:
+        """λ_max. Its deviation takes each layer's relative variance to pass up unchanged."""
+        mean = self.eigenvalue(1)
+        return Extreme(mean, mean * math.sqrt(sum(k._top_variance for k in self._layers)))
+
+    def effective_rank(self) -> float:
+        """(Tr K)²/Tr K², which the top eigenvalues decide."""
+        self.require_accuracy(1)
+        values = self.spectrum.eigenvalues
+        return float(values.sum() ** 2 / (values @ values))
+
+    def law(self) -> Law:
+        """The law of all the eigenvalues, which needs neurons of equal weight."""
+        middle = (self.spectrum.rank + 1) // 2
+        self.require_accuracy(middle)
+        self._require_balance(middle, thresholds.IMBALANCE_LAW)
+        ratio = len(self.population) / self.width
+        return DeformedMarchenkoPastur(self.scale * self.population, ratio)
+
+    def require_accuracy(self, rank: int) -> None:
+        """Refuses a rank at which the sample covariance of Gaussian vectors is no guide."""
+        values, count = self.spectrum.eigenvalues, self.spectrum.rank
+        require(
+            rank <= count and values[rank - 1] > thresholds.RESOLVED_RANK * values.mean(),
+            "the eigenvalues of such low ranks are 0, or too small to resolve",
+        )
+        scatter = sum(_at(k._variances, rank) / k.width for k in self._layers)
+        diagnostics.require_scatter(scatter, thresholds.SCATTER_RANK)
+        if rank > max(thresholds.TOP_RANKS * count, 1):
+            self._require_balance(rank, thresholds.IMBALANCE_RANK * (count - rank + 1) / rank)
+        heaviest = _at(self._heaviest, rank)
+        evidence = f"the heaviest alone adds {heaviest:.0%} to an eigenvalue"
+        require(heaviest < thresholds.HEAVIEST_RANK, diagnostics.HEAVY_TAILS, evidence)
+        # A stray outlier adds to the top eigenvalue, and pushes any smaller one down by a rank.
+        stray = max(k._stray / k.spectrum.eigenvalues[: k.spectrum.rank][:rank][-1] for k in self._layers)
+        if rank > 1:
+            stray = min(stray, values[rank - 2] / values[rank - 1] - 1)
+        require(
+            stray < thresholds.STRAY_OUTLIER,
+            "the noise in the rows' norms at an inner layer adds outliers that the recursion "
+            "leaves out; wider layers add smaller ones",
+            f"they move an eigenvalue by {stray:.0%}",
+        )
+
+    def following(self, dense: Dense) -> "RankedKernel":
+        """The kernel of the next layer, whose weights are as good as Gaussian."""
+        n, t = len(self.population), torch.from_numpy(self.population)
+        root = self.vectors * torch.from_numpy(self.spectrum.eigenvalues).sqrt()
+        # The stand-in keeps P's diagonal, which a real kernel's differs from only by noise.
+        root *= (self.vectors.square() @ t / root.square().sum(1)).nan_to_num(0, 0).sqrt()[:, None]
+        root = torch.cat([dense.gain**0.5 * root, root.new_full((n, 1), dense.bias**0.5)], dim=1)
+        covariance = root @ root.T
+        variances = covariance.diagonal()
+        population = pair_means(dense.sigma.piecewise, covariance, variances, _TOLERANCE)[0]
+        normal = gaussian((_NEURONS, n + 1), 0, "theory", "ranks", len(self._layers))
+        # A row's mean output moves with the logarithm of its variance by ζ₂/√2.
+        f = dense.sigma.piecewise(float(variances.max().sqrt()))
+        slopes = hermite_coefficients(f, variances.sqrt(), 3)[0][2] / math.sqrt(2)
+        slopes *= (1 - dense.bias / variances).nan_to_num(0, 0, 0)
+        stray = float(slopes.square() @ self.row_variances)
+        outputs = dense.sigma.value(normal @ root.T)
+        return RankedKernel(eigenpairs(population), outputs, dense.width, self, self.scale, stray)
+
+    @property
+    def _layers(self) -> list["RankedKernel"]:
+        return [*(self.below._layers if self.below else ()), self]
+
+    def _coordinates(self, y: Tensor) -> Tensor:
+        """The labels in the eigenvectors, with the sample's powers and the population's signs."""
+        if self._turned is None or self._turned[0] is not y:
+            given = self.below.vectors @ self.below._coordinates(y) if self.below else y
+            z = self.vectors.T @ given
+            powers = torch.from_numpy(self.spectrum.powers(z.square().numpy()))
+            self._turned = y, powers.clamp_min(0).sqrt().copysign(z)
+        return self._turned[1]
+
+    def _require_balance(self, rank: int, most: float) -> None:
+        imbalance = sum(_at(k._imbalance, rank) for k in self._layers)
+        cause = f"{diagnostics.FAR_FROM_GAUSSIAN}, for all but the top eigenvalues"
+        require(imbalance <= most, cause, f"their weights vary by {math.sqrt(imbalance):.0%}")
+
+    @cached_property
+    def _top_variance(self) -> float:
+        """The relative variance that this layer's neurons give its top eigenvalue."""
+        t, width = self.population, self.spectrum.width
+        pulls = t[1:] / np.maximum(t[0] - t[1:], 1e-100 * t[0])
+        if (slope := 1 - pulls @ pulls / width) > thresholds.SEPARATED_SPIKE:
+            variance = self._variances[0] * t[0] ** 2 * slope / self.width
+        else:
+            variance = outer_edge(t[::-1], width, lambda g: 1 + g, side=1).extreme.std ** 2
+        return float(variance / self.spectrum.eigenvalues[0] ** 2)
+
+
+def ranked(ladder: Ladder, name: str, width: int) -> RankedKernel:
+    """One CK of a chain, from those of the layers below it."""
+    kernel = ladder.kernel(name, width)
+    limit, moments, neurons = kernel.limit, kernel.limit.moments, kernel.widths[-1]
+    require(not limit.is_tangent, "only the CK has a formula for it")
+
+    def make() -> RankedKernel:
+        if limit.depth == 1:
+            outputs = moments.samples[0].outputs
+            return RankedKernel(moments.eigenpairs(1), outputs, neurons, scale=limit.scale)
+        below = ranked(ladder, f"ck_{limit.depth - 1}", width)
+        return below.following(replace(limit.layers[-1], width=neurons))
+
+    return ladder.closed_form(("ranks", name, kernel.widths), limit, make)
+
+
+def _loads(squares: np.ndarray, t: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """Two statistics by rank k of the neurons' loads Σ_j y_j²/(t_j + t_k), for y in P's eigenbasis.
+
+    The first is the relative variance of a weight that all of one neuron's y_j² share. The second
+    is by how much the heaviest of `width` neurons exceeds the mean load, over the width.
+    """
+    ranks = np.unique(np.r_[np.geomspace(1, len(t), _LOADED_RANKS).round(), min(_TOP, len(t))])
+    weights = 1 / (t[:, None] + t[ranks.astype(int) - 1])
+    loads, means = squares @ weights, squares.mean(0)[:, None] * weights
+    pairs = (loads**2).mean(0) - (squares**2).mean(0) @ weights**2
+    independent = means.sum(0) ** 2 - (means**2).sum(0)
+    imbalance = (pairs - independent) / np.maximum(independent, 1e-6)
+    heaviest = (np.quantile(loads, 1 - 1 / width, axis=0) - loads.mean(0)) / width
+    every = np.arange(1, len(t) + 1)
+    return np.interp(every, ranks, imbalance.clip(0)), np.interp(every, ranks, heaviest)
+
+
+def _row_variances(outputs: Tensor) -> Tensor:
+    """The relative variance of each row's y², less the part that all the rows share."""
+    squares = (outputs.square() / outputs.square().mean(0)).nan_to_num_(1.0)
+    return (squares - squares.mean(1, keepdim=True)).var(0)
+
+
+def _at(values: np.ndarray, rank: int) -> float:
+    """The entry of a rank, or else the last."""
+    return float(values[:rank][-1])
