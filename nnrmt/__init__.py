@@ -14,6 +14,7 @@ _EXPORTS = {
     "empirical.ck": ["empirical_ck"],
     "empirical.ntk": ["empirical_ntk", "empirical_ntk_by_layer"],
     "empirical.operators": ["ck_operator", "ntk_operator"],
+    "empirical.mean": ["mean_kernels"],
     "empirical.monitor": ["KernelMonitor"],
     "empirical.two_layer": ["stream_kernels"],
     "errors": ["AccuracyError", "AccuracyWarning", "InputError"],
@@ -42,6 +43,7 @@ __all__ = sorted(_HOMES)
 if TYPE_CHECKING:
     from nnrmt.activations import Activation as Activation
     from nnrmt.empirical.ck import empirical_ck as empirical_ck
+    from nnrmt.empirical.mean import mean_kernels as mean_kernels
     from nnrmt.empirical.monitor import KernelMonitor as KernelMonitor
     from nnrmt.empirical.ntk import empirical_ntk as empirical_ntk
     from nnrmt.empirical.ntk import empirical_ntk_by_layer as empirical_ntk_by_layer

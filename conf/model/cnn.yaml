@@ -6,6 +6,7 @@ model:
   input_shape: null
   checkpoint: null
   initialisations: 16
+  tolerance: null
 
 n: 200
 n_test: 200

@@ -6,6 +6,7 @@ model: # any further key is an argument of the target
   select: null
   checkpoint: null
   initialisations: 16
+  tolerance: null
 
 n: 200
 n_test: 200

@@ -21,7 +21,7 @@ from nnrmt.numerics.randomness import Entries
 from nnrmt.numerics.samples import Batch, Samples
 from nnrmt.numerics.spectra import rounding_floor
 from nnrmt.theory.chain import Chain
-from nnrmt.theory.predictor import Description, Expected
+from nnrmt.theory.predictor import Description
 from nnrmt.tracing.function import Select, selected
 from nnrmt.tracing.guard import BatchStatistics
 
@@ -184,10 +184,6 @@ class Architecture(ABC):
     @abstractmethod
     def description(self, task: Task, seed: int) -> Description:
         """What the theory is told. `seed` fixes any networks that are drawn to be read."""
-
-    def sampled_mean(self, task: Task, width: int, seed: int) -> Expected | None:
-        """The mean kernels of other networks than the trials', where the theory may have none."""
-        return None
 
     def notes(self) -> list[str]:
         """What a reader should know of the networks that have been built so far."""

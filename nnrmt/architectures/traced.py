@@ -1,35 +1,46 @@
 """Architectures with no formula of their own, whose expected kernels are read off a module."""
 
 import contextlib
-import itertools
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from nnrmt.architectures.modules import ModuleArchitecture
 from nnrmt.data.task import Task
 from nnrmt.errors import InputError
-from nnrmt.numerics.checks import whole
+from nnrmt.numerics.checks import positive, whole
 from nnrmt.numerics.randomness import derive
+from nnrmt.numerics.ranks import Ranks
+from nnrmt.numerics.running_mean import RunningMean, sampled_mean
 from nnrmt.theory.answers import NoTheory
 from nnrmt.theory.limits import Limit
-from nnrmt.theory.predictor import Description, Expected
+from nnrmt.theory.predictor import Description
+from nnrmt.theory.sampled import Expected
 
-_PARTS = 4  # of a sampled mean; their spread gives its standard error
+_PARTS = 4  # of a sampled mean; their spread gives the standard error of any quantity
+_MOST_DRAWS = 10_000
+_CROSS = "/cross"
 
 
 @dataclass(kw_only=True, eq=False)
 class TracedArchitecture(ModuleArchitecture):
-    """A family whose limit is read from `initialisations` networks that no trial uses."""
+    """A family whose expected kernels come from networks that no trial uses.
+
+    Where those have no limit, their kernels are averaged as by `mean_kernels`: `initialisations` of
+    them, and as many again until the standard error is within any `tolerance`.
+    """
 
     common_width: ClassVar[int | None] = None  # as in `Description`
     initialisations: int
+    tolerance: float | None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.initialisations = whole("model.initialisations", self.initialisations, _PARTS)
+        if self.tolerance is not None:
+            self.tolerance = positive("model.tolerance", self.tolerance)
         if self.initialisations % _PARTS:
             raise InputError(
                 f"model.initialisations={self.initialisations} is not allowed: "
@@ -40,20 +51,42 @@ class TracedArchitecture(ModuleArchitecture):
         """A width may count channels, so n means nothing to it."""
         return super().ladder(width, width)
 
-    def sampled_mean(self, task: Task, width: int, seed: int) -> Expected | None:
-        if not self.is_random:
-            return None
-
-        def draw(seed: int) -> Expected:
-            return Expected(*self.kernels(task, width, seed, test=len(task.x_test) > 0), width)
-
-        seeds, share = self._seeds(seed), self.initialisations // _PARTS
-        parts = [_mean(map(draw, seeds[k * share : (k + 1) * share])) for k in range(_PARTS)]
-        return _mean(parts)._replace(parts=parts)
-
     def _description(self, task: Task, seed: int) -> Description:
-        seeds = self._seeds(seed)
-        return Description(lambda width: self._limit(task, width, seeds), self.common_width)
+        seeds = [derive(seed, "reference", k) for k in range(self.initialisations)]
+        return Description(
+            lambda width: self._limit(task, width, seeds),
+            self.common_width,
+            lambda width: self._mean(task, width, seed) if self._varies(task, width) else None,
+        )
+
+    def _varies(self, task: Task, width: int) -> bool:
+        """Whether two seeds are seen to give two networks."""
+        return self.is_random
+
+    def _mean(self, task: Task, width: int, seed: int) -> Expected:
+        parts, each = [RunningMean() for _ in range(_PARTS)], self.initialisations
+        names, has_test_rows = self.compute.kernels, len(task.x_test) > 0
+
+        def draw(index: int) -> dict[str, Tensor]:
+            own = derive(seed, "reference", index)
+            square, cross = self.kernels(task, width, own, has_test_rows)
+            parts[index * _PARTS // each % _PARTS].add(
+                square | {name + _CROSS: kernel for name, kernel in cross.items()}
+            )
+            return square
+
+        def needed(mean: RunningMean) -> float:
+            enough = mean.draws_for(self.tolerance, names) if self.tolerance else 0
+            return -(-min(max(enough, mean.count), _MOST_DRAWS) // each) * each
+
+        def named(means: dict[str, Tensor]) -> Expected:
+            cross = {name: means[name + _CROSS] for name in names if has_test_rows}
+            return Expected({name: means[name] for name in names}, cross, width)
+
+        mean = sampled_mean(draw, needed, Ranks(), self.compute.progress)
+        shares = [named(part.means) for part in parts]
+        error = max(map(mean.error, names))
+        return Expected.mean_of(shares)._replace(parts=shares, draws=mean.count, error=error)
 
     def _limit(self, task: Task, width: int, seeds: list[int]) -> Limit:
         """The limit of the first seed's network, with each variance averaged over all the seeds."""
@@ -70,24 +103,3 @@ class TracedArchitecture(ModuleArchitecture):
             module, x, x2 = network.module, network.x, network.x_test if len(task.x_test) else None
             how: dict[str, Any] = {"kernels": self.compute.kernels, "select": network.select}
             return Limit(module, x, x2, network.layer, draws=draws, **how)
-
-    def _seeds(self, seed: int) -> list[int]:
-        return [derive(seed, "reference", k) for k in range(self.initialisations)]
-
-
-def jackknife(mean: Expected) -> Iterator[Expected]:
-    """A sampled mean with each of its parts left out in turn."""
-    return map(_mean, itertools.combinations(mean.parts, len(mean.parts) - 1))
-
-
-def _mean(draws: Iterable[Expected]) -> Expected:
-    """A running mean, which holds two draws at a time."""
-    draws = iter(draws)
-    mean = next(draws)
-    for seen, draw in enumerate(draws, start=2):
-        square, cross = (
-            {name: old[name].lerp(new[name], 1 / seen) for name in old}
-            for old, new in [(mean.square, draw.square), (mean.cross, draw.cross)]
-        )
-        mean = Expected(square, cross, mean.width)
-    return mean

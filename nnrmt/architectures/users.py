@@ -103,6 +103,7 @@ class Factory(_Users):
 
     factory: Callable[..., nn.Module]
     arguments: Mapping[str, Any]
+    _is_seen_to_vary: bool | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -126,11 +127,17 @@ class Factory(_Users):
 
     def require_fresh_draws(self, task: Task, width: int, study: str) -> None:
         super().require_fresh_draws(task, width, study)
-        if all(map(torch.equal, *(self._traits(task, width, seed) for seed in (0, 1)))):
+        if not self._varies(task, width):
             raise InputError(
                 "model=custom is the same under every seed, so there is no mean to approach: "
                 "do not seed it or load it yourself, or use study=kernels."
             )
+
+    def _varies(self, task: Task, width: int) -> bool:
+        if self._is_seen_to_vary is None:
+            traits = (self._traits(task, width, seed) for seed in (0, 1))
+            self._is_seen_to_vary = not all(map(torch.equal, *traits))
+        return self._is_seen_to_vary
 
     def _traits(self, task: Task, width: int, seed: int) -> list[Tensor]:
         """A network's parameters and buffers, and its outputs for whatever else it holds."""

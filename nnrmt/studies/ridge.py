@@ -4,12 +4,10 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from nnrmt.architectures import NotApplicable
-from nnrmt.architectures.traced import jackknife
 from nnrmt.errors import AccuracyError
 from nnrmt.numerics.labels import accuracy
 from nnrmt.numerics.randomness import gaussian
@@ -21,7 +19,7 @@ from nnrmt.studies.matrix_free import operators
 from nnrmt.studies.study import Peak, Setup, study
 from nnrmt.theory.answers import Answer, Prediction, Question, Refusal
 from nnrmt.theory.finite_width.ridge import Forecast
-from nnrmt.theory.predictor import Expected
+from nnrmt.theory.sampled import SAMPLED, UNSTEADY, Expected, standard_error, steady
 
 Scores = dict[str, float]  # by quantity
 Scoreboard = dict[tuple[str, float], list[Scores]]  # of every trial, by kernel and ridge
@@ -158,10 +156,10 @@ def _limits(setup: Setup, findings: Findings, scorer: Scorer) -> dict[int, Score
         if setup.trials:
             _add_kernel_rows(findings, reference, board, asymptotic)
         if reference.parts:
-            replicas = [_regress_on(rest, setup, scorer) for rest in jackknife(reference)]
-            _add_kernel_rows(findings, reference, _jackknife(replicas), {})
-        else:
-            limits |= dict.fromkeys(widths, board | asymptotic)
+            replicas = [_regress_on(rest, setup, scorer) for rest in reference.jackknife()]
+            board, errors = _jackknife(findings, widths[0], board, replicas)
+            _add_kernel_rows(findings, reference, errors if setup.trials else {}, {})
+        limits |= dict.fromkeys(widths, board | asymptotic)
     return limits
 
 
@@ -182,10 +180,7 @@ def _asymptotic(setup: Setup, findings: Findings, scorer: Scorer, width: int) ->
 def _references(setup: Setup) -> Iterator[tuple[list[int], Expected]]:
     """Each distinct expected kernel, with the widths that it holds for."""
     for width in setup.ladder:
-        try:
-            reference = setup.reference(width) if setup.trials else setup.theory.infinite(width)
-        except Refusal:  # which the limit of the effective dimension notes
-            continue
+        reference = setup.reference(width)  # if none, the effective dimension's limit says why
         if reference and reference.width is None:
             yield setup.ladder, reference
             return
@@ -201,15 +196,24 @@ def _regress_on(reference: Expected, setup: Setup, scorer: Scorer) -> Scoreboard
     return board
 
 
-def _jackknife(replicas: list[Scoreboard]) -> Scoreboard:
-    def errors(scores: tuple[Scores, ...]) -> Scores:
-        spreads = {quantity: np.std([each[quantity] for each in scores]) for quantity in scores[0]}
-        return {f"{q}_standard_error": s * math.sqrt(len(scores) - 1) for q, s in spreads.items()}
-
-    return {
-        case: list(map(errors, zip(*(replica[case] for replica in replicas), strict=True)))
-        for case in replicas[0]
-    }
+def _jackknife(
+    findings: Findings, width: int, board: Scoreboard, replicas: list[Scoreboard]
+) -> tuple[Scoreboard, Scoreboard]:
+    """The scores of a sampled mean that are steady enough to be limits, and all their errors."""
+    limits, errors = Scoreboard(), Scoreboard()
+    for (kernel, penalty), trials in board.items():
+        limits[kernel, penalty], errors[kernel, penalty] = [], []
+        for trial, scores in enumerate(trials):
+            others = {q: [each[kernel, penalty][trial][q] for each in replicas] for q in scores}
+            kept = {q: float(steady(scores[q], others[q])) for q in scores}
+            limits[kernel, penalty].append(kept)
+            errors[kernel, penalty].append(
+                {f"{q}_standard_error": float(standard_error(others[q])) for q in scores}
+            )
+            for quantity, value in kept.items():
+                answer = Refusal(UNSTEADY) if math.isnan(value) else Answer(value, SAMPLED)
+                findings.record(Question(kernel, quantity, "limit", ridge=penalty), width, answer)
+    return limits, errors
 
 
 def _add_kernel_rows(

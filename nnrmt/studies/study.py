@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache, partial
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -15,8 +15,8 @@ from nnrmt.numerics.capacity import fits_in_memory, require_memory
 from nnrmt.numerics.randomness import derive
 from nnrmt.numerics.spectra import can_diagonalise, require_diagonalisable
 from nnrmt.numerics.tensors import CPU
-from nnrmt.theory.answers import Refusal
-from nnrmt.theory.predictor import Expected, Theory
+from nnrmt.theory.predictor import Theory
+from nnrmt.theory.sampled import Expected
 
 if TYPE_CHECKING:
     from nnrmt.studies.findings import Findings
@@ -68,24 +68,11 @@ class Setup:
 
     def reference(self, width: int) -> Expected | None:
         """The kernels to measure against: the exact expected ones, or else a sampled mean."""
-        try:
-            return self.theory.infinite(width)
-        except Refusal:
-            sampled = self._sampled(width)
-        if sampled:
-            self.theory.note(
-                "The expected kernel is a mean over model.initialisations other networks; the "
-                "rows named *_standard_error give its standard error."
-            )
-        return sampled
+        return self.theory.expected(width)
 
     def margin(self, kernel: str, width: int) -> float:
         """A size that λ_min + λ stays above, which tells how much rounding a fit can bear."""
         return min(self.ridges) + self.theory.margin(kernel, width)
-
-    @cached_property
-    def _sampled(self) -> Callable[[int], Expected | None]:
-        return lru_cache(1)(partial(self.architecture.sampled_mean, self.task, seed=self.seed))
 
     @property
     def notes(self) -> list[str]:

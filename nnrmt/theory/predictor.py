@@ -1,19 +1,20 @@
 """`Theory`: the one predictor, which answers from a description of a network and from the rows.
 
 It knows a network only by its graph at infinite width, so a built-in network and a user's own
-module of the same structure get the same answers. It never sees a measurement. formulas.py has the
-table that it answers from.
+module of the same structure get the same answers. Where there is no such graph, the limits come
+from a mean over other networks. It never sees a trial. formulas.py has the table that it answers
+from.
 """
 
 import functools
 import logging
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
-import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from nnrmt.errors import AccuracyError, InputError, cause_of
@@ -23,12 +24,14 @@ from nnrmt.theory import fan_wang, thresholds
 from nnrmt.theory.answers import Answer, NoTheory, Question, Refusal, require
 from nnrmt.theory.chain import Chain
 from nnrmt.theory.finite_width.ladder import Ladder
-from nnrmt.theory.formulas import Case, formulas_for, height_of
+from nnrmt.theory.formulas import Case, formulas_for, has_limit, height_of
 from nnrmt.theory.laws import Law
 from nnrmt.theory.limits import Limit
+from nnrmt.theory.sampled import SAMPLED, UNSTEADY, Expected, steady
 from nnrmt.theory.wang_zhu import Orthonormality, TwoLayerKernel
 
 _KEPT_BYTES = 5e8  # of the expected kernels at different widths
+_COPIES_OF_A_SAMPLE = 5  # a sampled mean and its parts
 _LONG_SECONDS = 60  # beyond which theory=cheap skips the infinite-width kernels
 
 Answers = dict[int, Answer | Refusal]  # by width
@@ -42,28 +45,12 @@ class Description(NamedTuple):
             raises `NoTheory` or `InputError` if there is none.
         common_width: A width whose infinite-width kernels hold for all widths. Under PyTorch's
             default initialisation there is none, since the NTK grows with the width.
+        sampled: Gives the mean kernels of other networks than the trials', if they are random.
     """
 
     limit: Callable[[int], Limit]
     common_width: int | None = None
-
-
-class Expected(NamedTuple):
-    """Expected kernels by name, in float64: of the rows, and between them and the test rows.
-
-    Attributes:
-        width: The one width that they hold for, or None if they hold for all.
-        parts: Where they are a mean over drawn networks, its independent and equal shares.
-    """
-
-    square: Mapping[str, Tensor]
-    cross: Mapping[str, Tensor]
-    width: int | None
-    parts: Sequence["Expected"] = ()
-
-    def to(self, device: torch.device) -> "Expected":
-        square, cross = ({name: k.to(device) for name, k in each.items()} for each in self[:2])
-        return Expected(square, cross, self.width, [part.to(device) for part in self.parts])
+    sampled: Callable[[int], Expected | None] = lambda width: None
 
 
 class Theory:
@@ -99,6 +86,8 @@ class Theory:
         kept = max(int(_KEPT_BYTES / (16 * len(x) * (len(x) + len(x_test)) + 1)), 1)
         self._limit = functools.lru_cache(1)(self._read)
         self._expected = functools.lru_cache(kept)(self._evaluate)
+        self._sampled = functools.lru_cache(max(kept // _COPIES_OF_A_SAMPLE, 1))(self._sample)
+        self._on_sample = functools.lru_cache(1)(self._theories_of_sample)
         self._inner = functools.lru_cache(1)(self._evaluate_inner)
         self.layer_laws = functools.lru_cache(1)(self._fan_wang_laws)
         self._two_layer = functools.lru_cache(3)(self._as_two_layer)
@@ -127,7 +116,10 @@ class Theory:
         If there is none, the refusal is that of the last one that applied, or else of the last.
         """
         if (question, width) not in self._answers:
-            self._answers[question, width] = self._first_to_hold(Case(self, question, width))
+            found = self._first_to_hold(Case(self, question, width))
+            if isinstance(found, NoTheory) and self._is_for_sample(question, width):
+                found = self._answer_from_sample(question, width)
+            self._answers[question, width] = found
         return self._answers[question, width]
 
     def chain(self, width: int) -> Chain:
@@ -146,6 +138,21 @@ class Theory:
         if isinstance(found := self._expected(self._shared(width)), NoTheory):
             raise found.with_traceback(None)
         return found
+
+    def expected(self, width: int) -> Expected | None:
+        """The kernels to measure against: the infinite-width ones, or else a sampled mean."""
+        found = self._expected(self._shared(width))
+        return self._sampled(width) if isinstance(found, NoTheory) else found
+
+    def of_expected(self, width: int, quantity: Callable[["Theory"], ArrayLike]) -> np.ndarray:
+        """A quantity of the infinite-width kernels or, if no rule gives those, of a sampled mean.
+
+        It is NaN wherever the mean leaves it uncertain. `quantity` may raise a refusal.
+        """
+        if not self._is_sampled(width):
+            return np.asarray(quantity(self))
+        value, *replicas = map(quantity, self._on_sample(width))
+        return steady(value, replicas)
 
     def mean(self, kernel: str, width: int) -> Tensor:
         """One kernel at infinite width, on the training rows."""
@@ -223,6 +230,39 @@ class Theory:
             except InputError as error:
                 failure = Refusal("the equations cannot be set up", str(error).rstrip("."))
         return failure or misfit
+
+    def _is_for_sample(self, question: Question, width: int) -> bool:
+        """Whether the question is about the expected kernel, which is a sampled mean."""
+        needs_limit = any(formula.applies is has_limit for formula in formulas_for(question))
+        is_inner = question.kernel.startswith("ck_")
+        return (
+            needs_limit and not is_inner and isinstance(self._limit(self._shared(width)), NoTheory)
+        )
+
+    def _answer_from_sample(self, question: Question, width: int) -> Answer | Refusal:
+        def value_in(theory: Theory) -> float:
+            return Case(theory, question, width).value(question.quantity)
+
+        try:
+            value = float(self.of_expected(width, value_in))
+        except Refusal as refusal:
+            return refusal.with_traceback(None)
+        return Refusal(UNSTEADY) if math.isnan(value) else Answer(value, SAMPLED)
+
+    def _sample(self, width: int) -> Expected | None:
+        if (mean := self.description.sampled(width)) is None:
+            return None
+        self.note(
+            "The expected kernel, and so `limit`, is a mean over model.initialisations other "
+            f"networks of the same width. At width {width}, {mean.draws} of them leave a standard "
+            f"error of {mean.error:.1%} in Frobenius norm: model.tolerance sets a smaller one."
+        )
+        return mean.to(CPU)
+
+    def _theories_of_sample(self, width: int) -> list["Theory"]:
+        """The theory of the sampled mean, and then those of the jackknife's means."""
+        mean = cast(Expected, self._sampled(width))
+        return [_OfSample(self, kernels) for kernels in (mean, *mean.jackknife())]
 
     def _smooth(
         self, question: Question, found: Answers, between: Iterable[int], dearest: float
@@ -308,6 +348,26 @@ class Theory:
     def _warn(self, sentence: str) -> None:
         logging.getLogger("nnrmt").warning(sentence)  # now, while the run can still be stopped
         self.note(sentence)
+
+
+class _OfSample(Theory):
+    """A theory that takes a sampled mean for the infinite-width kernels, and knows nothing else."""
+
+    def __init__(self, parent: Theory, kernels: Expected) -> None:
+        super().__init__(parent.description, parent.x, parent.x_test)
+        self._kernels = kernels
+
+    def infinite(self, width: int) -> Expected:
+        return self._kernels
+
+    def chain(self, width: int) -> Chain:
+        raise Refusal("a sampled mean has no layers")
+
+    def least(self, kernel: str, width: int) -> float:
+        """A mean of too few narrow networks is singular, though the expected kernel need not be."""
+        values = self.spectrum(kernel, width)
+        require(values[0] > rounding_floor(float(values[-1]), len(values)), UNSTEADY)
+        return float(values[0])
 
 
 def _require_within_reach(kernel: str) -> None:

@@ -125,6 +125,11 @@ LINEAR_UNEVEN_NORMS = 0.15  # from the rows of W and X of largest and smallest n
 LINEAR_LARGEST_ENTRY = 0.3  # from the largest entry of Y
 LINEAR_QUADRATIC_RANK = 0.3  # from the low rank of σ's quadratic part
 
+# ── A quantity of a mean over initialisations, by the jackknife ──
+
+SAMPLED_ERROR = 0.15  # its relative bias and standard error, added in quadrature
+SAMPLED_BIAS_WEIGHT = 2.0  # as an edge's bias falls as 1/√draws, where the jackknife takes 1/draws
+
 # ── Other formulas ──
 
 LEARNING_CURVE_FLUCTUATION = 0.13  # the relative variance of a row's posterior variance

@@ -91,7 +91,7 @@ def test_ulimit_leaves_what_is_not_yet_mapped():
 def test_a_matrix_that_eigh_cannot_take_is_not_chosen_however_much_room_there_is(monkeypatch):
     monkeypatch.setattr(capacity, "free_memory", lambda device: 1e15)
     assert [setup_of("ridge", n=n).is_matrix_free for n in (32_766, 32_767)] == [False, True]
-    with pytest.raises(nnrmt.InputError, match="eigenvectors.*matrix_free=true"):
+    with pytest.raises(nnrmt.InputError, match=r"eigenvectors.*matrix_free=true"):
         nnrmt.run("ridge", n=32_767, matrix_free=False)
 
 

@@ -54,7 +54,27 @@ def test_a_model_without_a_limit_gets_a_sampled_mean_with_its_standard_error():
     distance, error = means(report, "spectral_error"), means(report, "reference_standard_error")
     assert (distance.measured / error.measured).between(17**0.5 / 2, 17**0.5 * 2).all()
     assert says(report, "mean over model.initialisations") and says(report, "max_pool")
-    assert report.table[["predicted", "limit"]].isna().all(axis=None)
+    assert report.table.predicted.isna().all()
+
+
+def test_the_limit_of_a_sampled_mean_is_right_or_withheld():
+    """At width 4, the mean of 16 CKs has rank 64, and so too small a λ_min on 20 rows."""
+    keys = {"model": max_pooled, "n": 20, "dim": 16, "trials": 0, "kernels": ["ck"]}
+    x = setup_of("kernels", **keys).task.x
+    wide = nnrmt.mean_kernels(lambda: max_pooled(16, 4000), x, kernels=["ck"], tolerance=0.01)
+    truth = torch.linalg.eigvalsh(wide.ck)
+    narrow, better = (
+        run("kernels", width=4, **keys),
+        run("kernels", width=64, tolerance=0.02, **keys),
+    )
+    assert means(narrow, "lambda_min").limit.isna().all() and says(narrow, "model.tolerance=")
+    limits = [means(better, end).limit.item() for end in ("lambda_min", "lambda_max")]
+    assert limits == pytest.approx([float(truth[0]), float(truth[-1])], rel=0.15)
+
+
+def test_a_factory_that_loads_its_weights_has_no_mean_to_put_beside_them():
+    model = max_pooled(16, 8)
+    assert run("kernels", model=lambda: model, n=8, dim=16, trials=1).table.limit.isna().all()
 
 
 def test_the_jackknife_gives_the_spread_that_other_seeds_show():
