@@ -4,7 +4,7 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
@@ -13,6 +13,8 @@ from torch import Tensor, nn
 
 from nnrmt.activations import Activation
 from nnrmt.data.task import Task
+from nnrmt.empirical.batch_norm import BatchNormalised
+from nnrmt.empirical.monitor import _evaluating as evaluating
 from nnrmt.empirical.operators import ck_operator, ntk_operator
 from nnrmt.empirical.two_layer import Margin
 from nnrmt.errors import InputError
@@ -87,10 +89,20 @@ class Network(NamedTuple):
         return batch.map(Tensor.clone) if rows is None else batch[rows].map(Tensor.clone)
 
     def outputs(self, rows: Tensor | slice | None = None, test: bool = False) -> Tensor:
-        """The selected output on those rows. Under batch statistics they are one batch."""
-        batch = self.batch(rows, test)
-        with BatchStatistics() if self.batch_statistics else nullcontext():
-            return selected(self.module(*batch.args, **batch.kwargs), batch, self.select)
+        """The selected output on those rows.
+
+        Under batch statistics, training rows are one batch, and test rows are normalised by the
+        statistics of all the training rows.
+        """
+        batch, module = self.batch(rows, test), self.module
+        with ExitStack() as stack:
+            if self.batch_statistics and test:
+                stack.enter_context(evaluating(module, batch_statistics=False))
+                module, training = BatchNormalised(module), self.batch()
+                module(*training.args, **training.kwargs)
+            elif self.batch_statistics:
+                stack.enter_context(BatchStatistics())
+            return selected(module(*batch.args, **batch.kwargs), batch, self.select)
 
 
 class Footprint(NamedTuple):

@@ -234,10 +234,12 @@ class Theory:
     def _is_for_sample(self, question: Question, width: int) -> bool:
         """Whether the question is about the expected kernel, which is a sampled mean."""
         needs_limit = any(formula.applies is has_limit for formula in formulas_for(question))
-        is_inner = question.kernel.startswith("ck_")
-        return (
-            needs_limit and not is_inner and isinstance(self._limit(self._shared(width)), NoTheory)
-        )
+        return needs_limit and not question.kernel.startswith("ck_") and self._is_sampled(width)
+
+    def _is_sampled(self, width: int) -> bool:
+        """Whether no rule gives the expected kernels, and a sampled mean does."""
+        has_no_rule = isinstance(self._limit(self._shared(width)), NoTheory)
+        return has_no_rule and self._sampled(width) is not None
 
     def _answer_from_sample(self, question: Question, width: int) -> Answer | Refusal:
         def value_in(theory: Theory) -> float:

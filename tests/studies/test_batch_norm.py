@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import nnrmt
-from tests.studies.helpers import run, says
+from tests.studies.helpers import run, says, setup_of
 
 SOURCE = torch.Generator().manual_seed(0)
 X = 3 + torch.randn(12, 5, generator=SOURCE, dtype=torch.float64)
@@ -69,5 +69,8 @@ def test_test_rows_are_normalised_by_the_training_rows():
     outputs = kernel[8:] @ torch.linalg.solve(kernel[:8] + 1e-3 * torch.eye(8), Y[:8])
     measured = table.query("quantity == 'test_error'").measured.item()
     assert measured == pytest.approx(float((outputs - Y[8:]).square().mean()))
+    setup = setup_of("ridge", model=model, **keys)
+    with setup.architecture.build(setup.task, 16, 0) as network:
+        torch.testing.assert_close(network.outputs(test=True), model[3](h[8:]))
     with pytest.raises(nnrmt.InputError, match="training batch's statistics"):
         run("ridge", model=model, matrix_free=True, **keys)

@@ -114,7 +114,9 @@ class RankedKernel:
         evidence = f"the heaviest alone adds {heaviest:.0%} to an eigenvalue"
         require(heaviest < thresholds.HEAVIEST_RANK, diagnostics.HEAVY_TAILS, evidence)
         # A stray outlier adds to the top eigenvalue, and pushes any smaller one down by a rank.
-        stray = max(k._stray / k.spectrum.eigenvalues[: k.spectrum.rank][:rank][-1] for k in self._layers)
+        stray = max(
+            k._stray / k.spectrum.eigenvalues[: k.spectrum.rank][:rank][-1] for k in self._layers
+        )
         if rank > 1:
             stray = min(stray, values[rank - 2] / values[rank - 1] - 1)
         require(
