@@ -10,7 +10,7 @@ from nnrmt.errors import InputError
 from nnrmt.numerics.operators import DenseOperator, Operator
 from nnrmt.numerics.products import gram
 from nnrmt.numerics.samples import is_finite
-from nnrmt.numerics.spectra import eigenvalues, rounding_floor
+from nnrmt.numerics.spectra import eigenpairs, eigenvalues, rounding_floor
 from nnrmt.numerics.tensors import as_float64
 from nnrmt.tracing.inputs import Selection, chosen
 
@@ -36,22 +36,24 @@ def measures(
     return found
 
 
-def ranked(kernel: Tensor | Operator, y: Tensor | None, ranks: int) -> dict[str, np.ndarray]:
+def ranked(
+    kernel: Tensor | Operator | tuple[Tensor, Tensor], y: Tensor | None, ranks: int
+) -> dict[str, np.ndarray]:
     """The `eigenvalue` of each rank from the top, and the labels' share in the eigenvectors so far.
 
     The `label_share` of rank k is Σ ‖uᵀy‖²/‖y‖² over the top k eigenvectors u, for any columns y.
-    Where the next eigenvalue equals the k-th, as in a null space, the top k eigenvectors are not
-    determined, and the share is NaN. A kernel with fewer than `ranks` rows gives one entry a row.
+    Where the next eigenvalue equals the k-th, as in a null space, those vectors are not determined,
+    and the share is NaN. The kernel may be given as its `eigenpairs`.
     """
-    n = kernel.shape[0]
+    eps = math.ulp(1.0)
     if isinstance(kernel, Tensor):
-        eps, (values, vectors) = (
-            torch.finfo(kernel.dtype).eps,
-            torch.linalg.eigh(as_float64(kernel)),
-        )
-        values, vectors = values.flip(0)[: ranks + 1], vectors[:, -ranks:].flip(1)
+        eps, kernel = torch.finfo(kernel.dtype).eps, eigenpairs(as_float64(kernel))
+    if isinstance(kernel, tuple):
+        values, vectors = kernel[0].flip(0)[: ranks + 1], kernel[1][:, -ranks:].flip(1)
     else:
-        eps, (values, vectors) = torch.finfo(kernel.torch_dtype).eps, kernel.top(min(ranks + 1, n))
+        eps = torch.finfo(kernel.torch_dtype).eps
+        values, vectors = kernel.top(min(ranks + 1, kernel.shape[0]))
+    n = len(vectors)
     top = as_float64(values).cpu().numpy()
     found = {"eigenvalue": top[:ranks]}
     if y is not None:

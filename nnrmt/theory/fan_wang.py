@@ -8,27 +8,23 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 from numpy.polynomial import Polynomial
 
 from nnrmt.activations import ActivationLike, as_activation
-from nnrmt.errors import AccuracyError, AccuracyWarning, InputError
+from nnrmt.errors import AccuracyWarning, InputError
 from nnrmt.numerics.checks import whole
 from nnrmt.numerics.products import gram
 from nnrmt.numerics.quadrature import hermite_coefficients
 from nnrmt.numerics.spectra import population_of
 from nnrmt.numerics.tensors import Rows, as_rows
 from nnrmt.theory import thresholds
-from nnrmt.theory.answers import Refusal, require
-from nnrmt.theory.benigni_peche import thetas
 from nnrmt.theory.chain import Chain
 from nnrmt.theory.laws import DeformedMarchenkoPastur, Law
 from nnrmt.theory.laws.law import distance_between
 from nnrmt.theory.limits import Limit
-from nnrmt.theory.tracy_widom import Extreme, at_edge
 from nnrmt.theory.wang_zhu import is_centred
 
 _TERMS = 128  # of Mehler's series
@@ -77,14 +73,6 @@ def deep_ck_laws(activation: ActivationLike, x: Rows, widths: Sequence[int]) -> 
     return [law for law, _ in found]
 
 
-def describes(chain: Chain) -> bool:
-    """Whether every hidden layer has a centred activation and no bias."""
-    return all(
-        dense.activation is not None and is_centred(dense.activation) and not dense.bias
-        for dense in chain.hidden
-    )
-
-
 def layer_laws(
     chain: Chain, spectrum: np.ndarray, expected: Callable[[int], np.ndarray]
 ) -> Iterator[tuple[Law, float]]:
@@ -95,10 +83,10 @@ def layer_laws(
         expected: Gives those of the exact expected CK of a layer, counted from 1. The law is
             checked against them.
     """
-    n, widths, scale = len(spectrum), [dense.width for dense in chain.hidden], chain.ck_scale
+    n, widths = len(spectrum), [dense.width for dense in chain.hidden]
     law: Law | None = None
     for index, step in enumerate(_linearisations(chain, spectrum.mean())):
-        ratio, exact = n / widths[index], expected(index + 1) / scale
+        ratio, exact = n / widths[index], expected(index + 1)
         spectrum = step.offset + step.slope * spectrum  # as if the layers below were infinite
         population = law.affine(step.slope, step.offset) if law and step.slope > 1e-12 else spectrum
         error = distance_between(*(DeformedMarchenkoPastur(p, ratio) for p in (spectrum, exact)))
@@ -108,54 +96,7 @@ def layer_laws(
             noise = 2 * n * (step.curvature / widths[index - 1]) ** 2
             error += (noise / (ratio * np.median(exact[exact > 0]) ** 2) + step.cosine) / 8
         law = DeformedMarchenkoPastur(population, ratio)
-        yield law if scale == 1 else law.affine(scale), min(float(error), 1.0)
-
-
-def checked_laws(
-    chain: Chain, spectrum: np.ndarray, expected: Callable[[int], np.ndarray]
-) -> list[Law | Refusal]:
-    """The `layer_laws`, up to the first that is refused. Its refusal holds for those above too."""
-    laws: list[Law | Refusal] = []
-    try:
-        require(bool(spectrum.any()), "the rows are all zeros")
-        for law, error in islice(layer_laws(chain, spectrum, expected), thresholds.DEEPEST_LAW):
-            require(
-                error <= thresholds.DEEP_LAW_ERROR,
-                "the law at depth needs rows that are nearly orthogonal and of one norm",
-                f"it is off by about {error:.2f}",
-            )
-            law.support()
-            laws.append(law)
-    except Refusal as refusal:
-        laws.append(refusal.with_traceback(None))
-    except AccuracyError:
-        laws.append(Refusal("the nested laws at depth cannot be resolved"))
-    return laws
-
-
-def require_no_outliers(chain: Chain, spectrum: np.ndarray, dim: int) -> None:
-    """The law is of the bulk alone. `spectrum` holds the eigenvalues of XXᵀ."""
-    require(
-        not any(thetas(dense.activation).theta3 for dense in chain.hidden if dense.activation),
-        "an activation with an even part gives outliers, which the law at depth leaves out",
-    )
-    isotropic_edge = spectrum.mean() * (1 + math.sqrt(len(spectrum) / dim)) ** 2
-    require(
-        spectrum[-1] <= thresholds.DEEP_LAW_TOP_OF_ROWS * isotropic_edge,
-        "rows that share a direction give outliers, which the law at depth leaves out",
-    )
-
-
-def lambda_max(law: Law, n: int) -> Extreme:
-    """The largest of n eigenvalues, which follows Tracy and Widom's law at the right edge."""
-    left, edge = law.pieces()[-1]
-    inside = 1e-3 * (edge - left)
-    return at_edge(edge, math.pi * float(law.pdf(edge - inside)) / math.sqrt(inside), n, side=1)
-
-
-def effective_rank(law: Law, n: int) -> float:
-    """(Tr K)²/Tr K², from the law's first two moments."""
-    return n * law.moment(1) ** 2 / law.moment(2)
+        yield law, min(float(error), 1.0)
 
 
 class _Linearisation(NamedTuple):

@@ -13,13 +13,12 @@ import numpy as np
 from torch import Tensor
 
 from nnrmt.numerics.spectra import eigenvalues, rounding_floor
-from nnrmt.theory import fan_wang, thresholds
+from nnrmt.theory import thresholds
 from nnrmt.theory.answers import Answer, Question, Refusal, require
 from nnrmt.theory.benigni_peche import RandomLayer
 from nnrmt.theory.chain import Chain
 from nnrmt.theory.dynamics import Descent
-from nnrmt.theory.finite_width import concentration, lambda_min, ridge, spectrum
-from nnrmt.theory.laws import Law
+from nnrmt.theory.finite_width import concentration, lambda_min, ranks, ridge, spectrum
 from nnrmt.theory.tracy_widom import Extreme
 from nnrmt.theory.wang_zhu import TwoLayerKernel
 
@@ -64,6 +63,10 @@ class Case:
     def eigenvalues(self) -> np.ndarray:
         """The spectrum of the infinite-width kernel."""
         return self.theory.spectrum(self.question.kernel, self.width)
+
+    @property
+    def ranked(self) -> ranks.RankedKernel:
+        return self.solve(ranks.ranked)
 
     @property
     def two_layer(self) -> TwoLayerKernel:
@@ -146,18 +149,19 @@ def one_layer(case: Case) -> None:
 def one_layers_ck(case: Case) -> None:
     """The CK of one hidden layer, which is a sample covariance."""
     one_layer(case)
+    dense_ck(case)
+
+
+def dense_ck(case: Case) -> None:
+    """The CK of any layer in a plain row of dense layers."""
+    dense_layers(case)
     require(case.question.kernel.startswith("ck"), "only the CK has a formula for it")
 
 
-def centred_deep_ck(case: Case) -> None:
-    """The CK of Fan and Wang's network."""
-    chain = case.chain
-    require(case.question.kernel.startswith("ck"), "only the CK has a formula for it")
-    require(
-        1 < len(chain.hidden) <= thresholds.DEEPEST_LAW and fan_wang.describes(chain),
-        "at depth the formula is for centred activations, no biases and at most "
-        f"{thresholds.DEEPEST_LAW} layers",
-    )
+def deep_ck(case: Case) -> None:
+    """The CK of a dense layer that has others below it."""
+    dense_ck(case)
+    require(len(case.chain.hidden) > 1, "the formula is for several hidden layers")
 
 
 def wang_zhu_network(case: Case) -> TwoLayerKernel:
@@ -208,18 +212,7 @@ def _centring_is_near(case: Case) -> None:
         )
 
 
-def _has_no_outliers(case: Case) -> None:
-    fan_wang.require_no_outliers(case.chain, case.theory.geometry.spectrum, case.theory.x.shape[1])
-
-
 # The formulas that take more than a line.
-
-
-def _fan_wang_law(case: Case) -> Law:
-    laws = case.theory.layer_laws(case.width)
-    if isinstance(law := laws[min(len(case.chain.hidden), len(laws)) - 1], Refusal):
-        raise law
-    return law
 
 
 def _centred_edge(case: Case) -> Extreme:
@@ -250,6 +243,17 @@ def _alignment(case: Case) -> float:
     return float((y * (kernel @ y)).sum() / (kernel.norm() * (y.T @ y).norm()))
 
 
+def _label_share(case: Case) -> float:
+    y, rank, values = case.question.labels, case.question.rank, case.eigenvalues[::-1]
+    assert y is not None and rank is not None
+    require(
+        rank == case.n or values[rank - 1] - values[rank] > thresholds.TIED_RANKS * values.mean(),
+        "the next eigenvalue is equal, so that the top eigenvectors are not determined",
+    )
+    top = case.theory.eigenvectors(case.question.kernel, case.width)[:, -rank:]
+    return float((top.T @ y).square().sum() / y.square().sum())
+
+
 def _effective_dimension(case: Case) -> float:
     values = case.eigenvalues
     values = values[values > rounding_floor(float(values[-1]), case.n)]
@@ -265,7 +269,7 @@ _COVARIANCE = "sample covariance (Louart, Liao and Couillet, 2018)"
 _EQUATIONS = "finite-width equations"
 _CENTRED = "centred law at finite width"
 _MOMENTS = "exact moments of one neuron"
-_FAN_WANG = "Fan and Wang (2020)"
+_BY_RANK = "sample covariance by rank (Ledoit and Wolf, 2015), layer by layer"
 _INFINITE = "infinite-width kernel"
 _THEOREM_2_1 = "Wang and Zhu, Theorems 2.1 and 2.2"
 _NEAR, _WANG_ZHU = [_centring_is_near], [_noise_is_the_cks, _wang_zhu_holds]
@@ -274,19 +278,16 @@ _NEAR, _WANG_ZHU = [_centring_is_near], [_noise_is_the_cks, _wang_zhu_holds]
 PREDICTED = [
     # The spectrum of the kernel itself.
     Formula("law", one_layers_ck, lambda c: c.solve(spectrum.sample_covariance_law), _COVARIANCE),
-    Formula("law fan_wang_law", centred_deep_ck, _fan_wang_law, _FAN_WANG),
+    Formula("law", deep_ck, lambda c: c.ranked.law(), _BY_RANK),
     Formula("law", dense_layers, lambda c: c.solve(spectrum.general_law), _EQUATIONS),
     Formula("lambda_min", one_layer, lambda c: c.solve(lambda_min.closed_form),
             "left edge in closed form, with Tracy and Widom's law"),
     Formula("lambda_min", dense_layers, lambda c: c.solve(lambda_min.general), _EQUATIONS),
-    Formula("lambda_max", one_layers_ck, lambda c: c.solve(spectrum.lambda_max),
-            "Baik, Ben Arous and Péché (2005)"),
-    Formula("lambda_max", centred_deep_ck,
-            lambda c: fan_wang.lambda_max(c.value("fan_wang_law"), c.n),
-            _FAN_WANG, [_has_no_outliers]),
-    Formula("effective_rank", centred_deep_ck,
-            lambda c: fan_wang.effective_rank(c.value("fan_wang_law"), c.n),
-            _FAN_WANG, [_has_no_outliers]),
+    Formula("lambda_max", dense_ck, lambda c: c.ranked.largest(), _BY_RANK),
+    Formula("eigenvalue", dense_ck, lambda c: c.ranked.eigenvalue(c.question.rank), _BY_RANK),
+    Formula("label_share", dense_ck,
+            lambda c: c.ranked.label_share(c.question.labels, c.question.rank), _BY_RANK),
+    Formula("effective_rank", deep_ck, lambda c: c.ranked.effective_rank(), _BY_RANK),
     Formula("effective_rank", one_layer, lambda c: c.solve(spectrum.effective_rank), _MOMENTS),
     Formula("alignment", one_layer, _diluted_alignment, _MOMENTS),
 
@@ -342,6 +343,8 @@ LIMITS = [
     Formula("lambda_min", has_limit,
             lambda c: c.theory.least(c.question.kernel, c.width), _INFINITE),
     Formula("lambda_max", has_limit, lambda c: float(c.eigenvalues[-1]), _INFINITE),
+    Formula("eigenvalue", has_limit, lambda c: float(c.eigenvalues[-c.question.rank]), _INFINITE),
+    Formula("label_share", has_limit, _label_share, _INFINITE),
     Formula("effective_rank", has_limit,
             lambda c: float(c.mean.trace() ** 2 / c.mean.square().sum()), _INFINITE),
     Formula("alignment", has_limit, _alignment, _INFINITE),

@@ -18,14 +18,13 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from nnrmt.errors import AccuracyError, InputError, cause_of
-from nnrmt.numerics.spectra import eigenvalues, population_of, rounding_floor
+from nnrmt.numerics.spectra import eigenpairs, eigenvalues, rounding_floor
 from nnrmt.numerics.tensors import CPU
-from nnrmt.theory import fan_wang, thresholds
+from nnrmt.theory import thresholds
 from nnrmt.theory.answers import Answer, NoTheory, Question, Refusal, require
 from nnrmt.theory.chain import Chain
 from nnrmt.theory.finite_width.ladder import Ladder
 from nnrmt.theory.formulas import Case, formulas_for, has_limit, height_of
-from nnrmt.theory.laws import Law
 from nnrmt.theory.limits import Limit
 from nnrmt.theory.sampled import SAMPLED, UNSTEADY, Expected, steady
 from nnrmt.theory.wang_zhu import Orthonormality, TwoLayerKernel
@@ -89,7 +88,7 @@ class Theory:
         self._sampled = functools.lru_cache(max(kept // _COPIES_OF_A_SAMPLE, 1))(self._sample)
         self._on_sample = functools.lru_cache(1)(self._theories_of_sample)
         self._inner = functools.lru_cache(1)(self._evaluate_inner)
-        self.layer_laws = functools.lru_cache(1)(self._fan_wang_laws)
+        self.eigenvectors = functools.lru_cache(1)(lambda *which: eigenpairs(self.mean(*which))[1])
         self._two_layer = functools.lru_cache(3)(self._as_two_layer)
 
     def answers(
@@ -332,16 +331,6 @@ class Theory:
             f"ck_{layer}" for layer in range(1, min(len(chain.hidden), thresholds.DEEPEST_LAW + 1))
         ]
         return Limit.of_chain(chain, self.x, kernels=names).square(self._memory, self._progress)
-
-    def _fan_wang_laws(self, width: int) -> list[Law | Refusal]:
-        chain = self.chain(width)
-
-        def expected(layer: int) -> np.ndarray:
-            return population_of(
-                self.mean("ck" if layer == len(chain.hidden) else f"ck_{layer}", width)
-            )
-
-        return fan_wang.checked_laws(chain, self.geometry.spectrum / self.x.shape[1], expected)
 
     def _as_two_layer(self, kernel: str, width: int) -> TwoLayerKernel:
         mean = self.mean(kernel, width)

@@ -82,9 +82,11 @@ SEPARATED_SPIKE = 0.5  # a lower bound on z′ at Φ's top eigenvalue, for λ_ma
 SCATTER_RANK = 0.25  # the relative variance along the eigenvector, summed over the layers
 TOP_RANKS = 0.25  # the share of the ranks that an effective width serves, however neurons differ
 IMBALANCE_RANK = 0.05  # below those: the variance of the neurons' weights, times rank/(ranks below)
-IMBALANCE_LAW = 0.05  # that variance at the middle rank, for the law at depth
+IMBALANCE_LAW = 0.07  # that variance at the middle rank, for the law at depth
 HEAVIEST_RANK = 0.5  # the share of an eigenvalue that the heaviest neuron may add
-STRAY_OUTLIER = 0.2  # the share by which the noise in the rows' norms may move an eigenvalue
+STRAY_TOP = 0.05  # the outlier from the noise in the rows' norms, over the top eigenvalue
+STRAY_RANK = 0.3  # that outlier over any other eigenvalue, which it only pushes down by a rank
+STRAY_LAW = 3.0  # that outlier over the middle eigenvalue, for the law at depth
 RESOLVED_RANK = 1e-7  # a lower bound on an eigenvalue, over the kernel's diagonal
 
 # ── The law by the general solver, and ridge regression ──
@@ -97,15 +99,15 @@ UNDECIDED_SLOPE = 0.05, 0.95  # the residuals' slopes in log λ at which a tiny 
 
 RESOLVED_LAMBDA_MIN = 1e-9  # ten times the tolerance of the finite-width moments
 RESOLVED_LIMIT = 1e-6  # ten times the tolerance of the infinite-width kernels
+TIED_RANKS = 1e-6  # likewise, of the gap between two eigenvalues whose vectors are told apart
 LEAST_RIDGE = 1e-8  # the general solver takes it in place of any smaller ridge
 LEAST_RIDGE_MARGIN = 100  # which it may only if the eigenvalues are this many times larger
 RESOLVED_NOISE = 1e-11  # of ‖EK‖_F²; one neuron's noise is a difference of two such numbers
 
-# ── The law of Fan and Wang at depth ──
+# ── Depth ──
 
-DEEP_LAW_ERROR = 0.04  # its estimated error, in Kolmogorov distance
-DEEP_LAW_TOP_OF_ROWS = 1.2  # λ_max(XXᵀ) over that of isotropic rows; beyond it there are outliers
-DEEPEST_LAW = 12  # the last hidden layer with a prediction: each costs as much as all below it
+DEEP_LAW_ERROR = 0.04  # the estimated Kolmogorov error at which `deep_ck_laws` warns
+DEEPEST_LAW = 12  # the last inner layer with a prediction: each costs as much as all below it
 
 # ── The limits of Wang and Zhu. Gaussian rows with n = dim have about 1 and 2 ──
 

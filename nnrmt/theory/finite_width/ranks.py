@@ -42,29 +42,26 @@ class RankedKernel:
     Args:
         population: The eigenvalues of E yyᵀ in ascending order, and its eigenvectors.
         outputs: A sample of y, of shape (neurons, n). Only the weights and the checks use it.
-        below: The kernel of the layer below, if that is random too.
         scale: A factor of the kernel, which the layer above does not see.
-        stray: The size of an outlier that the noise in the rows' norms adds, which is left out.
     """
 
+    # What `following` tells a layer of the one below it.
+    _below: "RankedKernel | None" = None
+    _stray = 0.0  # the size of an outlier that the noise in the rows' norms adds, and P lacks
+    _elasticity = 0.0
+
     def __init__(
-        self,
-        population: tuple[Tensor, Tensor],
-        outputs: Tensor,
-        width: int,
-        below: "RankedKernel | None" = None,
-        scale: float = 1.0,
-        stray: float = 0.0,
+        self, population: tuple[Tensor, Tensor], outputs: Tensor, width: int, scale: float = 1.0
     ) -> None:
         t, self.vectors = population[0].flip(0).numpy(), population[1].flip(1)
         require(t[0] > 0, "the expected kernel is 0", "no neuron responds to these rows")
         self.population = t = np.where(t > max(rounding_floor(t[0], len(t)), -2 * t[-1]), t, 0)
-        self.width, self.below, self.scale, self._stray = width, below, scale, stray
+        self.width, self.scale = width, scale
         squares = (outputs @ self.vectors).square().numpy()[:, t > 0]
         self._variances = squares.var(0) / np.maximum(squares.mean(0), 1e-3 * t[t > 0]) ** 2
         self._imbalance, self._heaviest = _loads(squares, t[t > 0], width)
         self.spectrum = SampleSpectrum(t, width / (1 + self._imbalance[:_TOP][-1]))
-        self.row_variances = _row_variances(outputs) / width + (below.row_variances if below else 0)
+        self._row_variances = _row_variances(outputs) / width
         self._turned: tuple[Tensor, Tensor] | None = None
 
     def eigenvalue(self, rank: int) -> float:
@@ -81,9 +78,9 @@ class RankedKernel:
         return float(self._coordinates(y)[:rank].square().sum() / y.square().sum())
 
     def largest(self) -> Extreme:
-        """λ_max. Its deviation takes each layer's relative variance to pass up unchanged."""
+        """λ_max, with its deviation between draws."""
         mean = self.eigenvalue(1)
-        return Extreme(mean, mean * math.sqrt(sum(k._top_variance for k in self._layers)))
+        return Extreme(mean, mean * math.sqrt(self._top_variance))
 
     def effective_rank(self) -> float:
         """(Tr K)²/Tr K², which the top eigenvalues decide."""
@@ -92,39 +89,21 @@ class RankedKernel:
         return float(values.sum() ** 2 / (values @ values))
 
     def law(self) -> Law:
-        """The law of all the eigenvalues, which needs neurons of equal weight."""
+        """The law of all the eigenvalues, which is checked at the middle rank."""
         middle = (self.spectrum.rank + 1) // 2
-        self.require_accuracy(middle)
-        self._require_balance(middle, thresholds.IMBALANCE_LAW)
+        self._require(middle, thresholds.IMBALANCE_LAW, thresholds.STRAY_LAW)
         ratio = len(self.population) / self.width
         return DeformedMarchenkoPastur(self.scale * self.population, ratio)
 
     def require_accuracy(self, rank: int) -> None:
         """Refuses a rank at which the sample covariance of Gaussian vectors is no guide."""
-        values, count = self.spectrum.eigenvalues, self.spectrum.rank
-        require(
-            rank <= count and values[rank - 1] > thresholds.RESOLVED_RANK * values.mean(),
-            "the eigenvalues of such low ranks are 0, or too small to resolve",
-        )
-        scatter = sum(_at(k._variances, rank) / k.width for k in self._layers)
-        diagnostics.require_scatter(scatter, thresholds.SCATTER_RANK)
+        count, most = self.spectrum.rank, math.inf
         if rank > max(thresholds.TOP_RANKS * count, 1):
-            self._require_balance(rank, thresholds.IMBALANCE_RANK * (count - rank + 1) / rank)
-        heaviest = _at(self._heaviest, rank)
+            most = thresholds.IMBALANCE_RANK * (count - rank + 1) / rank
+        self._require(rank, most, thresholds.STRAY_RANK if rank > 1 else thresholds.STRAY_TOP)
+        heaviest = max(_at(layer._heaviest, rank) for layer in self._layers)
         evidence = f"the heaviest alone adds {heaviest:.0%} to an eigenvalue"
         require(heaviest < thresholds.HEAVIEST_RANK, diagnostics.HEAVY_TAILS, evidence)
-        # A stray outlier adds to the top eigenvalue, and pushes any smaller one down by a rank.
-        stray = max(
-            k._stray / k.spectrum.eigenvalues[: k.spectrum.rank][:rank][-1] for k in self._layers
-        )
-        if rank > 1:
-            stray = min(stray, values[rank - 2] / values[rank - 1] - 1)
-        require(
-            stray < thresholds.STRAY_OUTLIER,
-            "the noise in the rows' norms at an inner layer adds outliers that the recursion "
-            "leaves out; wider layers add smaller ones",
-            f"they move an eigenvalue by {stray:.0%}",
-        )
 
     def following(self, dense: Dense) -> "RankedKernel":
         """The kernel of the next layer, whose weights are as good as Gaussian."""
@@ -141,38 +120,63 @@ class RankedKernel:
         f = dense.sigma.piecewise(float(variances.max().sqrt()))
         slopes = hermite_coefficients(f, variances.sqrt(), 3)[0][2] / math.sqrt(2)
         slopes *= (1 - dense.bias / variances).nan_to_num(0, 0, 0)
-        stray = float(slopes.square() @ self.row_variances)
         outputs = dense.sigma.value(normal @ root.T)
-        return RankedKernel(eigenpairs(population), outputs, dense.width, self, self.scale, stray)
+        above = RankedKernel(eigenpairs(population), outputs, dense.width, self.scale)
+        # By Stein's lemma, this is the slope of log λ_max there in log λ_max here.
+        top, signal = (outputs @ above.vectors[:, 0]).square(), normal[:, 0].square()
+        above._elasticity = float(top @ (signal - signal.mean()) / top.sum()) / 2
+        above._below, above._stray = self, float(slopes.square() @ self._row_variances)
+        above._row_variances += self._row_variances
+        return above
 
     @property
     def _layers(self) -> list["RankedKernel"]:
-        return [*(self.below._layers if self.below else ()), self]
+        return [*(self._below._layers if self._below else ()), self]
 
     def _coordinates(self, y: Tensor) -> Tensor:
         """The labels in the eigenvectors, with the sample's powers and the population's signs."""
         if self._turned is None or self._turned[0] is not y:
-            given = self.below.vectors @ self.below._coordinates(y) if self.below else y
+            given = self._below.vectors @ self._below._coordinates(y) if self._below else y
             z = self.vectors.T @ given
             powers = torch.from_numpy(self.spectrum.powers(z.square().numpy()))
             self._turned = y, powers.clamp_min(0).sqrt().copysign(z)
         return self._turned[1]
 
-    def _require_balance(self, rank: int, most: float) -> None:
-        imbalance = sum(_at(k._imbalance, rank) for k in self._layers)
+    def _require(self, rank: int, most_imbalance: float, most_stray: float) -> None:
+        values, layers = self.spectrum.eigenvalues, self._layers
+        require(
+            rank <= self.spectrum.rank
+            and values[rank - 1] > thresholds.RESOLVED_RANK * values.mean(),
+            "the eigenvalues of such low ranks are 0, or too small to resolve",
+        )
+        *inner, last = (_at(layer._variances, rank) / layer.width for layer in layers)
+        diagnostics.require_scatter(sum(inner) + last, thresholds.SCATTER_RANK)
+        # The square of an inner layer's noise fills in the lowest eigenvalues of those above it.
+        imbalance = sum(inner) + sum(_at(layer._imbalance, rank) for layer in layers)
         cause = f"{diagnostics.FAR_FROM_GAUSSIAN}, for all but the top eigenvalues"
-        require(imbalance <= most, cause, f"their weights vary by {math.sqrt(imbalance):.0%}")
+        evidence = f"the neurons' weights vary by {math.sqrt(imbalance):.0%}"
+        require(imbalance <= most_imbalance, cause, evidence)
+        stray = max(
+            layer._stray / _at(layer.spectrum.eigenvalues, min(rank, layer.spectrum.rank))
+            for layer in layers
+        )
+        cause = (
+            "the noise in the rows' norms at an inner layer adds outliers that the recursion "
+            "leaves out; wider layers add smaller ones"
+        )
+        require(stray < most_stray, cause, f"they are {stray:.0%} of the eigenvalue")
 
     @cached_property
     def _top_variance(self) -> float:
-        """The relative variance that this layer's neurons give its top eigenvalue."""
+        """The relative variance of the top eigenvalue: this layer's own, and what it inherits."""
         t, width = self.population, self.spectrum.width
         pulls = t[1:] / np.maximum(t[0] - t[1:], 1e-100 * t[0])
         if (slope := 1 - pulls @ pulls / width) > thresholds.SEPARATED_SPIKE:
             variance = self._variances[0] * t[0] ** 2 * slope / self.width
         else:
             variance = outer_edge(t[::-1], width, lambda g: 1 + g, side=1).extreme.std ** 2
-        return float(variance / self.spectrum.eigenvalues[0] ** 2)
+        inherited = self._elasticity**2 * self._below._top_variance if self._below else 0.0
+        return float(variance / self.spectrum.eigenvalues[0] ** 2) + inherited
 
 
 def ranked(ladder: Ladder, name: str, width: int) -> RankedKernel:
@@ -184,7 +188,7 @@ def ranked(ladder: Ladder, name: str, width: int) -> RankedKernel:
     def make() -> RankedKernel:
         if limit.depth == 1:
             outputs = moments.samples[0].outputs
-            return RankedKernel(moments.eigenpairs(1), outputs, neurons, scale=limit.scale)
+            return RankedKernel(moments.eigenpairs(1), outputs, neurons, limit.scale)
         below = ranked(ladder, f"ck_{limit.depth - 1}", width)
         return below.following(replace(limit.layers[-1], width=neurons))
 

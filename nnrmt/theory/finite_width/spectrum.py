@@ -1,4 +1,4 @@
-"""The law of a kernel's eigenvalues at a finite width, the largest of them, and their norm."""
+"""The law of a kernel's eigenvalues at a finite width, and their norm."""
 
 import math
 
@@ -13,7 +13,6 @@ from nnrmt.theory.finite_width.equations import MeanResolvent
 from nnrmt.theory.finite_width.ladder import Ladder
 from nnrmt.theory.finite_width.moments import FiniteKernel
 from nnrmt.theory.laws import DeformedMarchenkoPastur, Law
-from nnrmt.theory.tracy_widom import Extreme, outer_edge
 
 _SWEEPS = 45  # that the general law usually takes, over all its ridges
 _SPACING = 1.0  # of those ridges, in log λ
@@ -26,11 +25,6 @@ def sample_covariance_law(ladder: Ladder, name: str, width: int) -> Law:
     kernel = _one_layer_ck(ladder, name, width)
     limit, outputs = kernel.limit, kernel.limit.term.outputs
     population = limit.scale * outputs.population
-    if limit.shift is not None:
-        values, vectors = limit.eigenpairs
-        resolvent = (vectors / (values + _ridges(population[population > 0])[-1])) @ vectors.T
-        shift = diagnostics.relative_shift(limit, resolvent)
-        diagnostics.require_shift(shift, thresholds.SHIFT_LAW)
     error = diagnostics.count_error(outputs, kernel.widths[0])
     evidence = f"the law is off by about {error:.2f}"
     require(error < thresholds.COUNT_ERROR, diagnostics.FAR_FROM_GAUSSIAN, evidence)
@@ -62,34 +56,11 @@ def general_law(ladder: Ladder, name: str, width: int) -> Law:
         dimensions[index], state = resolvent.effective_dimension, resolvent.state
     most = thresholds.SCATTER_NTK_LAW if limit.is_tangent else thresholds.SCATTER_CK_LAW
     diagnostics.require_scatter(diagnostics.scatter(kernel, resolvent.matrix), most)
-    shift = diagnostics.relative_shift(limit, resolvent.matrix)
-    diagnostics.require_shift(shift, thresholds.SHIFT_LAW)
 
     stretched, misfit = _stretched(atoms, ridges / (1 - dimensions / features), dimensions, n)
     cause = "no smooth law fits the equations"
     require(misfit < thresholds.LAW_MISFIT, cause, f"they differ by {misfit:.2g}")
     return DeformedMarchenkoPastur(np.r_[np.zeros(n - len(atoms)), stretched], n / features)
-
-
-def lambda_max(ladder: Ladder, name: str, width: int) -> Extreme:
-    """λ_max of a one-layer CK: the image z(s) of Φ's top eigenvalue s, or the law's right edge.
-
-    The first holds where z grows at s. This is the transition of Baik, Ben Arous and Péché (2005).
-    """
-    kernel = _one_layer_ck(ladder, name, width)
-    term, (neurons,) = kernel.limit.term, kernel.widths
-    population, mean = term.outputs.population, term.outputs.mean[-1]
-    rest, top = population[:-1], population[-1]
-    pulls = rest / np.maximum(top - rest, 1e-100 * top)
-    if (slope := 1 - pulls @ pulls / neurons) > thresholds.SEPARATED_SPIKE:
-        variance = 2 * max(top**2 - mean**4, 0) * slope / neurons
-        largest = Extreme(float(top * (1 + pulls.sum() / neurons)), math.sqrt(variance))
-    else:
-        largest = outer_edge(population, neurons, lambda g: 1 + g, side=1).extreme
-    largest = largest.times(term.scale)
-    diagnostics.require_light_tails(term, neurons, largest.mean)
-    diagnostics.require_shift(kernel.limit.shift_norm / largest.mean, thresholds.SHIFT_LAMBDA_MAX)
-    return largest
 
 
 def frobenius_norm(ladder: Ladder, name: str, width: int) -> float:
@@ -100,7 +71,6 @@ def frobenius_norm(ladder: Ladder, name: str, width: int) -> float:
     signal, noise = float(limit.training.square().sum()), limit.term.noise / neurons
     if noise >= thresholds.NEGLIGIBLE_NOISE * signal:
         diagnostics.require_typical_noise(limit.term, neurons)
-    diagnostics.require_shift(limit.shift_norm / math.sqrt(signal), thresholds.SHIFT_FROBENIUS_NORM)
     return math.sqrt(signal + noise)
 
 

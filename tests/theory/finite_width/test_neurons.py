@@ -39,7 +39,7 @@ def test_an_estimate_of_the_kurtosis_gives_what_the_true_value_gives():
     for formula, name in [
         (lambda_min.closed_form, "ck"),
         (lambda_min.closed_form, "ntk"),
-        (spectrum.lambda_max, "ck"),
+        (spectrum.effective_rank, "ck"),
         (concentration.spectral_error, "ntk"),
         (concentration.frobenius_error, "psi"),
     ]:

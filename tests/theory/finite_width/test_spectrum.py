@@ -1,4 +1,4 @@
-"""The law of the eigenvalues, the largest of them and their norm, against plain draws."""
+"""The law of the eigenvalues and their norm, against plain draws."""
 
 import numpy as np
 import pytest
@@ -8,16 +8,12 @@ import nnrmt
 from nnrmt.theory.finite_width import spectrum
 from nnrmt.theory.tracy_widom import outer_edge
 from tests.theory.finite_width.networks import (
-    OneLayer,
     as_users_write_them,
-    assert_describes,
     chain_of,
     draw,
-    gaussian_rows,
     is_near,
     ladder_of,
     rows,
-    unit_digits,
 )
 
 
@@ -27,18 +23,10 @@ def test_the_bare_right_edge_is_that_of_the_law():
     assert outer_edge(population, 200, lambda g: 1 + g, side=1).bare == pytest.approx(right)
 
 
-@pytest.mark.parametrize("x", [gaussian_rows(100, 100), unit_digits(100)], ids=["iid", "digits"])
-def test_the_cks_largest_eigenvalue_is_a_mean_and_not_a_bare_edge(x):
-    net = OneLayer(x)
-    largest = net.spectra("ck", 200, 150)[:, -1]
-    assert_describes(spectrum.lambda_max(net.ladder, "ck", 200), largest, 0.015)
-
-
 @pytest.mark.parametrize("kind", ["default", "kaiming", "biased"])
 def test_any_network_with_one_hidden_layer_is_served(kind):
     net = as_users_write_them(kind)
     spectra = {name: net.spectra(name, 80, 100) for name in ("ck", "ntk")}
-    assert_describes(spectrum.lambda_max(net.ladder, "ck", 80), spectra["ck"][:, -1], 0.02, 0.4)
     law, pooled = spectrum.sample_covariance_law(net.ladder, "ck", 80), spectra["ck"].ravel()
     assert nnrmt.ks_distance(pooled, law) < 0.025 < nnrmt.ks_distance(1.2 * pooled, law)
     for name, values in spectra.items():
