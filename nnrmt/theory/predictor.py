@@ -81,7 +81,6 @@ class Theory:
         self._answers: dict[tuple[Question, int], Answer | Refusal] = {}
         self._chains: dict[int, Chain | NoTheory] = {}
         self._spectra: dict[tuple[str, int], np.ndarray] = {}
-        self._roughness = 0.0
         kept = max(int(_KEPT_BYTES / (16 * len(x) * (len(x) + len(x_test)) + 1)), 1)
         self._limit = functools.lru_cache(1)(self._read)
         self._expected = functools.lru_cache(kept)(self._evaluate)
@@ -175,12 +174,6 @@ class Theory:
             f"it is under {thresholds.RESOLVED_LIMIT:g} of the kernel's diagonal, where the "
             "integrals no longer resolve it",
         )
-        if self._roughness > thresholds.LIMIT_ROUGHNESS and least > 0:
-            self.note(
-                "The `limit` of a lambda_min takes the first layer's weights for Gaussian, which "
-                "they are not. On so few inputs it can be twice too high: draw that layer with "
-                "nn.init.normal_."
-            )
         return least
 
     def margin(self, kernel: str, width: int) -> float:
@@ -320,7 +313,6 @@ class Theory:
             if self.description.common_width and isinstance(self._chains[width], Chain):
                 raise  # a built-in network's fault lies in the request
             return NoTheory(f"the infinite-width kernels fail. {cause_of(error).rstrip('.')}")
-        self._roughness = max(self._roughness, limit.roughness)
         for caveat in limit.caveats:
             self.note(caveat)
         return Expected(square, cross, None if self.description.common_width else width).to(CPU)

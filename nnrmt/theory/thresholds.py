@@ -136,4 +136,9 @@ SAMPLED_BIAS_WEIGHT = 2.0  # as an edge's bias falls as 1/√draws, where the ja
 
 LEARNING_CURVE_FLUCTUATION = 0.13  # the relative variance of a row's posterior variance
 LEARNING_CURVE_ROUNDING = 0.2  # the relative error that the kernel's rounding leaves in residuals
-LIMIT_ROUGHNESS = 0.1  # a traced first layer's distance from Gaussian: uniform weights on 30 inputs
+
+# ── Where a first layer takes its real law. Beyond, a Gaussian one has λ_min to about 10% ──
+
+FEW_INPUTS = 32  # the most inputs that take it, whatever the samples are
+FEW_INPUTS_BIAS = 2  # in its place, if the weights are Gaussian and only the bias is not
+GAUSSIAN_EXCESS = 0.13  # the largest excess kurtosis of a pre-activation that is taken for Gaussian

@@ -69,7 +69,7 @@ class Pairs:
         self, covariances: Tensor, scales: Tensor, tile: PairTile, parallel: Parallel | None = None
     ) -> None:
         self.covariances, self.tile, self._parallel = covariances, tile, parallel
-        self.left, self.right = tile.sides(scales)
+        self.scales, (self.left, self.right) = scales, tile.sides(scales)
         self.products = self.left.clamp_min(1e-150) * self.right.clamp_min(1e-150)
         ratios = covariances.new_zeros(()).addcdiv(covariances, self.products, value=1 + _ROUNDING)
         self.cosines = ratios.clamp_(-1, 1)

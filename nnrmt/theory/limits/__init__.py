@@ -4,6 +4,7 @@ limit            `limit_kernels`, and `Limit`, a graph with the samples at its l
 graph            the nodes, and what the rule of a node must give
 layers           a file for each family of layers, with its rule and its reader
 evaluation       the kernels of a graph, tile by tile
+first_layer      the first layer's expectations, over the real law of its weights
 tracing          from a module to its graph; `calls` has what the readers of layers see
 chains           from a row of dense layers to its graph, and the reverse
 initialisation   tests that the parameters are fresh and independent draws

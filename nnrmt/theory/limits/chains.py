@@ -8,6 +8,7 @@ from torch import Tensor
 
 from nnrmt.theory.chain import Chain, Dense
 from nnrmt.theory.limits.evaluation import Evaluation
+from nnrmt.theory.limits.first_layer import choose_laws
 from nnrmt.theory.limits.graph import Endpoint, Node, Term
 from nnrmt.theory.limits.layers.activations import Composition, Entrywise, Nonlinearity, unwind
 from nnrmt.theory.limits.layers.arithmetic import Scale, Shift
@@ -26,8 +27,9 @@ def chain_graph(
     """
 
     def pre_activations(dense: Dense, h: Node) -> Node:
-        product = Weights(h, dense.gain, trains * dense.weight_rate)
-        return Shift(product, 0.0, dense.bias, trains * dense.bias_rate)
+        product = Weights(h, dense.gain, trains * dense.weight_rate, kurtosis=dense.kurtosis)
+        kurtosis = round(3 + dense.bias_cumulant / (dense.bias or 1) ** 2, 12)
+        return Shift(product, 0.0, dense.bias, trains * dense.bias_rate, kurtosis=kurtosis)
 
     layers: list[Node] = [Vectors(1, x.shape[1])]
     for dense in chain.hidden:
@@ -42,7 +44,9 @@ def chain_graph(
         "nngp": Term(output),
     }
     rows = x.cpu() if x2 is None else torch.cat([x.cpu(), x2.cpu()])
-    return terms, {layers[0]: rows.detach().double()[None]}
+    data = {layers[0]: rows.detach().double()[None]}
+    choose_laws(layers, data)
+    return terms, data
 
 
 def layer_expectations(

@@ -124,6 +124,10 @@ class Node:
         self.is_shared: bool = bool(inputs) and all(node.is_shared for node in inputs)
         self.trains: bool = any(node.trains for node in inputs)
 
+    @property
+    def is_random(self) -> bool:
+        return bool(self.sources - {"data"})
+
     def mean(self, known: Marginals) -> Tensor:
         """μ, of shape (positions, samples). A centred node is not asked."""
         raise NotImplementedError

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from nnrmt.numerics.randomness import gaussian
 from nnrmt.numerics.spectra import power_iteration
 from nnrmt.numerics.tensors import as_float64
+from nnrmt.theory.entries import UNIFORM
 from nnrmt.theory.limits.graph import NoRule
 
 _DEVIATIONS = 6
@@ -66,7 +67,8 @@ class PooledMoments:
             return law.variance, 3 + law.excess
         kurtosis = len(draws) * fourth / second**2
         ratio = second / (len(draws) * draws[0][0]) if draws[0][0] else 1.0
-        return law.variance * ratio, 3 + _excess(kurtosis, len(draws) * self._sizes[name])
+        count = len(draws) * self._sizes[name]
+        return law.variance * ratio, 3 + _excess(kurtosis, count, 3 + law.excess == UNIFORM)
 
 
 def constant_of(tensor: Tensor | float) -> float | None:
@@ -77,7 +79,7 @@ def constant_of(tensor: Tensor | float) -> float | None:
     return float(first.detach()) if (tensor == first).all() else None
 
 
-def bias_law(bias: Tensor, pre_activations: Tensor) -> EntryLaw:
+def bias_law(bias: Tensor, pre_activations: Tensor, fan_in: int | None = None) -> EntryLaw:
     """The law of a bias, (features,), that was added to these rows. Only a clear mean counts."""
     b = _finite(bias)
     mean = float(b.mean()) if _has_a_mean(b) else 0.0
@@ -90,7 +92,9 @@ def bias_law(bias: Tensor, pre_activations: Tensor) -> EntryLaw:
                 "trained or set from the data. The limit is that of an independent bias: pass the "
                 "model as it was drawn, or use empirical_ck and empirical_ntk."
             )
-    return EntryLaw(mean, variance, _excess(kurtosis, b.numel()))
+    return EntryLaw(
+        mean, variance, _excess(kurtosis, len(b), bool(fan_in and _is_default(b, fan_in)))
+    )
 
 
 def weight_law(weight: Tensor, inputs: Tensor | None = None) -> EntryLaw:
@@ -124,7 +128,7 @@ def weight_law(weight: Tensor, inputs: Tensor | None = None) -> EntryLaw:
             "initialisation. The limit is that of independent neurons: draw each one afresh, or "
             "use empirical_ck and empirical_ntk."
         )
-    return EntryLaw(0.0, variance, _excess(kurtosis, w.numel()))
+    return EntryLaw(0.0, variance, _excess(kurtosis, w.numel(), _is_default(w, w[0].numel())))
 
 
 def looks_drawn(tensor: Tensor) -> bool:
@@ -206,9 +210,19 @@ def _has_a_mean(values: Tensor) -> bool:
     return bool(values.sum().abs() > _DEVIATIONS * values.norm())
 
 
-def _excess(kurtosis: float, count: int) -> float:
+def _is_default(values: Tensor, fan_in: int) -> bool:
+    """Whether PyTorch's default law fits the entries, and better than any Gaussian law does."""
+    is_likelier = 2 * math.pi * math.e * fan_in * float(values.square().mean()) > 4
+    return values.numel() >= _LEAST_TO_COMPARE and is_likelier and fits_the_default(values, fan_in)
+
+
+def _excess(kurtosis: float, count: int, seems_uniform: bool) -> float:
+    """The excess kurtosis of a sample's law: that of a Gaussian or a uniform law, if one fits."""
     # Of a Gaussian sample, 3/kurtosis is near to Gaussian sooner than the kurtosis itself is.
-    return kurtosis - 3 if abs(1 - 3 / kurtosis) * math.sqrt(3 * count / 8) > 3.5 else 0.0
+    is_clear = abs(1 - 3 / kurtosis) * math.sqrt(3 * count / 8) > 3.5
+    if (is_clear or seems_uniform) and abs(kurtosis - UNIFORM) * math.sqrt(count) < _DEVIATIONS:
+        return UNIFORM - 3
+    return kurtosis - 3 if is_clear else 0.0
 
 
 def _chi_square_bound(freedom: int) -> float:

@@ -17,6 +17,7 @@ from nnrmt.theory.chain import Chain
 from nnrmt.theory.limits.calls import SAMPLE
 from nnrmt.theory.limits.chains import as_chain, chain_graph
 from nnrmt.theory.limits.evaluation import Evaluation, in_dtype
+from nnrmt.theory.limits.first_layer import choose_laws
 from nnrmt.theory.limits.graph import Node, Term, ancestry
 from nnrmt.theory.limits.initialisation import PooledMoments
 from nnrmt.theory.limits.tracing import ForwardPass
@@ -25,7 +26,6 @@ from nnrmt.theory.limits.validity import (
     require_independence,
     require_linear_end,
     require_rules,
-    roughness,
     settle_output_bias,
 )
 from nnrmt.tracing.capture import Capture
@@ -110,7 +110,7 @@ def limit_kernels(
             pooling or attention. The message names the layer and the remedy.
 
     Warns:
-        AccuracyWarning: If they hold only roughly, as for uniform weights on one or two inputs.
+        AccuracyWarning: If they hold only roughly, as after a layer of very few features.
 
     Examples:
         >>> import torch, nnrmt
@@ -140,7 +140,6 @@ class Limit:
 
     Attributes:
         caveats: Sentences that say why the limit may describe the model only roughly.
-        roughness: The excess kurtosis of the first pre-activations, which the limit takes for 0.
         account: For each operation that matters, its layer, its name and the numbers read.
         unavailable: The kernels that were asked for but cannot be given, each with the cause.
     """
@@ -187,10 +186,10 @@ class Limit:
                 "The model applies random numbers of its own to x before its first weights, so "
                 "each draw has another limit. Fix those numbers, or make them a layer's weights."
             )
+        choose_laws(nodes, self._data)
         self.caveats = caveats(
             trace, nodes, self._data, forward.features if "ck" in wanted else None
         )
-        self.roughness = roughness(trace, nodes, self._data)
         self.account = [trace.lines[node] for node in nodes if node in trace.lines]
 
     @classmethod
@@ -206,7 +205,7 @@ class Limit:
         limit = cls.__new__(cls)
         limit._terms, limit._data = {name: terms[name] for name in kernels}, data
         limit._n, limit._chain = len(x), lambda: chain
-        limit.caveats, limit.roughness, limit.account, limit.unavailable = [], 0.0, [], {}
+        limit.caveats, limit.account, limit.unavailable = [], [], {}
         return limit
 
     def square(self, memory: float = 1e9, progress: bool = True) -> dict[str, Tensor]:

@@ -7,17 +7,16 @@ from torch import Tensor
 
 from nnrmt.errors import InputError
 from nnrmt.theory.limits.calls import Trace, Use
+from nnrmt.theory.limits.first_layer import excess_kurtosis, typical_design
 from nnrmt.theory.limits.graph import Endpoint, Node, ancestry
 from nnrmt.theory.limits.initialisation import correlated_pair, fits_the_default
 from nnrmt.theory.limits.layers.activations import Entrywise
 from nnrmt.theory.limits.layers.arithmetic import Product, Scale, Shift
-from nnrmt.theory.limits.layers.inputs import Tokens, Vectors
 from nnrmt.theory.limits.layers.linear import Weights
 from nnrmt.theory.limits.layers.normalisation import Statistic
-from nnrmt.theory.limits.layers.pooling import Gather
 
 _FEW = 16  # features: a mean over fewer is no limit
-_MOST_EXCESS = 0.5  # of the kurtosis of a pre-activation; at 1.2 a kernel errs by some 4%
+_MOST_EXCESS = 0.25  # of the kurtosis of a first layer that a residual sum takes for Gaussian
 _LARGE_BIAS = 0.25  # a variance that spreads the neurons over the bends of the usual activations
 
 
@@ -95,12 +94,11 @@ def caveats(
     trace: Trace, nodes: Sequence[Node], data: dict[Node, Tensor], ck: Endpoint | None
 ) -> list[str]:
     """Sentences that say why the limit may describe this model only roughly."""
-    return [*_bottlenecks(trace, nodes, ck), *_rough_layers(trace, nodes, data)]
-
-
-def roughness(trace: Trace, nodes: Sequence[Node], data: dict[Node, Tensor]) -> float:
-    """The largest excess kurtosis that a first layer's weights pass on to an activation."""
-    return max((_passed_on(trace, node, data) for node in _not_gaussian(trace, nodes)), default=0.0)
+    return [
+        *_bottlenecks(trace, nodes, ck),
+        *_taken_for_gaussian(trace, nodes, data),
+        *_unresolved(nodes, data),
+    ]
 
 
 def _named(use: Use) -> str:
@@ -149,15 +147,11 @@ def _is_default_bias(trace: Trace, bias: Node, nodes: Sequence[Node]) -> bool:
     return is_borne_out or fits(bias.inputs[0], bias.inputs[0])
 
 
-def _is_random(node: Node) -> bool:
-    return bool(node.sources - {"data"})
-
-
 def _is_nonlinear(node: Node) -> bool:
     if isinstance(node, Product):
-        return all(map(_is_random, node.inputs))
+        return all(part.is_random for part in node.inputs)
     if isinstance(node, Entrywise | Statistic) or (isinstance(node, Scale) and node.rate):
-        return any(map(_is_random, node.needs()))
+        return any(part.is_random for part in node.needs())
     return False
 
 
@@ -165,9 +159,9 @@ def _bottlenecks(trace: Trace, nodes: Sequence[Node], ck: Endpoint | None) -> It
     widths = [
         (trace.widths[node], trace.places[node].described)
         for node in nodes
-        if node in trace.widths and _is_random(node.needs()[0])
+        if node in trace.widths and node.needs()[0].is_random
     ]
-    widths += [(ck.width, "The CK")] if ck and _is_random(ck.node) else []
+    widths += [(ck.width, "The CK")] if ck and ck.node.is_random else []
     (least, subject), most = min(widths, default=(0, "")), max(widths, default=(0, ""))[0]
     if 0 < least < _FEW and 4 * least <= most:
         yield (
@@ -176,47 +170,36 @@ def _bottlenecks(trace: Trace, nodes: Sequence[Node], ck: Endpoint | None) -> It
         )
 
 
-def _not_gaussian(trace: Trace, nodes: Sequence[Node]) -> list[Node]:
-    """The weights and biases that are not Gaussian, and that reach an activation."""
-    bent = frozenset().union(*(node.sources for node in nodes if isinstance(node, Entrywise)))
-    return [node for node in nodes if node.serial in bent and trace.laws[node].excess]
-
-
-def _passed_on(trace: Trace, node: Node, data: dict[Node, Tensor]) -> float:
-    """The excess kurtosis of a first layer's pre-activations, and 0 for any other node."""
-    if isinstance(node, Shift) or _is_random(node.inputs[0]):
-        return 0.0
-    return abs(trace.laws[node].excess) * _concentration(node.inputs[0], data)
-
-
-def _rough_layers(trace: Trace, nodes: Sequence[Node], data: dict[Node, Tensor]) -> Iterator[str]:
-    for node in _not_gaussian(trace, nodes):
+def _taken_for_gaussian(
+    trace: Trace, nodes: Sequence[Node], data: dict[Node, Tensor]
+) -> Iterator[str]:
+    """The parameters that are far from Gaussian, and reach an activation beside a later layer."""
+    bent = [node.inputs[0] for node in nodes if isinstance(node, Entrywise) and not node.law]
+    sources = frozenset().union(*(u.sources for u in bent if not typical_design(u, data)))
+    for node in nodes:
+        if node.serial not in sources or not trace.laws[node].excess:
+            continue
         if isinstance(node, Shift):
-            cause = "a large bias that is" if node.variance >= _LARGE_BIAS else ""
+            cause = "a large bias that is" * (node.variance >= _LARGE_BIAS)
         else:
-            is_rough = _passed_on(trace, node, data) > _MOST_EXCESS
-            cause = "few effective inputs, and weights that are" if is_rough else ""
+            design = typical_design(node, data)
+            is_far = design is not None and excess_kurtosis(design) > _MOST_EXCESS
+            cause = "few effective inputs, and weights that are" * is_far
         if cause:
             yield (
-                f"{trace.places[node].described} has {cause} not Gaussian, but the limit takes its "
-                "outputs to be. The kernels may be off by several percent at any width: draw "
-                "these parameters with nn.init.normal_."
+                f"{trace.places[node].described} has {cause} not Gaussian. Where that meets a "
+                "later layer's output before an activation, the limit takes it for Gaussian. The "
+                "entries may be off by a few percent, and the smallest eigenvalues by far more: "
+                "draw these parameters with nn.init.normal_."
             )
 
 
-def _concentration(node: Node, data: dict[Node, Tensor]) -> float:
-    """The share of its weights' excess kurtosis that reaches a first layer's outputs.
-
-    It is Σx⁴/(Σx²)² over the inputs of one neuron.
-    """
-    gathers = []
-    while node.inputs:
-        gathers += [node] if isinstance(node, Gather) else []
-        node = node.inputs[0]
-    if not isinstance(node, Vectors):
-        return float(isinstance(node, Tokens))
-    squares = data[node][:, :256].square()
-    second, fourth = squares.sum(2), squares.square().sum(2)
-    for gather in reversed(gathers):
-        second, fourth = gather.mix(second), gather.mix(fourth, power=2)
-    return float(fourth.sum() / second.square().sum())
+def _unresolved(nodes: Sequence[Node], data: dict[Node, Tensor]) -> Iterator[str]:
+    laws = [node.law for node in nodes if isinstance(node, Entrywise) and node.law]
+    neurons = min((law.neurons for law in laws), default=math.inf)
+    if (count := max(values.shape[1] for values in data.values())) > neurons / 4:
+        yield (
+            f"The first layer is integrated over {neurons:,} neurons, which fix the entries of "
+            f"the kernels, but put the smallest of {count:,} eigenvalues too low. Take fewer "
+            "samples for those, or draw that layer with nn.init.normal_, which is exact and faster."
+        )

@@ -205,18 +205,18 @@ def test_what_a_kernel_does_not_need_is_no_obstacle():
 
 
 def uniform_phases():
-    layer = dense(6, 1000)
+    layer = dense(W, 200)
     nn.init.uniform_(layer.bias, -3, 3)
-    return between(lambda m, z: z.cos(), first=layer, head=dense(1000, 1))
+    return between(lambda m, z: m.a(z.relu()).cos(), a=layer, head=dense(200, 1))
 
 
 @pytest.mark.parametrize(
     ("build", "x", "message"),
     [
         (
-            lambda: nn.Sequential(nn.Linear(2, 512), nn.Tanh(), nn.Linear(512, 1)),
+            lambda: between(lambda m, z: (z + m.a(z.tanh())).tanh(), first=nn.Linear(2, W)),
             ROWS[:, :2],
-            r"Layer '0' \(Linear\) has few effective inputs",
+            r"Layer 'first' \(Linear\) has few effective inputs",
         ),
         (uniform_phases, ROWS, "a large bias"),
         (

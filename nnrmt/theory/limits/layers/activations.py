@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,6 +27,9 @@ from nnrmt.theory.limits.graph import (
 )
 from nnrmt.theory.limits.initialisation import constant_of
 from nnrmt.theory.limits.layers.normalisation import Statistic, channelwise
+
+if TYPE_CHECKING:
+    from nnrmt.theory.limits.first_layer import FirstLayer
 
 # Bounds on the relative error of an entry, well inside the 1e-8 and 1e-5 that are promised.
 _BUILTIN_TOLERANCE, _CUSTOM_TOLERANCE = 1e-9, 1e-7
@@ -68,7 +71,7 @@ class Entrywise(Node):
     """An activation of a Gaussian tensor u, with C′ = E σ(u)σ(u′).
 
     Its tangent kernel is T′ = T·E σ′(u)σ′(u′) + Σ_θ rate·E ∂σ/∂θ(u) ∂σ/∂θ(u′). With `derivative`,
-    σ′ takes the place of σ, and the node gives C alone.
+    σ′ takes the place of σ, and the node gives C alone. A first layer may have a `law` of its own.
 
     The analysis of σ takes time, and most nodes are only steps of a longer composition. So
     `nonlinearity` is called once the node is known to matter.
@@ -84,6 +87,7 @@ class Entrywise(Node):
         super().__init__(u)
         self._nonlinearity, self.measures, self.trains = nonlinearity, (u,), u.trains or trains
         self.derivative, self.precedes_a_kink = derivative, True
+        self.law: FirstLayer | None = None
 
     @cached_property
     def nonlinearity(self) -> Nonlinearity:
@@ -95,13 +99,17 @@ class Entrywise(Node):
 
     @property
     def nanoseconds(self) -> float:  # type: ignore[override]
+        if self.law:
+            return self.law.nanoseconds
         return (
             15.0 if HalfLines.fit(calculus_of(self.nonlinearity.value).piecewise(), 1.0) else 300.0
         )
 
     def slope(self) -> "Entrywise":
         """A node whose C is E σ′(u)σ′(u′)."""
-        return Entrywise(self.inputs[0], self._nonlinearity, derivative=True)
+        node = Entrywise(self.inputs[0], self._nonlinearity, derivative=True)
+        node.law = self.law
+        return node
 
     def mean(self, known: Marginals) -> Tensor:
         prepared = self._prepared(known)
@@ -121,10 +129,11 @@ class Entrywise(Node):
 
     def _prepared(self, known: Marginals) -> _Prepared:
         if self not in known.prepared:
-            known.prepared[self] = self._prepare(known.squares[self.inputs[0]], known.tolerance)
+            known.prepared[self] = self._prepare(known)
         return known.prepared[self]
 
-    def _prepare(self, squares: Tensor, asked: float | None) -> _Prepared:
+    def _prepare(self, known: Marginals) -> _Prepared:
+        squares, asked = known.squares[self.inputs[0]], known.tolerance
         if not squares.isfinite().all():
             raise InputError(
                 "The variance of a hidden layer overflows float64 or is NaN: use fewer layers, "
@@ -134,12 +143,19 @@ class Entrywise(Node):
         scales = (squares - (u.centre or 0) ** 2).clamp_min(0).sqrt()
         final = asked or (_BUILTIN_TOLERANCE if sigma.is_builtin else _CUSTOM_TOLERANCE)
         tolerance = _TOLERANCE_BEFORE_A_KINK if self.precedes_a_kink and not asked else final
+
+        def integrals(f: Calculus, derivative: bool, tolerance: float) -> Integrals:
+            gaussian = _integrals(f, derivative, scales, tolerance)
+            return (
+                self.law.integrals(f, derivative, gaussian, known, scales) if self.law else gaussian
+            )
+
         return _Prepared(
             scales,
-            _integrals(sigma, self.derivative, scales, tolerance),
-            _integrals(sigma, True, scales, final) if u.trains else None,
+            integrals(sigma, self.derivative, tolerance),
+            integrals(sigma, True, final) if u.trains else None,
             [
-                (_integrals(calculus_of(g), False, scales, final), classes)
+                (integrals(calculus_of(g), False, final), classes)
                 for g, classes in self.nonlinearity.responses
             ],
         )
@@ -196,7 +212,8 @@ class Composition:
         (constant,) = self.steps[self.by].operands(Constant)
         with torch.inference_mode(False), torch.enable_grad():
             theta = torch.full_like(z, constant.value, requires_grad=True)
-            (slope,) = torch.autograd.grad(self._run(z.detach(), theta).sum(), theta)
+            value = self._run(z if z.requires_grad else z.detach(), theta).sum()
+            (slope,) = torch.autograd.grad(value, theta, create_graph=z.requires_grad)
         return slope * constant.rate**0.5
 
     def trained(self) -> Iterator[tuple[int, Constant]]:

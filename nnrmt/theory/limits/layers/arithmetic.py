@@ -266,7 +266,8 @@ def _shift(
         offset = None
     use = Use(call.place, static, bias) if static and (rate or offset is None) else None
     sharing = _classes(h, use.static if use else None)
-    law = EntryLaw(offset, 0.0) if offset is not None else _law(bias, values, static, sharing)
+    fan_in = call.trace.fan_ins.get(h.parts[0])
+    law = _law(bias, values, static, sharing, fan_in) if offset is None else EntryLaw(offset, 0.0)
     variance, kurtosis = call.trace.pooling.moments(static.name if static else "", law)
     for part, classes in zip(h.parts, sharing, strict=True):
         node = Shift(part, law.mean, variance, rate, classes, kurtosis)
@@ -283,7 +284,11 @@ def _shift(
 
 
 def _law(
-    bias: Tensor, values: Tensor, static: Static | None, sharing: list[Tensor | None]
+    bias: Tensor,
+    values: Tensor,
+    static: Static | None,
+    sharing: list[Tensor | None],
+    fan_in: int | None,
 ) -> EntryLaw:
     """The law of a bias that is added to `values`.
 
@@ -297,7 +302,7 @@ def _law(
     entries = static.entries.indices().expand(bias.shape)
     axes = [axis for axis in range(bias.ndim) if entries.diff(dim=axis).any()]
     _, once = np.unique(in_rows(entries, axes)[0][0].numpy(), return_index=True)
-    return bias_law(in_rows(bias, axes)[0][0, once], in_rows(values, axes)[0][:, once])
+    return bias_law(in_rows(bias, axes)[0][0, once], in_rows(values, axes)[0][:, once], fan_in)
 
 
 def _classes(h: Hidden, static: Static | None) -> list[Tensor | None]:

@@ -1,0 +1,272 @@
+"""The expectations of a first layer over the real law of its weights, where that is not Gaussian.
+
+No width makes u = wᵀx + b Gaussian if x has few entries and w is uniform, as PyTorch draws it. The
+kernel's entries then move by a few percent, and its smallest eigenvalues by large factors, since
+those come from the tails of w. So E σ(u)σ(u′) is a mean over a fixed set of neurons, the
+quasi-Monte Carlo points of `cubature`. That is a Gram matrix, so it is positive semi-definite, and
+its error is small beside each eigenvalue, however small that is.
+
+Finitely many neurons do not resolve a kink: the kernel of ReLU's slope would be a staircase in x.
+A small share ε² of the variance of u is therefore taken for Gaussian, and integrated exactly. That
+rounds each neuron's kinks, and leaves G(ρ) − G((1 − ε²)ρ) of the Gaussian kernel G, which is
+positive semi-definite too, and holds the cusp at ρ = 1.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from nnrmt.activations.calculus import Calculus
+from nnrmt.theory import thresholds
+from nnrmt.theory.entries import cubature
+from nnrmt.theory.gaussian import Integrals, Pairs, PairTile
+from nnrmt.theory.limits.graph import Marginals, Node, NoRule
+from nnrmt.theory.limits.layers.activations import Entrywise
+from nnrmt.theory.limits.layers.arithmetic import Product, Scale, Shift, Sum
+from nnrmt.theory.limits.layers.inputs import Tokens, Vectors
+from nnrmt.theory.limits.layers.linear import Weights
+from nnrmt.theory.limits.layers.pooling import Concatenation, Patches, Pooling
+
+_MOST_NEURONS, _LEAST_NEURONS = 2**14, 2**10
+_MOST_INPUTS = 2**10
+_BLOCK = 2**16  # entries of the neurons' outputs, which stay in the cache
+
+
+class Design(NamedTuple):
+    """A node as a function of the data, with C = ⟨z, z′⟩ for its `inputs` z.
+
+    Those have the shape (positions, samples, entries). Each feature of the node is Σ w·z, for
+    independent parameters w of variance 1 and of these `kurtoses`. Before the first weights there
+    are none, and z holds the features themselves.
+    """
+
+    inputs: Tensor
+    kurtoses: tuple[float, ...] = ()
+
+
+def design_of(node: Node, known: Marginals, rows: slice) -> Design:
+    """The design of a node on some samples. Raises `NoRule` if it lies beyond the first layer."""
+    if node.is_shared and not isinstance(node, Patches):
+        return Design(known.mean(node)[:, rows, None].expand(node.positions, -1, 1))
+    if isinstance(node, Vectors):
+        return Design(known.data[node][:, rows] / math.sqrt(node.features))
+    if isinstance(node, Tokens) and node.vocabulary <= _MOST_INPUTS:
+        words = torch.arange(node.vocabulary, device=known.data[node].device)
+        return Design((known.data[node][:, rows] == words).double() / math.sqrt(len(words)))
+    if not node.inputs or (isinstance(node, Weights) and node.inputs[0].is_random):
+        raise NoRule
+    parts = sorted(node.inputs, key=lambda part: part.is_shared)
+    (z, kurtoses), *others = designs = [design_of(part, known, rows) for part in parts]
+    match node:
+        case Weights():
+            return Design(z * math.sqrt(node.gain), (node.kurtosis,) * z.shape[2])
+        case Scale():
+            return Design(z * node.factor, kurtoses)
+        case Shift(variance=0):  # on a random tensor, the activation takes the offset for its own
+            return Design(z if kurtoses else z + node.offset / math.sqrt(z.shape[2]), kurtoses)
+        case Shift(classes=None) if kurtoses:
+            bias = torch.full_like(z[:, :, :1], math.sqrt(node.variance))
+            return Design(torch.cat([z, bias], 2), (*kurtoses, node.kurtosis))
+        case Patches():
+            taps = z[node.index.to(z.device)] * node.weights.to(z).sqrt()[:, :, None, None]
+            return Design(taps.permute(0, 2, 3, 1).flatten(2), kurtoses)
+        case Pooling():
+            return Design(node.mix(z), kurtoses)
+        case Product() if parts[1].is_shared:
+            return Design(z * others[0].inputs, kurtoses)
+        case Sum() if parts[1].is_shared:
+            return Design(z if kurtoses else z + others[0].inputs / math.sqrt(z.shape[2]), kurtoses)
+        case Sum() | Concatenation() if isinstance(node, Concatenation) or node.centre is not None:
+            laws = sum((design.kurtoses for design in designs), ())
+            return Design(torch.cat([design.inputs for design in designs], 2), laws)
+    raise NoRule
+
+
+def choose_laws(nodes: Sequence[Node], data: dict[Node, Tensor]) -> None:
+    """Gives its real law to each activation of a first layer that is too far from Gaussian.
+
+    That is so if its weights are not Gaussian and few, whatever the samples are, or if few of its
+    inputs carry most of a typical sample, as in a one-hot table.
+    """
+    for node in nodes:
+        if isinstance(node, Entrywise) and (design := typical_design(node.inputs[0], data)):
+            law = FirstLayer(node.inputs[0], design.kurtoses)
+            leeway = 1 if law.neurons >= 4 * _LEAST_NEURONS else 2  # fewer are less accurate
+            weights = design.kurtoses[: max(len(design.kurtoses) - 1, 1)]  # the last may be a bias
+            few = thresholds.FEW_INPUTS_BIAS if set(weights) == {3} else thresholds.FEW_INPUTS
+            is_few = leeway * len(weights) <= few
+            if is_few or excess_kurtosis(design) > leeway * thresholds.GAUSSIAN_EXCESS:
+                node.law = law
+
+
+def typical_design(u: Node, data: dict[Node, Tensor]) -> Design | None:
+    """The design of u on some of the samples, if it has one, with a law that is not Gaussian."""
+    some = next(iter(data.values()))
+    # A norm scales all of a neuron's inputs alike, so any variance will do for it.
+    known = Marginals(data, squares=defaultdict(lambda: some.new_ones(1, some.shape[1])))
+    try:
+        with torch.no_grad():
+            one, kurtoses = design_of(u, known, slice(1))
+            if set(kurtoses) == {3} or len(kurtoses) > _MOST_INPUTS:
+                return None
+            return design_of(u, known, slice(0, None, 1 + some.shape[1] * one.numel() // 2**22))
+    except NoRule:
+        return None
+
+
+def excess_kurtosis(design: Design) -> float:
+    """The median size of the excess kurtosis of u = Σ w·z, which is Σ (κ − 3)·z⁴/(Σ z²)²."""
+    squares = design.inputs.square()
+    shares = squares / squares.sum(2, keepdim=True)
+    excess = shares.square() @ (squares.new_tensor(design.kurtoses) - 3)
+    return float(excess.abs().nanmedian().nan_to_num(0))
+
+
+@dataclass(frozen=True)
+class FirstLayer:
+    """The law of the features of `u`, which are linear in parameters of these `kurtoses`."""
+
+    u: Node
+    kurtoses: tuple[float, ...]
+
+    @property
+    def neurons(self) -> int:
+        """How many stand for the law. A kernel of many positions averages over those too."""
+        count = 8 * _MOST_NEURONS >> (self.u.positions - 1).bit_length()
+        return max(min(count, _MOST_NEURONS), _LEAST_NEURONS)
+
+    @property
+    def nanoseconds(self) -> float:
+        return self.neurons * (0.2 if self.u.positions == 1 else 1.0)
+
+    def integrals(
+        self,
+        sigma: Calculus,
+        derivative: bool,
+        gaussian: Integrals,
+        known: Marginals,
+        scales: Tensor,
+    ) -> "Cubature":
+        """The expectations of σ or σ′, given the Gaussian ones and the standard deviations of u."""
+        largest = float(scales.detach().max())
+        kinks = Kink.all_of(sigma, derivative, largest)
+        # The blur is about the angle between neighbouring neurons.
+        spacing = self.neurons ** (-1 / max(len(self.kurtoses) - 1, 1))
+        blur = min(max(spacing, 16 / self.neurons), 0.03) if kinks else 0.0
+        function = partial(_slope, sigma) if derivative else sigma.value
+        return Cubature(self, function, kinks, blur, gaussian, known)
+
+
+class Kink(NamedTuple):
+    """A place at which a function jumps by `jump`, and its slope by `bend`."""
+
+    place: float
+    jump: float
+    bend: float
+
+    @classmethod
+    def all_of(cls, sigma: Calculus, derivative: bool, scale: float) -> list["Kink"]:
+        """Those of σ or σ′, which is analysed for inputs of up to this scale."""
+        f, step, found = sigma.piecewise(scale, derivative=derivative), 1e-6, []
+        for place in f.breaks[f.spans == 0].tolist():
+            points = place + step * f.breaks.new_tensor([-2, -1, 1, 2])
+            a, b, c, d = f.function(points).tolist()
+            jump, bend = (2 * c - d) - (2 * b - a), ((d - c) - (b - a)) / step
+            if abs(jump) + abs(bend) > 1e-4:
+                found.append(cls(place, jump, bend))
+        return found
+
+    def rounding(self, u: Tensor, width: Tensor) -> Tensor:
+        """What the function gains near this place, if u is blurred by a Gaussian of this width."""
+        offsets = u - self.place
+        scores = offsets * (math.sqrt(0.5) / width.clamp_min(1e-100))
+        # The Gaussian distribution function less the unit step, which is 0 at the place itself.
+        steps = torch.where(offsets > 0, -0.5, 0.5).double().add_(scores.erf(), alpha=0.5)
+        if abs(self.bend) < 1e-6:
+            return steps * (self.jump * (width > 0))
+        peaks = (-scores.square().clamp_max(700)).exp() * (
+            self.bend / math.sqrt(2 * math.pi) * width
+        )
+        return torch.addcmul(peaks, steps, self.jump * (width > 0) + self.bend * offsets)
+
+
+@dataclass(frozen=True)
+class Cubature:
+    """The `Integrals` of a function over a first layer's law. `blur` is ε."""
+
+    law: FirstLayer
+    function: Callable[[Tensor], Tensor]
+    kinks: Sequence[Kink]
+    blur: float
+    gaussian: Integrals
+    known: Marginals
+
+    def means(self, scales: Tensor) -> Tensor:
+        inputs = self._inputs(slice(None))
+        return self._mean(lambda w, z: self._outputs(z, w).sum(2), inputs)
+
+    def pair_means(self, pairs: Pairs) -> Tensor:
+        tile = pairs.tile
+        sides = [tile.rows] if tile.columns in (None, tile.rows) else [tile.rows, tile.columns]
+        means = self._mean(
+            lambda w, *z: _products(tile, *(self._outputs(side, w) for side in z)),
+            *map(self._inputs, sides),
+        )
+        if not self.blur:
+            return means
+        kept = Pairs(pairs.covariances * (1 - self.blur**2), pairs.scales, tile)
+        return means + (self.gaussian.pair_means(pairs) - self.gaussian.pair_means(kept))
+
+    def _inputs(self, rows: slice) -> Tensor:
+        return design_of(self.law.u, self.known, rows).inputs
+
+    def _mean(self, summed: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        """The mean over the neurons, from their sums block by block. Autograd holds one block."""
+        points = cubature(self.law.kurtoses, self.law.neurons).to(inputs[0].device)
+        size = max(_BLOCK // inputs[0].shape[:2].numel(), 64) if points.is_cpu else 2**10
+        is_attached = torch.is_grad_enabled() and any(z.requires_grad for z in inputs)
+        sums = (
+            checkpoint(summed, w, *inputs, use_reentrant=False, preserve_rng_state=False)
+            if is_attached
+            else summed(w, *inputs)
+            for w in points.split(size)
+        )
+        total = next(sums).clone()
+        for part in sums:
+            total += part
+        return total / len(points)
+
+    def _outputs(self, inputs: Tensor, weights: Tensor) -> Tensor:
+        """The outputs of some neurons with their kinks rounded: (positions, samples, neurons)."""
+        u = inputs @ (weights.T * math.sqrt(1 - self.blur**2))
+        width = self.blur * inputs.square().sum(2, keepdim=True).clamp_min(1e-300).sqrt()
+        width = width * inputs.any(2, keepdim=True)
+        return sum((kink.rounding(u, width) for kink in self.kinks), self.function(u))
+
+
+def _slope(sigma: Calculus, u: Tensor) -> Tensor:
+    """σ′(u), through which gradients pass. Where it is not defined it is 0."""
+    if not u.requires_grad:
+        return sigma.slope(u).nan_to_num_(0, 0, 0)
+    return torch.autograd.grad(sigma.value(u).sum(), u, create_graph=True)[0].nan_to_num(0, 0, 0)
+
+
+def _products(tile: PairTile, left: Tensor, right: Tensor | None = None) -> Tensor:
+    """The inner products of two (positions, samples, neurons) tables, on the tile's pairs."""
+    (positions, count, _), other = left.shape, left if right is None else right
+    if tile.columns is None:
+        if len(tile.p) > 4 * positions:
+            return (left.transpose(0, 1) @ left.permute(1, 2, 0))[:, tile.p, tile.q].T[:, :, None]
+        return (left[tile.p] * left[tile.q]).sum(2, keepdim=True)
+    if len(tile.p) * 8 < positions**2:
+        chunks = zip(tile.p.split(positions), tile.q.split(positions), strict=True)
+        return torch.cat([left[p] @ other[q].mT for p, q in chunks])
+    products = left.flatten(0, 1) @ other.flatten(0, 1).T
+    return products.view(positions, count, positions, -1)[tile.p, :, tile.q]
