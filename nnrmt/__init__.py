@@ -11,12 +11,14 @@ __version__ = "0.2.0"
 
 _EXPORTS = {
     "activations": ["Activation"],
-    "empirical.ck": ["empirical_ck"],
+    "empirical.ck": ["empirical_ck", "layer_kernels"],
+    "empirical.cka": ["cka"],
     "empirical.ntk": ["empirical_ntk", "empirical_ntk_by_layer"],
     "empirical.operators": ["ck_operator", "ntk_operator"],
     "empirical.mean": ["mean_kernels"],
     "empirical.monitor": ["KernelMonitor"],
     "empirical.two_layer": ["stream_kernels"],
+    "empirical.weights": ["weight_spectra"],
     "errors": ["AccuracyError", "AccuracyWarning", "InputError"],
     "models": ["MLP", "TwoLayerNet"],
     "numerics.randomness": ["Entries"],
@@ -43,6 +45,8 @@ __all__ = sorted(_HOMES)
 if TYPE_CHECKING:
     from nnrmt.activations import Activation as Activation
     from nnrmt.empirical.ck import empirical_ck as empirical_ck
+    from nnrmt.empirical.ck import layer_kernels as layer_kernels
+    from nnrmt.empirical.cka import cka as cka
     from nnrmt.empirical.mean import mean_kernels as mean_kernels
     from nnrmt.empirical.monitor import KernelMonitor as KernelMonitor
     from nnrmt.empirical.ntk import empirical_ntk as empirical_ntk
@@ -50,6 +54,7 @@ if TYPE_CHECKING:
     from nnrmt.empirical.operators import ck_operator as ck_operator
     from nnrmt.empirical.operators import ntk_operator as ntk_operator
     from nnrmt.empirical.two_layer import stream_kernels as stream_kernels
+    from nnrmt.empirical.weights import weight_spectra as weight_spectra
     from nnrmt.errors import AccuracyError as AccuracyError
     from nnrmt.errors import AccuracyWarning as AccuracyWarning
     from nnrmt.errors import InputError as InputError

@@ -7,6 +7,9 @@ gradients   per-sample gradients: from the tape where that is shown to hold, or 
 tape        records the calls for which `rules` has a formula, and reads their output gradients
 factors     a gradient as a sum of outer products, and the products of such gradients
 two_layer   the kernels of a two-layer network as running sums over its neurons
-measures    the numbers that sum up a kernel or a weight matrix
+features    the pooled features of many layers, from one pass and without padding
+measures    the numbers that sum up a kernel
+cka         how alike two kernels are
+weights     the spectra of the weight matrices
 monitor     all of these, followed through training
 """

@@ -12,10 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from nnrmt.empirical.batch_norm import normalisation_layers
-from nnrmt.empirical.ck import empirical_ck
-from nnrmt.empirical.measures import WeightSpectrum, measures, weight_spectra
+from nnrmt.empirical.ck import kernels_of
+from nnrmt.empirical.features import POOLS, LayerFeatures, Pool
+from nnrmt.empirical.measures import measures
 from nnrmt.empirical.ntk import empirical_ntk
 from nnrmt.empirical.operators import ck_operator, ntk_operator
+from nnrmt.empirical.weights import WeightSpectrum, matrices
 from nnrmt.errors import AccuracyWarning, InputError
 from nnrmt.numerics.capacity import fits_in_memory
 from nnrmt.numerics.checks import flag, one_of, several, whole
@@ -23,7 +25,7 @@ from nnrmt.numerics.labels import read_labels
 from nnrmt.numerics.operators import DenseOperator, Operator, Spectrum, distance
 from nnrmt.numerics.samples import Samples, Source, labelled
 from nnrmt.numerics.tensors import as_float64, float64_device
-from nnrmt.tracing.function import Select, has_unfitted_batch_norm
+from nnrmt.tracing.function import Function, Select, has_unfitted_batch_norm, plain_autograd
 from nnrmt.tracing.inputs import Inputs, Selection, chosen
 
 _QUANTILES = (np.arange(1000) + 0.5) / 1000  # which stand for an estimated spectrum in a histogram
@@ -33,6 +35,12 @@ Layers = str | None | Sequence[str | None]
 _LAST_BUCKET = 1e19  # TensorBoard's histograms drop what passes 1e20, and fail if that is all
 _SQUARABLE = 1e140  # beyond this and its inverse, float64 cannot sum a kernel's squared entries
 _SPARE = 5  # matrices that a measurement holds besides the initial kernels
+_OF_A_WEIGHT = {  # each logged quantity of a weight's own fit, with its column in `weight_spectra`
+    "lambda_max": "lambda_max",
+    "fitted_edge": "edge",
+    "fitted_outliers": "outliers",
+    **{name: name for name in ("stable_rank", "tail_exponent", "tail_error", "tail_p_value")},
+}
 
 
 class Writer(Protocol):
@@ -58,7 +66,9 @@ class KernelMonitor:
         writer: gets each number and each spectrum, under kernels/ and weights/.
         kernels: "ck", "ntk" or both; or none, with `weights`.
         every: `log` measures only the steps that are multiples of this.
-        layer: the layer of the CK, as in `empirical_ck`. A list gives the kernels "ck_<layer>".
+        layer: the layer of the CK, as in `empirical_ck`. A list gives the kernels "ck_<layer>",
+            all from one pass.
+        pool, mask: how the CKs treat a sample's positions and its padding, as in `empirical_ck`.
         task: "classification" or "regression", if `y` should not be judged by type and values.
         batch_statistics: whether batch norm uses the statistics of `x`, as one batch, or its
             running ones. By default it does if those were never fitted when the monitor is made.
@@ -94,6 +104,8 @@ class KernelMonitor:
         kernels: Sequence[str] = ("ck", "ntk"),
         every: int = 1,
         layer: Layers = None,
+        pool: Pool = "flatten",
+        mask: bool = True,
         task: str = "auto",
         batch_statistics: bool | None = None,
         parameters: Selection = None,
@@ -122,9 +134,10 @@ class KernelMonitor:
             batch_statistics = bool(kernels) and _is_unfitted(model, self._x)
         self.batch_statistics = flag("batch_statistics", batch_statistics)
 
-        layers = _named_layers(layer) if "ck" in kernels else {}
+        self._layers = layers = _named_layers(layer) if "ck" in kernels else {}
         if matrix_free is None:
-            matrix_free = _needs_operators(len(samples), len(layers) + ("ntk" in kernels), device)
+            held = len(layers) + max(len(layers) - 1, 0) + ("ntk" in kernels)
+            matrix_free = _needs_operators(len(samples), held, device)
         widest = torch.float64 if float64_device(device) == device else torch.float32
         how: dict[str, Any] = {
             "batch_statistics": batch_statistics,
@@ -132,19 +145,27 @@ class KernelMonitor:
             "memory": memory,
         }
         free = flag("matrix_free", matrix_free)
-        ck, ntk = (ck_operator, ntk_operator) if free else (empirical_ck, empirical_ntk)
-        self._makers: dict[str, Callable[..., Tensor | Operator]] = {}
+        of_layers = how | {"pool": one_of("pool", pool, POOLS), "mask": flag("mask", mask)}
+        # Each maker gives the kernels of its names.
+        self._makers: dict[tuple[str, ...], Callable[..., Any]] = {}
         for kernel in kernels:
             if kernel == "ntk":
                 names = None if parameters is None else chosen(model, parameters)
-                self._makers["ntk"] = partial(ntk, parameters=names, select=select, **how)
-                continue
-            for name, at in layers.items():
-                picked = select if at == "" else None
-                self._makers[name] = partial(ck, layer=at, select=picked, **how)
+                ntk = ntk_operator if free else empirical_ntk
+                self._makers["ntk",] = partial(ntk, parameters=names, select=select, **how)
+            elif free:
+                for name, at in layers.items():
+                    picked = select if at == "" else None
+                    self._makers[name,] = partial(ck_operator, layer=at, select=picked, **of_layers)
+            else:
+                picked = select if "" in layers.values() else None
+                dense = partial(_dense_cks, layers=list(layers.values()), select=picked)
+                self._makers[tuple(layers)] = partial(dense, **of_layers)
 
-        self._weights = weight_spectra(model, weights)
-        self._initial = {name: self._kernel(name) for name in self._makers}
+        is_off = weights is False or weights is None
+        names = [] if is_off else matrices(model, None if weights is True else weights)
+        self._variances = {name: WeightSpectrum.of(model, name).variance for name in names}
+        self._initial = {k: v for names in self._makers for k, v in self._kernels(names).items()}
         self.history: dict[int, dict[str, float]] = {}
         self.eigenvalues: dict[int, dict[str, np.ndarray]] = {}
         self.spectra: dict[int, dict[str, Spectrum]] = {}
@@ -168,35 +189,53 @@ class KernelMonitor:
             return {}
         found: dict[str, float] = {}
         spectra: dict[str, np.ndarray | Spectrum] = {}
-        for group, names in ("kernels", self._makers), ("weights", self._weights):
-            for name in names:
-                spectrum, numbers = self._measured(name)
-                self._write(f"{group}/{name}", spectrum, numbers, step)
-                found |= {f"{name}/{quantity}": value for quantity, value in numbers.items()}
-                spectra |= {} if spectrum is None else {name: spectrum}
+        for group, name, spectrum, numbers in self._measurements():
+            self._write(f"{group}/{name}", spectrum, numbers, step)
+            found |= {f"{name}/{quantity}": value for quantity, value in numbers.items()}
+            spectra |= {} if spectrum is None else {name: spectrum}
         self.history[step] = found
         self.eigenvalues[step] = {k: s for k, s in spectra.items() if isinstance(s, np.ndarray)}
         self.spectra[step] = {k: s for k, s in spectra.items() if isinstance(s, Spectrum)}
         return found
 
-    def _kernel(self, name: str) -> Operator:
-        with _evaluating(self._model, self.batch_statistics), torch.no_grad():
-            kernel = self._makers[name](self._model, self._x)
-        return DenseOperator(as_float64(kernel)) if isinstance(kernel, Tensor) else kernel
+    def _measurements(self) -> Iterator[tuple[str, str, Any, dict[str, float]]]:
+        """The group, the name, the exact or estimated spectrum and the numbers of everything.
 
-    def _measured(self, name: str) -> tuple[np.ndarray | Spectrum | None, dict[str, float]]:
-        """The spectrum of a kernel or weight, exact or estimated, and its numbers."""
-        is_kernel = name in self._makers
-        try:
-            return self._of_kernel(name) if is_kernel else self._weights[name].measure()
-        except InputError as error:  # the arguments passed at the start, so the model has changed
-            warnings.warn(f"{name!r} is logged as NaN. {error}", AccuracyWarning, stacklevel=3)
+        The arguments passed at the start, so an `InputError` means that the model has changed.
+        """
         labelled = ["alignment", "centred_alignment"] if self._y is not None else []
         quantities = ["lambda_min", "lambda_max", "effective_rank", *labelled, "drift"]
-        return None, dict.fromkeys(quantities if is_kernel else WeightSpectrum.QUANTITIES, math.nan)
+        for names in self._makers:
+            kernels: dict[str, Operator] = {}
+            with contextlib.suppress(InputError):  # each layer is then tried alone
+                kernels = self._kernels(names) if len(names) > 1 else {}
+            for name in names:
+                try:
+                    kernel = (kernels or self._kernels(names, name)).pop(name)
+                    yield "kernels", name, *self._of_kernel(kernel, self._initial[name])
+                except InputError as error:
+                    yield "kernels", name, None, _unmeasured(name, quantities, error)
+        for name, variance in self._variances.items():
+            try:
+                yield "weights", name, *_of_weight(WeightSpectrum.of(self._model, name), variance)
+            except InputError as error:
+                lost = [*_OF_A_WEIGHT, "edge", "outliers"]
+                yield "weights", name, None, _unmeasured(name, lost, error)
 
-    def _of_kernel(self, name: str) -> tuple[np.ndarray | Spectrum, dict[str, float]]:
-        kernel, initial = self._kernel(name), self._initial[name]
+    def _kernels(self, names: tuple[str, ...], only: str | None = None) -> dict[str, Operator]:
+        make = self._makers[names]
+        if only and len(names) > 1:
+            names, make = (only,), partial(make, layers=[self._layers[only]])
+        with evaluating(self._model, self.batch_statistics), torch.no_grad():
+            made = make(self._model, self._x)
+        return {
+            name: DenseOperator(as_float64(kernel)) if isinstance(kernel, Tensor) else kernel
+            for name, kernel in zip(names, made if isinstance(made, list) else [made], strict=True)
+        }
+
+    def _of_kernel(
+        self, kernel: Operator, initial: Operator
+    ) -> tuple[np.ndarray | Spectrum, dict[str, float]]:
         if not isinstance(kernel, DenseOperator):
             _require_products(kernel)
         spectrum = kernel.spectrum()
@@ -222,6 +261,33 @@ class KernelMonitor:
             self._writer.add_scalar(f"{tag}/{quantity}", value, step)
 
 
+def _dense_cks(
+    model: nn.Module,
+    x: Samples,
+    layers: Sequence[str | None],
+    select: Select,
+    dtype: torch.dtype,
+    **options: Any,
+) -> list[Tensor]:
+    inputs = Inputs(model, x, dtype=dtype)
+    with plain_autograd(inputs.device):
+        features = LayerFeatures(Function(model, [], dtype, select), inputs, layers, **options)
+        return kernels_of(features, inputs, progress=True)
+
+
+def _of_weight(spectrum: WeightSpectrum, variance: float) -> tuple[np.ndarray, dict[str, float]]:
+    """A weight's values and numbers. `edge` and `outliers` are by its initial variance."""
+    summary = spectrum.summary()
+    numbers = {name: float(summary[column]) for name, column in _OF_A_WEIGHT.items()}
+    initial = {"edge": spectrum.edge(variance), "outliers": float(spectrum.outliers(variance))}
+    return spectrum.values, numbers | initial
+
+
+def _unmeasured(name: str, quantities: Sequence[str], error: InputError) -> dict[str, float]:
+    warnings.warn(f"{name!r} is logged as NaN. {error}", AccuracyWarning, stacklevel=4)
+    return dict.fromkeys(quantities, math.nan)
+
+
 def _require_products(kernel: Operator) -> None:
     """Refuses an operator whose products, or their squared norms, leave the range of a float."""
     trace, largest = float(as_float64(kernel.diagonal()).sum()), torch.finfo(kernel.torch_dtype).max
@@ -230,7 +296,7 @@ def _require_products(kernel: Operator) -> None:
 
 
 def _is_unfitted(model: nn.Module, x: Samples) -> bool:
-    with _evaluating(model, batch_statistics=False):
+    with evaluating(model, batch_statistics=False):
         return bool(normalisation_layers(model)) and has_unfitted_batch_norm(model, x)
 
 
@@ -255,7 +321,7 @@ def _needs_operators(n: int, kernels: int, device: torch.device) -> bool:
 
 
 @contextlib.contextmanager
-def _evaluating(model: nn.Module, batch_statistics: bool) -> Iterator[None]:
+def evaluating(model: nn.Module, batch_statistics: bool) -> Iterator[None]:
     """Sets eval mode. Under batch statistics the norms keep their modes, as some may be frozen."""
     kept = set(normalisation_layers(model) if batch_statistics else ())
     modes = {module: module.training for module in model.modules() if module not in kept}

@@ -17,7 +17,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nnrmt.empirical.batch_norm import CoupledGradients, Coupling
-from nnrmt.empirical.ck import LayerFeatures
 from nnrmt.empirical.factors import (
     Pairing,
     accumulate,
@@ -30,6 +29,7 @@ from nnrmt.empirical.factors import (
     whole,
     width_of,
 )
+from nnrmt.empirical.features import LayerFeatures, Pool
 from nnrmt.empirical.gradients import Gradients, KeyedFeatures
 from nnrmt.empirical.ntk import WORKSPACE, BlockPlan, Method, blocks_of, check_options
 from nnrmt.numerics.checks import flag
@@ -114,6 +114,8 @@ def ck_operator(
     x2: "Source | None" = None,
     layer: str | None = None,
     *,
+    pool: Pool = "flatten",
+    mask: bool = True,
     batch_statistics: bool = False,
     select: Select = None,
     dtype: torch.dtype | None = None,
@@ -140,17 +142,19 @@ def ck_operator(
     inputs.warn_of_detaching(_REMEDY)
     with plain_autograd(inputs.device):
         function = Function(model, [], inputs.dtype, select)
-        features = LayerFeatures(function, inputs, layer, memory, batch_statistics)
-        size, scale = features.size, 1 / math.sqrt(features.size)
+        features = LayerFeatures.of_one(
+            function, inputs, layer, pool, mask, batch_statistics, memory
+        )
+        size, scale = features.sizes[0], 1 / math.sqrt(features.sizes[0])
         if sum(map(len, inputs.sets)) * size * inputs.dtype.itemsize <= (1 - WORKSPACE) * memory:
-            factors = [features(samples, progress).mul_(scale) for samples in inputs.sets]
+            factors = [features(samples, progress)[0].mul_(scale) for samples in inputs.sets]
             inputs.finite(torch.cat([factor.norm(dim=1).square() for factor in factors]))
             operator = FactorOperator(*factors)
             operator.progress = progress
             return operator
 
     def make(samples: Samples) -> KeyedFeatures:
-        return {(): features(samples, progress=False).mul_(scale)[:, None]}
+        return {(): features(samples, progress=False)[0].mul_(scale)[:, None]}
 
     sides = [blocks_of(samples, features.batch) for samples in inputs.sets]
     tiles = [

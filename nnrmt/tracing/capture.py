@@ -1,7 +1,10 @@
-"""The features of one layer of a model, sorted by sample: by default, the readout's input."""
+"""The features of a model's layers, sorted by sample: by default, the readout's input."""
 
+import re
+from collections import Counter
+from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +15,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from nnrmt.errors import InputError
 from nnrmt.numerics.samples import Batch, first_tensor, is_finite, tensors_in
 from nnrmt.numerics.torch_internals import uncompiled_name, unwrapped
-from nnrmt.tracing.function import Function, even_alone
+from nnrmt.tracing.axes import FeatureAxes
+from nnrmt.tracing.function import SHAPE_ERRORS, Function
 from nnrmt.tracing.independence import agree, coupling_error, halves, is_blend
 from nnrmt.tracing.rowwise import functions_named
 
@@ -24,6 +28,7 @@ _SUMS = functions_named("add add_")
 _SHIFTS = _SUMS | functions_named("sub sub_")
 # The keywords by which those functions take tensors, in the order of their parameters.
 _KEYWORDS = "input", "mat1", "mat", "mat2", "vec", "other", "weight", "bias"
+_SPOT_CHECK = 8  # one sample in so many runs again, in a test that is not thorough
 
 
 @dataclass(frozen=True)
@@ -39,109 +44,158 @@ class Features:
         return cls(tensor.clone(), is_rowwise)
 
 
-class Capture:
-    """h(x): n samples -> (n, size), the flattened features of `layer`.
+class Tap(NamedTuple):
+    """Where a layer is read: "name" is a module's output, or its first item, when it last runs.
 
-    They are the output of the module of that name, or its first item, when it last runs. The
-    name "" stands for the model's own output, after `select`, and None for the readout's input.
+    "name#2" is its second run, and "name<" is the input of an `nn.Linear`.
     """
 
-    def __init__(self, function: Function, layer: str | None) -> None:
-        modules = function.model.named_modules(remove_duplicate=False)
-        names = dict.fromkeys(uncompiled_name(name) for name, _ in modules)
-        if layer is not None and uncompiled_name(layer) not in names:
-            choices = ", ".join(filter(None, names))
+    module: nn.Module
+    run: int | None
+    is_input: bool
+
+    @classmethod
+    def of(cls, model: nn.Module, layer: str) -> "Tap":
+        modules = {uncompiled_name(n): m for n, m in model.named_modules(remove_duplicate=False)}
+        parts = re.fullmatch(r"(.*?)(?:#([1-9]\d*))?(<?)", uncompiled_name(str(layer)), re.DOTALL)
+        name, run, side = parts.groups() if parts else (layer, None, "")
+        if name not in modules or (side and not isinstance(modules[name], nn.Linear)):
+            choices = ", ".join(filter(None, modules))
             raise InputError(f"The model has no layer {layer!r}. Choose from: {choices}.")
-        self.function, self.layer = function, layer
+        return cls(modules[name], int(run) if run else None, bool(side))
 
-    def __call__(self, batch: Batch) -> Tensor:
-        """The features of a batch. Unless its samples are proven to stay apart, all are tested."""
-        found = self._features(batch) if len(batch) > 1 else None
-        if found and found.is_rowwise:
-            return found.values.reshape(len(batch), -1)
-        block = self._by_sample(batch, found.values.flatten()) if found else None
-        return self.one_by_one(batch) if block is None else block
 
-    def one_by_one(self, batch: Batch) -> Tensor:
+class Capture:
+    """h(x) for each of `layers`, from one pass: n samples -> (n, *the shape for one sample).
+
+    A layer is named as for a `Tap`. The name "" stands for the model's own output, after `select`,
+    and None for the readout's input.
+
+    Unless the samples are proven to stay apart, they are tested: each runs again in half the batch.
+    Without `is_thorough` only an eighth of them do, which shows any statistic of the whole batch.
+    """
+
+    def __init__(self, function: Function, *layers: str | None, is_thorough: bool = True) -> None:
+        self._taps: dict[nn.Module, dict[str, Tap]] = {}
+        for layer in filter(None, layers):
+            tap = Tap.of(function.model, layer)
+            self._taps.setdefault(tap.module, {})[layer] = tap
+        self.function, self.layers, self._is_thorough = function, layers, is_thorough
+
+    def __call__(self, batch: Batch) -> list[Tensor]:
+        n = len(batch)
+        if n == 1:
+            return [values[None] for values in self._tensors(batch)]
+        found = self._features(batch)
+        if all(features.is_rowwise for features in found):
+            return [features.values[:, None] for features in found]
+        subsets = halves(n)
+        if not self._is_thorough and n > 4:
+            subsets = [subsets[1][-max(n // _SPOT_CHECK, 2) :]]
+        again = zip(*(self._tensors(batch[rows]) for rows in subsets), strict=True)
+        blocks = [_by_sample(f.values, n, subsets, a) for f, a in zip(found, again, strict=True)]
+        known = [block for block in blocks if block is not None]
+        return known if len(known) == len(blocks) else self.one_by_one(batch)
+
+    def one_by_one(self, batch: Batch) -> list[Tensor]:
         """The features of each sample alone, once they are shown to be those in the batch."""
-        alone = [self._flat(batch[[row]]) for row in range(len(batch))]
-        if len({len(features) for features in alone}) > 1:
+        alone = list(zip(*(self._tensors(batch[[row]]) for row in range(len(batch))), strict=True))
+        if any(len({values.shape for values in each}) > 1 for each in alone):
             raise InputError(
                 "The layer has more features for some samples than for others, so they cannot be "
                 "paired. Name a layer that every sample passes through with layer=."
             )
-        block = torch.stack(alone)
-        if not self._is_reordering(batch, block):
-            if self.function.dtype == torch.float64 or block.is_mps:
+        blocks = list(map(torch.stack, alone))
+        runs = [self._tensors(batch[rows]) for rows in (slice(None), [0, -1], [0, 0], [-1, -1])]
+        if not all(map(_is_reordering, self.layers, blocks, *runs)):
+            if self.function.dtype == torch.float64 or blocks[0].is_mps:
                 raise coupling_error(self.function, batch)
-            Capture(self.function.variant(torch.float64), self.layer).one_by_one(batch)
-        return block
+            Capture(self.function.variant(torch.float64), *self.layers).one_by_one(batch)
+        return blocks
 
-    def _by_sample(self, batch: Batch, values: Tensor) -> Tensor | None:
-        """`values` as (n, size), if some layout (outer, n, inner) explains both halves too."""
-        n = len(batch)
-        size, parts = len(values) // n, [(rows, self._flat(batch[rows])) for rows in halves(n)]
-        if len(values) != n * size or any(len(part) != len(rows) * size for rows, part in parts):
-            return None
-        for inner in (inner for inner in range(size, 0, -1) if size % inner == 0):
-            grid = values.view(-1, n, inner)
-            if all(agree(grid[:, rows].flatten(), part) for rows, part in parts):
-                return grid.transpose(0, 1).flatten(1)
-        return None
+    def feature_axes(self, batch: Batch) -> list[int]:
+        """The axis of each layer's tensor that holds its features, counted from the end."""
+        with FeatureAxes() as axes:
+            found = zip(self.layers, self._features(batch), strict=True)
+        return [-1 if layer is None else axes.of(features.values) for layer, features in found]
 
-    def _is_reordering(self, batch: Batch, block: Tensor) -> bool:
-        """Tells a model that only reorders its samples from one that couples them."""
-        together = self._flat(batch)
-        if len(batch) > 1 and len(together) == block.shape[1]:
-            if self.layer is None:
-                raise InputError(
-                    "The last linear layer does not run on the samples, so all would have the "
-                    "same features. Name a layer with a row for each sample with layer=. In a "
-                    "graph model, take the rows of the nodes before the head."
-                )
-            together = together.repeat(len(batch))
-        runs = [self._flat(batch[rows]) for rows in ([0, -1], [0, 0], [-1, -1])]
-        return is_blend(*runs) and agree(together.sort().values, block.flatten().sort().values)
+    def _tensors(self, batch: Batch) -> list[Tensor]:
+        """The layers' tensors. A model that calls squeeze() gets a lone sample twice."""
+        try:
+            return [features.values for features in self._features(batch)]
+        except SHAPE_ERRORS as error:
+            if len(batch) > 1 or isinstance(error, InputError):
+                raise
+        return [values[: len(values) // 2] for values in self._tensors(batch[[0, 0]])]
 
-    def _flat(self, batch: Batch) -> Tensor:
-        """The layer's entries in the order in which the model has them."""
-        return even_alone(lambda some: self._features(some).values, batch).flatten()
+    def _features(self, batch: Batch) -> list[Features]:
+        function, runs = self.function, Counter[nn.Module]()
+        readout = Readout(function) if None in self.layers else None
+        found: dict[str | None, Features | None] = {}
 
-    def _features(self, batch: Batch) -> Features:
-        found = self._of_module(batch) if self.layer else self._of_model(batch)
+        def listen(name: str, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+            if readout:
+                readout.listen(name, module, inputs, output)
+            runs[module] += 1
+            for layer, tap in self._taps.get(module, {}).items():
+                tensor = first_tensor(inputs if tap.is_input else output)
+                if tensor is not None and tap.run in (None, runs[module]):
+                    found[layer] = Features.of(tensor, function)
+
+        with readout or nullcontext():
+            output = function.run(batch, listener=listen if any(self.layers) or readout else None)
+        found[None] = readout.features if readout else None
+        if "" in self.layers and (first := first_tensor(output)) is not None:
+            found[""] = Features.of(first, function)
+        return [self._checked(layer, found.get(layer)) for layer in self.layers]
+
+    def _checked(self, layer: str | None, found: Features | None) -> Features:
         if found is None or found.values.numel() == 0:
-            cause = f"Layer {self.layer!r} returns no tensor"
+            cause = f"Layer {layer!r} returns no tensor"
             raise InputError(
-                f"{'No linear layer runs' if self.layer is None else cause} for some samples, so "
+                f"{'No linear layer runs' if layer is None else cause} for some samples, so "
                 "there are no features to compare. Name a layer that runs on all of them with "
                 "layer=..., from model.named_modules(), or return the features and pass select=."
             )
         values = unwrapped(found.values).to(self.function.dtype)
         if not is_finite(values):
+            subject = f"At layer {layer!r} the" if layer else "The layer's"
             raise InputError(
-                "The layer's features are not finite: the model overflows or holds NaN weights. "
+                f"{subject} features are not finite: the model overflows or holds NaN weights. "
                 "Check model(x), or pass x in float64."
             )
         return Features(values if self.function.attached else values.detach(), found.is_rowwise)
 
-    def _of_model(self, batch: Batch) -> Features | None:
-        if self.layer is None:
-            with Readout(self.function) as readout:
-                self.function.run(batch, listener=readout.listen)
-            return readout.features
-        output = first_tensor(self.function.run(batch))
-        return None if output is None else Features.of(output, self.function)
 
-    def _of_module(self, batch: Batch) -> Features | None:
-        target, found = self.function.model.get_submodule(self.layer or ""), None
+def _by_sample(
+    values: Tensor, n: int, subsets: list[list[int]], parts: tuple[Tensor, ...]
+) -> Tensor | None:
+    """A layer's tensor by sample, if some layout (outer, n, inner) explains its subsets too."""
+    size, pairs = values.numel() // n, list(zip(subsets, parts, strict=True))
+    if values.numel() != n * size or any(part.numel() != len(rows) * size for rows, part in pairs):
+        return None
+    for inner in (inner for inner in range(size, 0, -1) if size % inner == 0):
+        grid = values.reshape(-1, n, inner)
+        if all(agree(grid[:, rows].flatten(), part.flatten()) for rows, part in pairs):
+            sizes = zip(values.shape, parts[-1].shape, strict=False)
+            shape = [whole if whole == part else whole // n for whole, part in sizes]
+            is_known = parts[-1].ndim == values.ndim and torch.Size(shape).numel() == size
+            return grid.transpose(0, 1).reshape(n, *shape if is_known else [size])
+    return None
 
-        def listen(name: str, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
-            nonlocal found
-            if module is target and (tensor := first_tensor(output)) is not None:
-                found = Features.of(tensor, self.function)
 
-        self.function.run(batch, listener=listen)
-        return found
+def _is_reordering(layer: str | None, block: Tensor, together: Tensor, *pairs: Tensor) -> bool:
+    """Tells a model that only reorders its samples from one that couples them."""
+    together = together.flatten()
+    if len(block) > 1 and len(together) == block[0].numel():
+        if layer is None:
+            raise InputError(
+                "The last linear layer does not run on the samples, so all would have the "
+                "same features. Name a layer with a row for each sample with layer=. In a "
+                "graph model, take the rows of the nodes before the head."
+            )
+        together = together.repeat(len(block))
+    return is_blend(*pairs) and agree(together.sort().values, block.flatten().sort().values)
 
 
 @dataclass(frozen=True, eq=False)

@@ -33,7 +33,7 @@ class Inputs:
         x2: "Source | None" = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        _check_model(model)
+        check_model(model)
         dtype = kernel_dtype(dtype)
         given = [Samples.of(x)] + ([] if x2 is None or x2 is x else [Samples.of(x2, "x2")])
         tensors = [tensor for samples in given for tensor in samples.parts[0].tensors]
@@ -76,7 +76,8 @@ def _widest(tensors: list[Tensor]) -> torch.dtype:
     return reduce(torch.promote_types, dtypes, torch.float32)
 
 
-def _check_model(model: nn.Module) -> None:
+def check_model(model: nn.Module) -> None:
+    """Refuses anything but a module with real parameters whose layers can be observed."""
     if not isinstance(model, nn.Module):
         raise InputError(f"The model must be an nn.Module, not {type(model).__name__}.")
     if any(map(is_torchscript, model.modules())):
