@@ -42,7 +42,7 @@ def weight_spectra(model: nn.Module, parameters: Selection = None) -> "pd.DataFr
     Returns:
         A row for each parameter, by its name, with these columns.
 
-        - `rows`, `columns`: its shape as a matrix.
+        - `rows`, `cols`: its shape as a matrix.
         - `lambda_max`, and `stable_rank`, which is ‖W‖²_F/λ_max.
         - `bulk_std`: the σ of the Marchenko–Pastur law that has the bulk's median.
         - `edge`, `outliers`: that law's right end, and how many values pass it at the 1% level.
@@ -129,7 +129,7 @@ class WeightSpectrum(NamedTuple):
         largest = float(values[-1])
         return {
             "rows": self.rows,
-            "columns": self.columns,
+            "cols": self.columns,
             "lambda_max": largest,
             "stable_rank": float(values.sum()) / (largest or math.nan),
             "bulk_std": math.sqrt(variance),

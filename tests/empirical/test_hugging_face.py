@@ -2,8 +2,9 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
-from nnrmt import InputError, empirical_ck, empirical_ntk, ntk_operator
+from nnrmt import InputError, empirical_ck, empirical_ntk, layer_kernels, ntk_operator
 from tests.empirical.oracle import assert_matches, looped_ntk, summed
 from tests.empirical.zoo import Net, randomised, samples
 
@@ -47,4 +48,25 @@ def test_gpt2(targets):
     exact = unpadded_ntk(randomised(model), lambda out: out.logits[:, -1, :2])
     assert_matches(empirical_ntk(model, TOKENS, select=last_token), exact)
     h = base.transformer(**TOKENS).last_hidden_state.flatten(1).detach()
-    assert_matches(empirical_ck(model, TOKENS), h @ h.T / 20)
+    assert_matches(empirical_ck(model, TOKENS, mask=False), h @ h.T / 20)
+    h = (h.view(5, 5, 4) * (MASK / LENGTHS[:, None].double().sqrt())[..., None]).flatten(1)
+    assert_matches(empirical_ck(model, TOKENS), h @ h.T / 4)
+
+
+@pytest.mark.parametrize("kind", ["bert", "gpt2"])
+def test_the_main_blocks_give_the_hidden_states_of_the_sentences_alone(kind):
+    sizes = {"vocab_size": 11, "hidden_size": 4, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes |= {"bos_token_id": 0, "eos_token_id": 0, "intermediate_size": 6}
+    config = transformers.AutoConfig.for_model(kind, max_position_embeddings=7, **sizes)
+    model = randomised(transformers.AutoModel.from_config(config))
+    left = {
+        key: torch.stack([F.pad(row[:n], (7 - n, 0)) for row, n in zip(t, LENGTHS, strict=True)])
+        for key, t in TOKENS.items()
+    }
+    kernels = layer_kernels(model, left)
+    names = {"bert": "embeddings encoder.layer.0 encoder.layer.1", "gpt2": "drop h.0 h.1"}
+    assert list(kernels) == names[kind].split()
+    alone = [model(IDS[[i], :n], output_hidden_states=True) for i, n in enumerate(LENGTHS)]
+    for depth, kernel in enumerate(list(kernels.values())[:2]):
+        h = torch.cat([out.hidden_states[depth].mean(1) for out in alone]).detach()
+        assert_matches(kernel, h @ h.T / 4)
