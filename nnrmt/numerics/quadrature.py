@@ -246,11 +246,18 @@ def gaussian_rule(cuts: Tensor, radius: float, step: float = 3.0) -> tuple[Tenso
     return owner, nodes, weights * density(nodes)
 
 
-def gaussian_means(f: Piecewise, mean: Tensor, std: Tensor) -> Tensor:
-    """E f(mean + std·ξ), entry by entry."""
+def hermite(xi: Tensor, degree: int) -> Tensor:
+    """Hermite's polynomial He(ξ) of degree 0, 1 or 2."""
+    return xi**2 - 1 if degree == 2 else xi**degree
+
+
+def gaussian_means(f: Piecewise, mean: Tensor, std: Tensor, degree: int = 0) -> Tensor:
+    """E f(mean + std·ξ)·He(ξ), entry by entry, for Hermite's polynomial of degree 0, 1 or 2."""
+    # A polynomial of mean 0 cancels the level of f, which is better taken away beforehand.
+    level = f.function(mean)[:, None] if degree else mean.new_zeros(len(mean), 1)
     # Within one piece f is a polynomial of degree 15, for which eight Hermite nodes are exact.
-    values = f.function(mean[:, None] + std[:, None] * _HERMITE_NODES)
-    means = values @ (_HERMITE_WEIGHTS / _HERMITE_WEIGHTS.sum())
+    values = f.function(mean[:, None] + std[:, None] * _HERMITE_NODES) - level
+    means = values @ (hermite(_HERMITE_NODES, degree) * _HERMITE_WEIGHTS / _HERMITE_WEIGHTS.sum())
     first = torch.searchsorted(f.breaks, mean - f.radius * std)
     count = torch.searchsorted(f.breaks, mean + f.radius * std) - first
     (split,) = count.nonzero(as_tuple=True)
@@ -260,7 +267,10 @@ def gaussian_means(f: Piecewise, mean: Tensor, std: Tensor) -> Tensor:
         centre, spread = mean[batch, None], std[batch, None]
         cuts = (f.breaks[met] - centre) / spread
         owner, nodes, weights = gaussian_rule(cuts, f.radius, step=4.5)  # still good to 1e-13
-        parts = (f.function(centre[owner] + spread[owner] * nodes) * weights).sum(1)
+        values = f.function(centre[owner] + spread[owner] * nodes)
+        if degree:
+            values = (values - level[batch][owner]) * hermite(nodes, degree)
+        parts = (values * weights).sum(1)
         means[batch] = means.new_zeros(len(batch)).index_add_(0, owner, parts)
     return means
 

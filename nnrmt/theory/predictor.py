@@ -322,7 +322,9 @@ class Theory:
         names = [
             f"ck_{layer}" for layer in range(1, min(len(chain.hidden), thresholds.DEEPEST_LAW + 1))
         ]
-        return Limit.of_chain(chain, self.x, kernels=names).square(self._memory, self._progress)
+        return Limit.of_chain(chain, self.x.cpu(), kernels=names).square(
+            self._memory, self._progress
+        )
 
     def _as_two_layer(self, kernel: str, width: int) -> TwoLayerKernel:
         mean = self.mean(kernel, width)

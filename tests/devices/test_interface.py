@@ -93,8 +93,9 @@ def several_inputs(x):
 
 
 def limits(x):
-    found = nnrmt.limit_kernels(dense(x), x)
-    return found.ck, found.ntk, found.nngp
+    found, leaf = nnrmt.limit_kernels(dense(x), x), x[:3].clone().requires_grad_()
+    nnrmt.limit_kernels(dense(x), leaf, differentiable=True).ntk.sum().backward()
+    return found.ck, found.ntk, found.nngp, leaf.grad
 
 
 def operators(x):

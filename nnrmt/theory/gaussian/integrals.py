@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -14,10 +14,12 @@ from nnrmt.numerics.quadrature import (
     density,
     gaussian_means,
     gaussian_rule,
+    hermite,
     legendre_rule,
 )
-from nnrmt.theory.gaussian.mehler import MehlerSeries
+from nnrmt.theory.gaussian.mehler import Expansion, MehlerSeries
 from nnrmt.theory.gaussian.pairs import Pairs, PairTile
+from nnrmt.theory.gaussian.price import Integrals, Slopes
 
 _TILE = 2**16  # entries, which stay in the cache through all the terms of a series
 _MEAN_ABS = math.sqrt(2 / math.pi)  # E|ξ|
@@ -27,16 +29,9 @@ _MOST_BREAKS = 16
 # The conditional mean rounds each kink over a few standard deviations, and panels end here.
 _AROUND_A_KINK = torch.tensor([-7.0, -2.5, 2.5, 7.0], dtype=torch.float64, device="cpu")
 _POLYLINE_SPEEDUP = 20
-
-
-class Integrals(Protocol):
-    """The Gaussian expectations of one function f, by one of the methods below."""
-
-    def means(self, scales: Tensor) -> Tensor:
-        """E f(sξ) for each scale s."""
-
-    def pair_means(self, pairs: Pairs) -> Tensor:
-        """E f(u)f(v) for each pair. Of a symmetric tile, only the lower triangle counts."""
+_SLOPE_TOLERANCE = 1e-10  # the derivative of a series errs by this times the number of its terms
+_TINY = 1e-50
+_LEAST_SINE = 1e-5  # at which the quadrature takes the slopes of a parallel pair
 
 
 def integrals_of(
@@ -47,6 +42,7 @@ def integrals_of(
 
     Each product errs by at most `tolerance`, or f's own error, relative to the diagonal.
     """
+    scales = scales.detach()
     largest = float(scales.max())
     half_lines = HalfLines.fit(piecewise(min(largest, 1.0)), largest)
     return half_lines or SeriesOrQuadrature(piecewise(largest), scales, tolerance)
@@ -73,7 +69,7 @@ def pair_means(
 
 
 @dataclass(frozen=True)
-class HalfLines:
+class HalfLines(Integrals):
     """A function that is affine on each half-line, as ReLU, its relatives and their slopes are.
 
     It is f(z) = constant + step·sign(z) + slope·z + fold·|z|, with f(0) = `at_zero`. Its
@@ -113,37 +109,58 @@ class HalfLines:
         at_zero = float(f.function(z.new_zeros(1)))
         return cls(constant, step, (up + down) / 2, (up - down) / 2, at_zero)
 
-    def means(self, scales: Tensor) -> Tensor:
-        """E f(sξ) for each scale s."""
+    def _means(self, scales: Tensor) -> Tensor:
         return torch.where(scales > 0, self.constant + self.fold * _MEAN_ABS * scales, self.at_zero)
 
-    def pair_means(self, pairs: Pairs) -> Tensor:
-        """E f(u)f(v) for each pair. The even and the odd parts of f are uncorrelated."""
-        s, t = pairs.left, pairs.right
-        if self.fold:
-            folded = torch.addcmul(pairs.sines, pairs.cosines, pairs.arcsines)
-            total = pairs.covariances * self.slope**2
-            total.addcmul_(folded, pairs.products, value=self.fold**2 * 2 / math.pi)
-        elif self.slope or not self.step:
-            total = pairs.covariances * self.slope**2
+    def _slopes(self, scales: Tensor) -> Tensor:
+        return torch.full_like(scales, self.fold * _MEAN_ABS)
+
+    def _pair_means(self, pairs: Pairs) -> Tensor:
+        """The even and the odd parts of f are uncorrelated, so their expectations add up."""
+        if not (self.fold or self.slope):
+            total = self._arcsine_law(pairs, self.constant, self.step)
         else:
-            return self._add_levels(pairs.arcsines * (self.step**2 * 2 / math.pi), s, t)
-        if self.step:
-            total.add_(pairs.arcsines, alpha=self.step**2 * 2 / math.pi)
-            total.addcmul_(s + t, pairs.cosines, value=self.step * self.slope * _MEAN_ABS)
-        return self._add_levels(total, s, t)
+            total = self._arcsine_law(pairs, self.slope, self.fold).mul_(pairs.covariances)
+            if self.fold:
+                total.addcdiv_(pairs.products, pairs.cosecants, value=(self.fold * _MEAN_ABS) ** 2)
+            if self.step:
+                s, t = pairs.sides
+                total.add_(pairs.arcsines, alpha=(self.step * _MEAN_ABS) ** 2)
+                total.addcmul_(s + t, pairs.cosines, value=self.step * self.slope * _MEAN_ABS)
+            if self.constant:
+                total.add_(torch.add(*pairs.sides), alpha=self.constant * self.fold * _MEAN_ABS)
+                total.add_(self.constant**2)
+        if self.at_zero != self.constant and not pairs.are_all_random():
+            s, t = pairs.sides
+            total = torch.where((s > 0) & (t > 0), total, self._means(s) * self._means(t))
+        return total
 
-    def _add_levels(self, total: Tensor, s: Tensor, t: Tensor) -> Tensor:
-        """Adds E f(u) E f(v), less the product of the means of fold·|z|, which `total` has."""
-        ramp = self.fold * _MEAN_ABS
-        if self.at_zero == self.constant or (s.all() and t.all()):
-            if self.constant and ramp:
-                total.add_(s, alpha=self.constant * ramp).add_(t, alpha=self.constant * ramp)
-            return total.add_(self.constant**2) if self.constant else total
-        return total.addcmul_(self.means(s), self.means(t)).addcmul_(s, t, value=-(ramp**2))
+    def _pair_slopes(self, pairs: Pairs) -> Slopes:
+        (s, t), ramp = pairs.sides, self.fold * _MEAN_ABS
+        by_c = self._arcsine_law(pairs, self.slope, self.fold)
+        by_s, by_t = (ramp * (ramp * o / pairs.cosecants + self._level(o)) for o in (t, s))
+        if self.step:  # these terms depend on c only through the cosine ρ = c/st
+            cross, is_random = self.step * self.slope * _MEAN_ABS, (s > 0) & (t > 0)
+            by_cosine = pairs.cosecants * (self.step * _MEAN_ABS) ** 2 + cross * (s + t)
+            turns = (by_cosine / pairs.products).where(is_random & (pairs.cosines.abs() < 1), 0)
+            by_c += turns
+            by_s += pairs.cosines * (cross - turns * t)
+            by_t += pairs.cosines * (cross - turns * s)
+        return Slopes(by_c, by_s, by_t)
+
+    def _level(self, scales: Tensor) -> Tensor:
+        return torch.full_like(scales, self.constant).masked_fill_(scales == 0, self.at_zero)
+
+    @staticmethod
+    def _arcsine_law(pairs: Pairs, constant: float, step: float) -> Tensor:
+        """E g(u)g(v) for g = constant + step·sign, in a new tensor."""
+        if not step:
+            return torch.full_like(pairs.cosines, constant**2)
+        level = pairs.cosines.new_full((), constant**2)
+        return torch.add(level, pairs.arcsines, alpha=(step * _MEAN_ABS) ** 2)
 
 
-class SeriesOrQuadrature:
+class SeriesOrQuadrature(Integrals):
     """Mehler's series, with a quadrature for the pairs that are too nearly parallel for it.
 
     The series grows longer once that costs less than the quadratures that it spares.
@@ -155,34 +172,87 @@ class SeriesOrQuadrature:
         self._direct, self._done_directly = DirectQuadrature(f, float(scales.max())), 0
         self._squares = self._series.expansion.at(scales, slice(-1, None))[0]
 
-    def means(self, scales: Tensor) -> Tensor:
+    def _means(self, scales: Tensor) -> Tensor:
         return self._series.expansion.at(scales, slice(1))[0]
 
-    def pair_means(self, pairs: Pairs) -> Tensor:
-        closeness = pairs.cosines.abs()
-        closeness[pairs.identical] = 0
-        if pairs.tile.rows == pairs.tile.columns:
-            closeness.tril_()
-        closest = float(closeness.max())
-        self._lengthen(closeness, closest)
+    def _pair_means(self, pairs: Pairs) -> Tensor:
+        closeness, closest, beyond = self._sort_out(pairs)
         means = self._series.sum(pairs, closeness, closest)
-        if closest > self._series.reach:
-            index = (closeness > self._series.reach).nonzero(as_tuple=True)
-            geometry = *pairs.scales_at(index), pairs.cosines[index], pairs.sines[index]
-            means[index] = self._direct.means(*(part.cpu() for part in geometry)).to(means)
-            self._done_directly += len(index[0])
+        if beyond:
+            means[beyond] = self._direct.means(*pairs.geometry_at(beyond)).to(means)
         # Exact equality matters at depth, where a kink turns an error δ in a cosine into √δ.
         squares = pairs.tile.sides(self._squares)[0]
         means[pairs.identical] = squares.expand_as(means)[pairs.identical]
         return means
 
-    def _lengthen(self, closeness: Tensor, closest: float) -> None:
-        while closest > self._series.reach and self._series.length < _LONGEST_SERIES:
-            beyond = int((closeness > self._series.reach).sum())
-            if self._direct.costs_less(self._done_directly + beyond, self._series.length):
-                return
-            length = min(4 * self._series.length, _LONGEST_SERIES)
+    def _slopes(self, scales: Tensor) -> Tensor:
+        return _slope_of_the_mean(self._finer._series.expansion, scales.clamp_min(self._least))
+
+    def _pair_slopes(self, pairs: Pairs) -> Slopes:
+        finer, is_random = self._finer, pairs.sides[0].minimum(pairs.sides[1]) > 0
+        pairs = pairs.rescaled(finer._scales)
+        (s, t), (closeness, closest, beyond) = pairs.sides, finer._sort_out(pairs)
+        by_c, by_s, by_t = (
+            finer._series.sum(pairs, closeness, closest, derivatives).div_(unit)
+            for derivatives, unit in [((1, 1), pairs.products), ((2, 0), s), ((0, 2), t)]
+        )
+        if beyond:
+            found = finer._direct.slopes(*pairs.geometry_at(beyond)).to(by_c)
+            by_c[beyond], by_s[beyond], by_t[beyond] = found.unbind(1)
+        if len((same := pairs.identical)[0]):
+            half = _slope_of_the_mean(finer._square, pairs.scales_at(same)[0]) / 2
+            by_s[same], by_t[same] = half, half
+            by_c[same] = 0
+        return Slopes(by_c.where(is_random, 0) if self._jumps_at_zero else by_c, by_s, by_t)
+
+    @cached_property
+    def _near_zero(self) -> list[float]:
+        z = torch.tensor([-_TINY, 0, _TINY], dtype=torch.float64, device="cpu")
+        return self._f.function(z).tolist()
+
+    @property
+    def _jumps_at_zero(self) -> bool:
+        return abs(self._near_zero[2] - self._near_zero[0]) > _TINY**0.5
+
+    @property
+    def _least(self) -> float:
+        """The least scale at which slopes are taken. Below it, rounding hides how f varies."""
+        return (
+            _TINY if self._jumps_at_zero or self._near_zero.count(self._near_zero[1]) == 1 else 1e-6
+        )
+
+    @cached_property
+    def _finer(self) -> "SeriesOrQuadrature":
+        """The same method, with the scales and the tolerance that the slopes need."""
+        scales = self._scales.clamp_min(self._least)
+        return SeriesOrQuadrature(self._f, scales, min(self._tolerance, _SLOPE_TOLERANCE))
+
+    @cached_property
+    def _square(self) -> Expansion:
+        """The first coefficients of f², whose mean is that of an identical pair."""
+        f = self._f
+        return Expansion(replace(f, function=lambda z: f.function(z).square()), self._scales, 3)
+
+    def _sort_out(self, pairs: Pairs) -> tuple[Tensor, float, tuple[Tensor, ...]]:
+        """|ρ| of the pairs that count, its maximum, and the pairs beyond the series' reach."""
+        closeness, tile = pairs.cosines.abs(), pairs.tile
+        closeness[pairs.identical] = 0
+        if tile.columns and tile.rows.stop == tile.columns.stop:
+            closeness.tril_(closeness.shape[2] - closeness.shape[1])
+        closest = float(closeness.max())
+        while closest > self._series.reach:
+            beyond = (closeness > self._series.reach).nonzero(as_tuple=True)
+            count, length = self._done_directly + len(beyond[0]), self._series.length
+            if length == _LONGEST_SERIES or self._direct.costs_less(count, length):
+                self._done_directly = count
+                return closeness, closest, beyond
+            length = min(4 * length, _LONGEST_SERIES)
             self._series = MehlerSeries(self._f, self._scales, length, self._tolerance)
+        return closeness, closest, ()
+
+
+def _slope_of_the_mean(expansion: Expansion, scales: Tensor) -> Tensor:
+    return expansion.at(scales, slice(2, 3))[0] * math.sqrt(2) / scales
 
 
 @dataclass(frozen=True)
@@ -216,12 +286,16 @@ class Polyline:
         jumps = constants.diff() + slopes.diff() * breaks
         return cls(float(constants[0]), float(slopes[0]), breaks, jumps, slopes.diff())
 
-    def gaussian_means(self, mean: Tensor, std: Tensor) -> Tensor:
-        """E f(mean + std·ξ), entry by entry, for std > 0."""
+    def gaussian_means(self, mean: Tensor, std: Tensor, degree: int) -> Tensor:
+        """E f(mean + std·ξ)·He(ξ) for Hermite's polynomial of degree 0, 1 or 2, and std > 0."""
         offsets = mean[:, None] - self.breaks
         scores = offsets / std[:, None]
-        beyond = torch.special.ndtr(scores)
-        ramps = offsets * beyond + std[:, None] * density(scores)
+        beyond, at = torch.special.ndtr(scores), density(scores)
+        if degree == 2:
+            return std * (at @ self.bends) - (scores * at) @ self.jumps
+        if degree == 1:
+            return std * (self.slope + beyond @ self.bends) + at @ self.jumps
+        ramps = offsets * beyond + std[:, None] * at
         return self.constant + self.slope * mean + beyond @ self.jumps + ramps @ self.bends
 
 
@@ -241,29 +315,51 @@ class DirectQuadrature:
 
     def means(self, s: Tensor, t: Tensor, cosines: Tensor, sines: Tensor) -> Tensor:
         """The mean of each pair, from four vectors on the CPU."""
-        slope, blur = t * cosines, t * sines
-        means, step = torch.empty_like(s), max(1024 // (len(self._f.breaks) + 2), 1)
+        return self._moments(s, t * cosines, t * sines, [(0, 0)])[0]
+
+    def slopes(self, s: Tensor, t: Tensor, cosines: Tensor, sines: Tensor) -> Tensor:
+        """The three `Slopes` of each pair, (pairs, 3), by differentiating the Gaussian density."""
+        is_parallel = cosines.abs() == 1
+        sines = sines.masked_fill(is_parallel, _LEAST_SINE)
+        cosines = torch.where(is_parallel, cosines * math.sqrt(1 - _LEAST_SINE**2), cosines)
+        outer, mixed, inner = self._moments(s, t * cosines, t * sines, [(2, 0), (1, 1), (0, 2)])
+        shear = mixed * cosines / sines
+        by_cosine = (mixed / sines - inner * cosines / sines**2).masked_fill(is_parallel, 0)
+        turn = by_cosine * cosines
+        return torch.stack(
+            [by_cosine / (s * t), (outer - shear - turn) / s, (inner + shear - turn) / t], dim=1
+        )
+
+    def _moments(
+        self, s: Tensor, slope: Tensor, blur: Tensor, degrees: list[tuple[int, int]]
+    ) -> Tensor:
+        """E f(su) f(slope·u + blur·ξ) He_i(u) He_j(ξ), for each (i, j) and each of the pairs."""
+        moments, step = s.new_empty(len(degrees), len(s)), max(1024 // (len(self._f.breaks) + 2), 1)
         with progress_bar(len(s), "nearly parallel rows", "pairs") as bar:
             for batch in torch.arange(len(s), device="cpu").split(step):
-                means[batch] = self._integrate(
-                    s[batch, None], slope[batch, None], blur[batch, None]
-                )
+                columns = s[batch, None], slope[batch, None], blur[batch, None]
+                moments[:, batch] = self._integrate(*columns, degrees=degrees)
                 bar.update(len(batch))
-        return means
+        return moments
 
-    def _integrate(self, s: Tensor, slope: Tensor, blur: Tensor) -> Tensor:
-        """E f(su) f(slope·u + blur·ξ), for each row of the three columns."""
+    def _integrate(
+        self, s: Tensor, slope: Tensor, blur: Tensor, degrees: list[tuple[int, int]]
+    ) -> Tensor:
         f = self._f
         flanks = f.breaks[:, None] + blur[:, :, None] * _AROUND_A_KINK
         flanks = flanks.masked_fill((f.spans > 4 * blur)[:, :, None], torch.nan).flatten(1)
         cuts = torch.cat([f.breaks / s, f.breaks / slope, flanks / slope], dim=1)
         owner, u, weights = gaussian_rule(cuts, f.radius)
         mean, std = (slope[owner] * u).flatten(), blur[owner].expand_as(u).flatten()
-        if self._polyline:
-            given_u = torch.where(
-                std > 0, self._polyline.gaussian_means(mean, std), f.function(mean)
-            )
-        else:
-            given_u = gaussian_means(f, mean, std)
-        parts = (f.function(s[owner] * u) * given_u.view_as(u) * weights).sum(1)
-        return s.new_zeros(len(s)).index_add_(0, owner, parts)
+        weights = weights * f.function(s[owner] * u)
+        parts = [
+            (weights * hermite(u, i) * self._given_u(mean, std, j).view_as(u)).sum(1)
+            for i, j in degrees
+        ]
+        return s.new_zeros(len(degrees), len(s)).index_add_(1, owner, torch.stack(parts))
+
+    def _given_u(self, mean: Tensor, std: Tensor, degree: int) -> Tensor:
+        if self._polyline is None:
+            return gaussian_means(self._f, mean, std, degree)
+        means = self._polyline.gaussian_means(mean, std, degree)
+        return torch.where(std > 0, means, self._f.function(mean))

@@ -3,6 +3,9 @@
 The Hermite coefficients c_k are smooth in log s, whatever f is. Where there are many scales, as
 when each pixel of each image has its own, they are therefore integrated at a few and interpolated,
 on pieces that are halved until the interpolation is exact.
+
+The j-th derivative of f, as a distribution, has the coefficients √((k + j)!/k!)·c_{k+j}(s)/s^j. So
+the same table gives the expectations that Price's theorem asks for.
 """
 
 import itertools
@@ -21,6 +24,7 @@ _ORDERS_AT_ONCE = 128
 _POINTS = chebyshev.chebpts1(20)
 _FIT = torch.from_numpy(np.linalg.inv(chebyshev.chebvander(_POINTS, len(_POINTS) - 1)))
 _ZERO = -1000.0  # the log₂ that stands for a scale of 0
+Derivatives = tuple[int, int]  # how often f is differentiated at u and at v: 0, 1 or 2 times
 
 
 class MehlerSeries:
@@ -31,58 +35,71 @@ class MehlerSeries:
     """
 
     def __init__(self, f: Piecewise, scales: Tensor, length: int, tolerance: float) -> None:
-        self.length, self.expansion, self._scales = length, Expansion(f, scales, length), scales
+        self.length, self.expansion, self._scales = length, Expansion(f, scales, length + 2), scales
         coefficients, squares = self.expansion.samples[:-1], self.expansion.samples[-1]
         shares = coefficients.square() / squares.clamp_min(1e-300)
-        tails = ((squares > 0).double() - shares.cumsum(0)).amax(1).clamp_min(1e-300)
+        tails = ((squares > 0).double() - shares[:length].cumsum(0)).amax(1).clamp_min(1e-300)
         counts = torch.arange(1, length + 1, dtype=torch.float64, device="cpu")
         self._reaches = (tolerance / tails).pow(1 / counts).clamp_max(1).cummax(0).values
         self._present = (shares.amax(1) > 1e-20).tolist()  # an odd f has no even terms
         self.reach = float(self._reaches[-1])
 
-    def sum(self, pairs: Pairs, closeness: Tensor, closest: float) -> Tensor:
-        """The series for the pairs within reach, given |ρ| as `closeness`, or 0 if not wanted."""
+    def sum(
+        self, pairs: Pairs, closeness: Tensor, closest: float, derivatives: Derivatives = (0, 0)
+    ) -> Tensor:
+        """The series for the pairs within reach, given |ρ| as `closeness`, or 0 if not wanted.
+
+        With the `derivatives` (i, j) it is that of s^i t^j E f⁽ⁱ⁾(su)f⁽ʲ⁾(tv).
+        """
         enough = self._terms_for(closest)
         # Whole tiles are twenty times cheaper a term than single pairs, so they serve nearly all.
         sample = closeness.flatten()[:: max(closeness.numel() // 4000, 1) | 1]
         usual = enough if enough <= 32 else self._terms_for(float(sample.quantile(0.99)))
-        means = self._sum_tile(pairs, usual)
+        means = self._sum_tile(pairs, usual, derivatives)
         if usual < enough:
             wanted = (closeness > float(self._reaches[usual - 1])) & (closeness <= self.reach)
             index = wanted.nonzero(as_tuple=True)
-            means[index] = self._sum_singly(*pairs.scales_at(index), pairs.cosines[index])
+            scales = pairs.scales_at(index)
+            means[index] = self._sum_singly(scales, pairs.cosines[index], derivatives)
         return means
 
     def _terms_for(self, closeness: float) -> int:
         return min(int((self._reaches < closeness).sum()) + 1, self.length)
 
-    def _sum_tile(self, pairs: Pairs, terms: int) -> Tensor:
+    def _sum_tile(self, pairs: Pairs, terms: int, derivatives: Derivatives) -> Tensor:
         """Horner's rule, with the positions along the last axis, which is then the longest."""
-        orders = [k for k in reversed(range(terms)) if self._present[k] or k == 0]
+        present = [all(self._present[k + j] for j in derivatives) for k in range(terms)]
+        orders = [k for k in reversed(range(terms)) if present[k] or k == 0]
         gaps = [0, *(higher - lower for higher, lower in itertools.pairwise(orders))]
         cosines = pairs.cosines.permute(1, 2, 0).contiguous()
         powers = {gap: cosines**gap for gap in set(gaps[1:])}
         total = torch.zeros_like(cosines)
-        for gap, (c, d) in zip(gaps, self._coefficients(pairs.tile, orders), strict=True):
+        coefficients = self._coefficients(pairs.tile, orders, derivatives)
+        for gap, (c, d) in zip(gaps, coefficients, strict=True):
             (total.mul_(powers[gap]) if gap else total).addcmul_(c, d)
         return total.permute(2, 0, 1).contiguous()
 
-    def _coefficients(self, tile: PairTile, orders: list[int]) -> Iterator[tuple[Tensor, Tensor]]:
+    def _coefficients(
+        self, tile: PairTile, orders: list[int], derivatives: Derivatives
+    ) -> Iterator[tuple[Tensor, Tensor]]:
         """c_k on either side of the tile's pairs, for each order."""
         scales = [self._scales[:, side].T for side in (tile.rows, tile.columns or tile.rows)]
         p, q = tile.p.expand(len(scales[0]), -1), tile.q.expand(len(scales[1]), -1)
         for some in torch.tensor(orders, device=p.device).split(_ORDERS_AT_ONCE):
-            left, right = (self.expansion.at(side, some).contiguous() for side in scales)
-            for c, d in zip(left, right, strict=True):
+            left, right = map(self.expansion.derived, scales, (some, some), derivatives)
+            for c, d in zip(left.contiguous(), right.contiguous(), strict=True):
                 yield c.gather(1, p)[:, None], d.gather(1, q).unsqueeze(0 if tile.columns else 1)
 
-    def _sum_singly(self, s: Tensor, t: Tensor, cosines: Tensor) -> Tensor:
+    def _sum_singly(
+        self, scales: tuple[Tensor, Tensor], cosines: Tensor, derivatives: Derivatives
+    ) -> Tensor:
         means, waiting = torch.empty_like(cosines), cosines.abs().argsort(descending=True)
         while len(waiting):
             terms = self._terms_for(abs(float(cosines[waiting[0]])))
             batch, waiting = waiting.tensor_split([2**18 // terms])
-            c, d = (self.expansion.at(side[batch], slice(terms)).T for side in (s, t))
-            products, powers = c * d, cosines[batch, None].expand(-1, terms - 1).cumprod(1)
+            orders, sides = torch.arange(terms, device=batch.device), (s[batch] for s in scales)
+            c, d = map(self.expansion.derived, sides, (orders, orders), derivatives)
+            products, powers = (c * d).T, cosines[batch, None].expand(-1, terms - 1).cumprod(1)
             means[batch] = products[:, 0] + (products[:, 1:] * powers).sum(1)
         return means
 
@@ -124,6 +141,13 @@ class Expansion:
             (inside,) = (pieces == piece).nonzero(as_tuple=True)
             found.index_copy_(0, inside, basis[:, inside].T @ table[piece].T)
         return found.T.reshape(-1, *scales.shape)
+
+    def derived(self, scales: Tensor, orders: Tensor, j: int) -> Tensor:
+        """s^j times some coefficients of the j-th derivative of f, as `at` lays them out."""
+        coefficients = self.at(scales, orders + j)
+        for i in range(1, j + 1):
+            coefficients *= (orders + i).double().sqrt().view(-1, *[1] * scales.ndim)
+        return coefficients
 
     def _locate(self, scales: Tensor) -> tuple[Tensor, Tensor]:
         """The piece of each scale, and its place there from −1 to 1."""

@@ -3,7 +3,8 @@
 limit            `limit_kernels`, and `Limit`, a graph with the samples at its leaves
 graph            the nodes, and what the rule of a node must give
 layers           a file for each family of layers, with its rule and its reader
-evaluation       the kernels of a graph, tile by tile
+schedule         the pairs of positions that each node must hold
+evaluation       the kernels of a graph and their gradients, tile by tile
 first_layer      the first layer's expectations, over the real law of its weights
 tracing          from a module to its graph; `calls` has what the readers of layers see
 chains           from a row of dense layers to its graph, and the reverse

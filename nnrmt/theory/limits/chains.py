@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from nnrmt.numerics.tensors import as_float64
 from nnrmt.theory.chain import Chain, Dense
 from nnrmt.theory.limits.evaluation import Evaluation
 from nnrmt.theory.limits.first_layer import choose_laws
@@ -43,8 +44,8 @@ def chain_graph(
         "ntk": Term(output, top.width, is_tangent=True),
         "nngp": Term(output),
     }
-    rows = x.cpu() if x2 is None else torch.cat([x.cpu(), x2.cpu()])
-    data = {layers[0]: rows.detach().double()[None]}
+    rows = [as_float64(part.detach(), x.device) for part in (x, x2) if part is not None]
+    data = {layers[0]: torch.cat(rows)[None]}
     choose_laws(layers, data)
     return terms, data
 
@@ -57,7 +58,7 @@ def layer_expectations(
     Each comes as its n × (n + n_test) matrix and its diagonal over all the rows, in float64 on the
     CPU. The entries are right to `tolerance` of the diagonal.
     """
-    terms, data = chain_graph(chain, x, x_test, trains=False)
+    terms, data = chain_graph(chain, x.cpu(), x_test, trains=False)
     nodes = [terms[f"ck_{depth}"].node for depth in range(len(chain.hidden) + 1)]
     if derivative:
         nodes = [node.slope() for node in nodes if isinstance(node, Entrywise)]

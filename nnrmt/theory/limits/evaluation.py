@@ -1,15 +1,15 @@
 """The kernels of a graph: first each sample by itself, and then tile by tile over the pairs.
 
-An output needs C and T only at equal positions. A convolution moves both positions together, and
-only pooling parts them, by no more than its window. The schedule finds, backwards from the kernels,
-which pairs each node must hold, so a layer of P positions costs P where it can, and P² otherwise.
+A gradient retraces those two steps in reverse. Each tile is computed again under autograd, so
+nothing of it is kept in between.
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,14 +18,16 @@ from nnrmt.numerics.capacity import require_memory
 from nnrmt.numerics.checks import positive
 from nnrmt.numerics.products import mirror_
 from nnrmt.numerics.progress import progress_bar
+from nnrmt.numerics.ranks import Ranks
 from nnrmt.numerics.samples import even_slices, is_finite
-from nnrmt.theory.gaussian import PairTile
 from nnrmt.theory.limits.graph import Marginals, Node, SecondMoments, Term, ancestry
 from nnrmt.theory.limits.layers.activations import Entrywise
-from nnrmt.theory.limits.layers.pooling import Gather, Pooling, RowSums
+from nnrmt.theory.limits.schedule import Schedule
 
-_TEMPORARIES = 12  # the most tiles that a rule has at once, besides those that await a reader
-_BYTES_TO_PLAN_A_TERM = 64
+Tile = tuple[slice, slice]  # the samples of its rows and of its columns
+
+_STRIPS = 16  # a symmetric kernel has at least so many, so that little above its diagonal is done
+_LEAST_TILE = 2**15  # entries, below which calling a rule takes longer than its work
 
 
 class Evaluation:
@@ -42,87 +44,191 @@ class Evaluation:
         memory: float = 1e9,
         tolerance: float | None = None,
     ) -> None:
-        self._tolerance = tolerance
-        self._terms, self._data, self._memory = terms, data, positive("memory", memory)
+        self._terms, self._memory, self._tolerance = terms, positive("memory", memory), tolerance
+        self._given, self._data = data, {leaf: x.detach() for leaf, x in data.items()}
         some = next(iter(data.values()))
         self._count, self._device = some.shape[1], some.device
         self._roots = {term.node for term in terms.values()}
         self._nodes = ancestry(self._roots)
+        self._measured = self._roots.union(*(node.measures for node in self._nodes))
         self._schedule = Schedule(self._nodes, self._roots, self._device, self._memory)
         _mark_kinks(self._nodes)
 
-    def kernels(self, n: int, progress: bool = True, square: bool = False) -> dict[str, Tensor]:
+    def kernels(
+        self, n: int, progress: bool = True, square: bool = False, ranks: Ranks | None = None
+    ) -> dict[str, Tensor]:
         """The kernels between the first n samples and the others, in float64.
 
-        If there are no others, or with `square`, they are the kernels among those n.
+        If there are no others, or with `square`, they are the kernels among those n. Gradients pass
+        through them to any data that require grad. `ranks` share out the tiles.
         """
-        start, stop = (0, n) if square or n == self._count else (n, self._count)
-        shape = n, stop - start
-        require_memory(8 * len(self._terms) * math.prod(shape), f"n={n}", self._device)
-        kernels = {
-            name: torch.empty(shape, dtype=torch.float64, device=self._device)
-            for name in self._terms
-        }
-        side = math.isqrt(self._pairs_at_once(self._schedule))
-        tiles = [
-            part
-            for rows in _blocks(0, n, side)
-            for columns in _blocks(start, stop, side)
-            if start or columns.start <= rows.start
-            for part in _needed(rows, columns)
-        ]
-        with progress_bar(len(tiles), "infinite-width kernels", "tiles", progress) as bar:
-            for rows, columns in tiles:
-                found = {
-                    node: m for node, m in self._schedule.run(self._marginals, rows, columns) if m
-                }
-                place = rows, slice(columns.start - start, columns.stop - start)
-                for name, term in self._terms.items():
-                    kernels[name][place] = term.of(found[term.node])
-                bar.update()
-        return {name: _finite(k if start else mirror_(k)) for name, k in kernels.items()}
+        columns = range(n) if square or n == self._count else range(n, self._count)
+        require_memory(8 * len(self._terms) * n * len(columns), f"n={n}", self._device)
+        forward = partial(self._kernels, n, columns, progress, ranks or Ranks())
+        if not (torch.is_grad_enabled() and any(x.requires_grad for x in self._given.values())):
+            return forward()
+        for schedule in (self._schedule, self._survey):  # refuses now what could not fit later
+            schedule.pairs_at_once(self._memory, gradient=True)
+        backward = partial(self._gradients, n, columns, progress)
+        found = _Recomputed.apply(forward, backward, *self._given.values())
+        return dict(zip(self._terms, found, strict=True))
 
     def seconds(self, n: int) -> float:
         """Roughly how long `kernels` takes on a CPU."""
         return n * (self._count - n or n / 2) * self._schedule.seconds_per_pair
 
+    def diagonals(self) -> dict[str, Tensor]:
+        """The kernels of each sample with itself, over all the samples."""
+        diagonals = {name: self._empty(self._count, 1) for name in self._terms}
+        for rows in self._blocks(self._schedule):
+            for name, values in self._on_tile(self._marginals, rows, None).items():
+                diagonals[name][rows] = values
+        return {name: _finite(diagonal[:, 0]) for name, diagonal in diagonals.items()}
+
     def diagonal(self, node: Node) -> Tensor:
         """The diagonal of C for the node of a term, over all the samples."""
         return self._marginals.squares[node][0]
 
-    @property
-    def _is_cpu(self) -> bool:
-        return self._device.type == "cpu"
+    def _kernels(self, n: int, columns: range, progress: bool, ranks: Ranks) -> dict[str, Tensor]:
+        _keep_freed_memory()
+        kernels = {name: self._empty(n, len(columns)) for name in self._terms}
+        tiles = [*self._tiles(n, columns, self._schedule.pairs_at_once(self._memory), ranks.size)]
+        if ranks.size > 1:
+            # The diagonal shows what a digest cannot, such as another choice of parameters.
+            ranks.agree(kernels=list(kernels))
+            for name, diagonal in self.diagonals().items():
+                ranks.agree_closely(f"the diagonal of the {name}", diagonal)
+            tiles = ranks.share(tiles, [_area(tile) for tile in tiles])
+            kernels = {name: kernel.zero_() for name, kernel in kernels.items()}
+        is_shown = progress and not ranks.rank
+        with progress_bar(len(tiles), "infinite-width kernels", "tiles", is_shown) as bar:
+            for rows, others in tiles:
+                for name, values in self._on_tile(self._marginals, rows, others).items():
+                    kernels[name][rows, _shifted(others, -columns.start)] = values
+                ranks.check_in()
+                bar.update()
+        for kernel in kernels.values():
+            ranks.sum_(kernel)
+            _finite(kernel if columns.start else mirror_(kernel))
+        return kernels
 
-    def _pairs_at_once(self, schedule: "Schedule") -> int:
-        """The pairs of samples in a tile, which on a CPU should stay in the cache."""
-        best = max(2**18 // schedule.breadth, 64) if self._is_cpu else 2**25 // schedule.breadth
-        return max(min(best, int(self._memory // schedule.bytes_per_pair)), 1)
+    def _gradients(
+        self, n: int, columns: range, progress: bool, cotangents: Sequence[Tensor | None]
+    ) -> list[Tensor | None]:
+        """The gradient of Σ ⟨cotangent, kernel⟩ with respect to the data of each leaf."""
+        weights = {k: g for k, g in zip(self._terms, cotangents, strict=True) if g is not None}
+        data = {k: x.detach().requires_grad_(x.requires_grad) for k, x in self._given.items()}
+        means, squares = (
+            {node: table.detach().requires_grad_() for node, table in tables.items()}
+            for tables in (self._marginals.means, self._marginals.squares)
+        )
+        known = Marginals(data, dict(means), squares, tolerance=self._tolerance)
+        tiles = [*self._tiles(n, columns, self._schedule.pairs_at_once(self._memory, True))]
+        with progress_bar(len(tiles), "gradient of the kernels", "tiles", progress) as bar:
+            for tile in tiles:
+                self._pull_back_tile(known, tile, weights, columns.start)
+                bar.update()
+        for rows in self._blocks(self._survey, gradient=True):
+            self._pull_back_survey(known, rows)
+        if not all(x.grad is None or is_finite(x.grad) for x in data.values()):
+            raise InputError(
+                "The gradient of the infinite-width kernels is not finite: the loss has none, or "
+                "the model has no derivative at these samples, as a norm without eps has none at "
+                "a sample that is 0. Drop such samples, or give each norm an eps above 0."
+            )
+        return [x.grad for x in data.values()]
+
+    def _pull_back_tile(
+        self, known: Marginals, tile: Tile, cotangents: dict[str, Tensor], start: int
+    ) -> None:
+        found = self._on_tile(known, *tile)
+        _pull_back([(found[name], _weights(g, tile, start)) for name, g in cotangents.items()])
+
+    def _pull_back_survey(self, known: Marginals, rows: slice) -> None:
+        """Passes the gradients that the marginals of some samples have gathered on to the data."""
+        block = self._survey_block(known.data, rows)
+        _pull_back(
+            [
+                (found[node], table.grad[:, rows])
+                for found, tables in [(block.means, known.means), (block.squares, known.squares)]
+                for node, table in tables.items()
+                if table.grad is not None
+            ]
+        )
+
+    def _on_tile(
+        self, known: Marginals, rows: slice, columns: slice | None
+    ) -> dict[str, Tensor | float]:
+        found: dict[Node, SecondMoments] = {
+            node: moments for node, moments in self._schedule.run(known, rows, columns) if moments
+        }
+        return {name: term.of(found[term.node]) for name, term in self._terms.items()}
+
+    def _tiles(self, n: int, columns: range, pairs: int, shares: int = 1) -> Iterator[Tile]:
+        """Tiles of at most so many pairs, which cover a kernel, or its lower triangle."""
+        least = -(-_LEAST_TILE // (self._schedule.breadth * len(columns)))
+        height = min(max(math.isqrt(pairs), pairs // len(columns)), -(-n // shares))
+        if not columns.start:
+            height = min(height, max(n // _STRIPS, least))
+        for rows in even_slices(n, height):
+            width = pairs // (rows.stop - rows.start)
+            for some in even_slices(len(columns) if columns.start else rows.stop, width):
+                yield rows, _shifted(some, columns.start)
+
+    def _blocks(self, schedule: Schedule, gradient: bool = False) -> list[slice]:
+        return even_slices(self._count, schedule.pairs_at_once(self._memory, gradient))
+
+    def _empty(self, *shape: int) -> Tensor:
+        """On a CPU NumPy allocates it, in huge pages, which are many times quicker to fill."""
+        if self._device.type == "cpu":
+            return torch.from_numpy(np.empty(shape))
+        return torch.empty(shape, dtype=torch.float64, device=self._device)
+
+    @cached_property
+    def _survey(self) -> Schedule:
+        """The schedule of each sample by itself."""
+        return Schedule(self._nodes, self._measured, self._device, self._memory)
 
     @cached_property
     def _marginals(self) -> Marginals:
         """The means and variances of each sample by itself, which the rules need for the pairs."""
-        measured = self._roots.union(*(node.measures for node in self._nodes))
         tables = sum(node.positions for node in self._nodes)
         require_memory(16 * tables * self._count, f"n={self._count}", self._device)
-        schedule = Schedule(self._nodes, measured, self._device, self._memory)
-        blocks = [
-            self._survey_block(schedule, {leaf: x[:, rows] for leaf, x in self._data.items()})
-            for rows in _blocks(0, self._count, self._pairs_at_once(schedule))
-        ]
+        blocks = [self._survey_block(self._data, rows) for rows in self._blocks(self._survey)]
         if len(blocks) == 1:
             return blocks[0]
         means = {node: torch.cat([b.means[node] for b in blocks], 1) for node in blocks[0].means}
-        squares = {node: torch.cat([b.squares[node] for b in blocks], 1) for node in measured}
+        squares = {node: torch.cat([b.squares[node] for b in blocks], 1) for node in self._measured}
         return Marginals(self._data, means, squares, tolerance=self._tolerance)
 
-    def _survey_block(self, schedule: "Schedule", data: dict[Node, Tensor]) -> Marginals:
-        known = Marginals(data, tolerance=self._tolerance)
-        for node, moments in schedule.run(known, slice(None), None):
+    def _survey_block(self, data: dict[Node, Tensor], rows: slice) -> Marginals:
+        known = Marginals({leaf: x[:, rows] for leaf, x in data.items()}, tolerance=self._tolerance)
+        for node, moments in self._survey.run(known, slice(None), None):
             if moments:
                 known.squares[node] = moments.c[:, :, 0]
             known.mean(node)
         return known
+
+
+class _Recomputed(torch.autograd.Function):
+    """Kernels as a function of the data, given the two passes that compute them."""
+
+    @staticmethod
+    def forward(ctx: Any, forward: Any, backward: Any, *data: Tensor) -> tuple[Tensor, ...]:
+        ctx.gradients = backward
+        ctx.save_for_backward(*data)
+        ctx.set_materialize_grads(False)
+        return tuple(forward().values())
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise InputError(
+                "The infinite-width kernels have first derivatives only: drop create_graph=True."
+            )
+        _ = ctx.saved_tensors  # which raises if the samples have since been changed in place
+        with torch.enable_grad():
+            return None, None, *ctx.gradients(cotangents)
 
 
 def in_dtype(kernel: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -130,108 +236,29 @@ def in_dtype(kernel: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor
     return (kernel if dtype == kernel.dtype else _finite(kernel.to(dtype))).to(device)
 
 
-class Schedule:
-    """The pairs of positions that each node holds, so that `roots` have their equal positions.
+def _pull_back(terms: list[tuple[Tensor | float, Tensor]]) -> None:
+    """Adds the gradient of Σ ⟨values, cotangent⟩ to the leaves."""
+    sums = [(v * g).sum() for v, g in terms if isinstance(v, Tensor) and v.requires_grad]
+    if sums:  # what a node has prepared serves the next tile too, so its graph is retained
+        torch.stack(sums).sum().backward(retain_graph=True)
 
-    The nodes are evaluated in `order`. A pair (p, q) of P positions has the code p·P + q.
 
-    Attributes:
-        breadth: The most pairs of positions that a node holds.
-        bytes_per_pair: The memory that a tile takes for each pair of samples.
+def _weights(cotangent: Tensor, tile: Tile, start: int) -> Tensor:
+    """The cotangent of a tile. In a symmetric kernel, an entry also stands for its mirror image."""
+    rows, columns = tile
+    if start:
+        return cotangent[rows, _shifted(columns, -start)]
+    diagonal = rows.start - columns.start
+    return cotangent[rows, columns].tril(diagonal) + cotangent[columns, rows].T.tril(diagonal - 1)
+
+
+def _keep_freed_memory() -> None:
+    """Spares the tiles their page faults, which otherwise take a third of the time.
+
+    The C library on Linux hands freed memory back to the system once it exceeds twice the largest
+    block that was ever freed, counting blocks of up to 32 MB. This one is never touched.
     """
-
-    def __init__(
-        self, order: Sequence[Node], roots: set[Node], device: torch.device, memory: float
-    ) -> None:
-        self._order, self._roots, self._device = order, roots, device
-        self._held: dict[Node, Tensor] = {}
-        self._pairs: dict[Node, tuple[Tensor, Tensor]] = {}
-        self._links: dict[tuple[Node, Node], RowSums] = {}
-        self._last_reader: dict[Node, Node] = {}
-        asked: dict[Node, list[tuple[Node, Tensor, Tensor | None]]] = defaultdict(list)
-        for node in reversed(self._order):
-            if node in asked or node in self._roots:
-                self._hold(node, asked.pop(node, []))
-                codes, weights = _request(node, self._held[node], memory)
-                for source in node.inputs:
-                    asked[source].append((node, codes, weights))
-        self.breadth = max(map(len, self._held.values()))
-        self.bytes_per_pair = 8 * (_TEMPORARIES * self.breadth + 2 * self._most_waiting())
-        _check_fits(self.bytes_per_pair, self.breadth, memory)
-
-    @property
-    def seconds_per_pair(self) -> float:
-        return 1e-9 * sum(node.nanoseconds * len(held) for node, held in self._held.items())
-
-    def run(
-        self, known: Marginals, rows: slice, columns: slice | None
-    ) -> Iterator[tuple[Node, SecondMoments | None]]:
-        """Evaluates one tile. Yields every node in turn, and with a root its C and T."""
-        waiting: dict[Node, SecondMoments] = {}
-        for node in self._order:
-            if node in self._held:
-                inputs = [self._follow(node, source, waiting[source]) for source in node.inputs]
-                for source in set(node.inputs):
-                    if self._last_reader[source] is node:
-                        del waiting[source]
-                tile = PairTile(*self._pairs[node], rows, columns)
-                waiting[node] = node.moments(tile, known, inputs)
-            yield node, self._follow(node, node, waiting[node]) if node in self._roots else None
-
-    def _follow(self, reader: Node, source: Node, moments: SecondMoments) -> SecondMoments:
-        """C and T of a source at the pairs of positions that its reader asks for."""
-        link = self._links.get((reader, source))
-        if link is None:
-            return moments
-        return SecondMoments(link(moments.c), None if moments.t is None else link(moments.t))
-
-    def _hold(self, node: Node, requests: list[tuple[Node, Tensor, Tensor | None]]) -> None:
-        """Makes the node hold what its readers ask for. A root is also its own reader."""
-        if node in self._roots:
-            equal = torch.arange(node.positions, device="cpu") * (node.positions + 1)
-            requests = [*requests, (node, equal, None)]
-        every = torch.cat([codes.flatten() for _, codes, _ in requests])
-        held, places = every.unique(return_inverse=True)
-        self._held[node], self._last_reader[node] = held, requests[0][0]
-        pairs = held.to(self._device)
-        self._pairs[node] = pairs // node.positions, pairs % node.positions
-        sizes = [codes.numel() for _, codes, _ in requests]
-        for (reader, codes, weights), rows in zip(requests, places.split(sizes), strict=True):
-            if weights is not None or len(codes) < len(held):
-                weights = torch.ones_like(codes)[:, None].double() if weights is None else weights
-                link = RowSums(rows.view_as(weights), weights, len(held), self._device)
-                self._links[reader, node] = link
-
-    def _most_waiting(self) -> int:
-        """The most pairs of positions that await a reader at one time."""
-        now = most = 0
-        for node in reversed(self._held):
-            now += len(self._held[node])
-            most = max(most, now)
-            done = {source for source in node.inputs if self._last_reader[source] is node}
-            now -= sum(len(self._held[source]) for source in done)
-        return most
-
-
-def _request(node: Node, held: Tensor, memory: float) -> tuple[Tensor, Tensor | None]:
-    """The codes that a node needs of its inputs, and their weights if it mixes them."""
-    if not isinstance(node, Gather):
-        return held, None
-    positions, terms = node.inputs[0].positions, len(held) * node.terms
-    if isinstance(node, Pooling):  # the usual way to outgrow the memory, caught before it is spent
-        breadth = min(terms, positions**2)
-        _check_fits(8 * _TEMPORARIES * breadth, breadth, memory)
-    require_memory(_BYTES_TO_PLAN_A_TERM * terms, f"Pooling over {positions} positions")
-    p, q, weights = node.old_pairs(held // node.positions, held % node.positions)
-    return (p * positions + q).masked_fill_(weights == 0, 0), weights
-
-
-def _check_fits(size: int, breadth: int, memory: float) -> None:
-    if size > memory:
-        raise InputError(
-            f"One pair of samples has {breadth:,} pairs of positions, which need at least "
-            f"{size:.2g} bytes, but memory={memory:.2g}. Raise memory=, or use smaller samples."
-        )
+    np.empty(32_000_000, dtype=np.uint8)
 
 
 def _finite(kernel: Tensor) -> Tensor:
@@ -253,14 +280,9 @@ def _mark_kinks(nodes: Sequence[Node]) -> None:
             is_later = is_later or not node.is_smooth
 
 
-def _needed(rows: slice, columns: slice) -> list[tuple[slice, slice]]:
-    """The parts of a tile to compute. A large one on the diagonal skips its upper quarter."""
-    if rows != columns or rows.stop - rows.start <= 256:
-        return [(rows, columns)]
-    middle = (rows.start + rows.stop) // 2
-    top, bottom = slice(rows.start, middle), slice(middle, rows.stop)
-    return [(top, top), (bottom, top), (bottom, bottom)]
+def _shifted(samples: slice, offset: int) -> slice:
+    return slice(samples.start + offset, samples.stop + offset)
 
 
-def _blocks(start: int, stop: int, most: int) -> list[slice]:
-    return [slice(start + s.start, start + s.stop) for s in even_slices(stop - start, most)]
+def _area(tile: Tile) -> int:
+    return math.prod(side.stop - side.start for side in tile)

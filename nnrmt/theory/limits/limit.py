@@ -5,12 +5,14 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from nnrmt.errors import AccuracyWarning, InputError
 from nnrmt.numerics.checks import one_of, several
+from nnrmt.numerics.ranks import Group, Ranks
 from nnrmt.numerics.samples import Batch, Samples, Source
 from nnrmt.numerics.tensors import as_float64
 from nnrmt.theory.chain import Chain
@@ -81,7 +83,9 @@ def limit_kernels(
     kernels: Sequence[str] = KERNELS,
     select: Select = None,
     parameters: Selection = None,
+    differentiable: bool = False,
     memory: float = 1e9,
+    group: Group = None,
 ) -> LimitKernels:
     """The CK, the NTK and the NNGP kernel of your own model at infinite width.
 
@@ -99,8 +103,12 @@ def limit_kernels(
         kernels: Those to compute. The CK alone needs no derivative, and no rule for later layers.
         select: Picks the tensor from what the model returns.
         parameters: Those that train; by default all that require grad.
-        memory: About how many bytes to use, besides the results and a few numbers for each layer,
-            sample and position.
+        differentiable: Whether gradients flow from the kernels to `x` and `x2`, though never to the
+            parameters. docs/limit_gradients.md has examples.
+        memory: About how many bytes to use, in the backward pass too, besides the results and a few
+            numbers for each layer, sample and position.
+        group: A `torch.distributed` process group whose ranks share the work. Each passes the same
+            arguments, and gets the whole result.
 
     Returns:
         An object with the (n, n2) tensors `ck`, `ntk` and `nngp`. Printed, it shows what was read.
@@ -121,11 +129,19 @@ def limit_kernels(
         >>> bool((drawn - limit).norm() < 0.1 * limit.norm())
         True
     """
-    limit = Limit(model, x, x2, layer, kernels=kernels, select=select, parameters=parameters)
-    limit.inputs.warn_of_detaching()
-    for caveat in limit.caveats:
-        warnings.warn(caveat, AccuracyWarning, stacklevel=2)
-    found = limit.cross(memory)
+    with Ranks(group) as ranks:
+        if differentiable and group is not None:
+            raise InputError(
+                "Gradients do not pass between processes: drop group=, or differentiable=True."
+            )
+        options: dict[str, Any] = {"kernels": kernels, "select": select, "parameters": parameters}
+        limit = Limit(model, x, x2, layer, differentiable=differentiable, **options)
+        ranks.agree(model=model, x=limit.inputs.x, x2=limit.inputs.x2, memory=memory)
+        if not differentiable:
+            limit.inputs.warn_of_detaching("Pass differentiable=True.")
+        for caveat in limit.caveats:
+            warnings.warn(caveat, AccuracyWarning, stacklevel=2)
+        found = limit.cross(memory, ranks=ranks)
     dtype, device = limit.inputs.result_dtype, limit.inputs.result_device
     ck, ntk, nngp = (in_dtype(found.pop(k), dtype, device) if k in found else None for k in KERNELS)
     return LimitKernels(ck, ntk, limit.unavailable.get("nngp", nngp), limit.account)
@@ -155,13 +171,14 @@ class Limit:
         select: Select = None,
         parameters: Selection = None,
         draws: Iterable[nn.Module] = (),
+        differentiable: bool = False,
     ) -> None:
         self.inputs = inputs = Inputs(model, x, x2)
         self._n, wanted = len(inputs.x), several("kernels", kernels, partial(one_of, names=KERNELS))
         trains = parameters is not None or any(p.requires_grad for p in model.parameters())
         trained = chosen(model, parameters) if trains and "ntk" in wanted else []
         with plain_autograd(inputs.device):
-            samples = _joined(inputs)
+            samples = _joined(inputs) if differentiable else _joined(inputs).map(Tensor.detach)
             probe, pooling, other = _probe(samples), PooledMoments(model), None
             for draw in draws:
                 pooling.add(draw)
@@ -186,10 +203,9 @@ class Limit:
                 "The model applies random numbers of its own to x before its first weights, so "
                 "each draw has another limit. Fix those numbers, or make them a layer's weights."
             )
-        choose_laws(nodes, self._data)
-        self.caveats = caveats(
-            trace, nodes, self._data, forward.features if "ck" in wanted else None
-        )
+        data = {leaf: values.detach() for leaf, values in self._data.items()}
+        choose_laws(nodes, data)
+        self.caveats = caveats(trace, nodes, data, forward.features if "ck" in wanted else None)
         self.account = [trace.lines[node] for node in nodes if node in trace.lines]
 
     @classmethod
@@ -212,9 +228,11 @@ class Limit:
         """The kernels of x by name, (n, n), in float64."""
         return self._evaluation(False, memory).kernels(self._n, progress)
 
-    def cross(self, memory: float = 1e9, progress: bool = True) -> dict[str, Tensor]:
+    def cross(
+        self, memory: float = 1e9, progress: bool = True, ranks: Ranks | None = None
+    ) -> dict[str, Tensor]:
         """The kernels between x and x2 by name, (n, n2), in float64."""
-        return self._evaluation(True, memory).kernels(self._n, progress)
+        return self._evaluation(True, memory).kernels(self._n, progress, ranks=ranks)
 
     def seconds(self, cross: bool = False) -> float:
         """Roughly how long `square`, or `cross`, takes on a CPU."""
@@ -262,7 +280,7 @@ def _probe(samples: Batch) -> Batch:
     is_flat = all(tensor.ndim <= 2 for tensor in samples.tensors)
     has_tokens = not all(tensor.is_floating_point() for tensor in samples.tensors)
     count = 2 if not is_flat else 8 if has_tokens else min(max(len(samples), 8), 2**SAMPLE.bits)
-    return samples[[row % len(samples) for row in range(count)]]
+    return samples[[row % len(samples) for row in range(count)]].map(Tensor.detach)
 
 
 def _joined(inputs: Inputs) -> Batch:
@@ -274,9 +292,9 @@ def _joined(inputs: Inputs) -> Batch:
             "paired. Pad x and x2 to one shape."
         )
     if len(parts) == 1:
-        return parts[0].map(Tensor.detach)
+        return parts[0]
     columns = zip(*(part.tensors for part in parts), strict=True)
-    return parts[0].with_tensors([torch.cat(column).detach() for column in columns])
+    return parts[0].with_tensors([torch.cat(column) for column in columns])
 
 
 def _form(batch: Batch) -> tuple[object, ...]:

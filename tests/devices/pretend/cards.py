@@ -71,4 +71,6 @@ def _storage(tensor):
     while _functorch.is_functorch_wrapped_tensor(tensor):
         tensor = _functorch.get_unwrapped(tensor)
     with torch._C.DisableTorchFunction():
+        if tensor.layout is torch.sparse_csr:
+            tensor = tensor.values()
         return (tensor._values() if tensor.is_sparse else tensor).untyped_storage()

@@ -13,7 +13,14 @@ from torch import Tensor
 from nnrmt.activations import Activation, calculus_of
 from nnrmt.activations.calculus import Calculus
 from nnrmt.errors import InputError
-from nnrmt.theory.gaussian import HalfLines, Integrals, Pairs, PairTile, integrals_of
+from nnrmt.theory.gaussian import (
+    HalfLines,
+    Integrals,
+    Pairs,
+    PairTile,
+    integrals_of,
+    standard_deviations,
+)
 from nnrmt.theory.limits.calls import Hidden, Static, TorchCall, composite, require_no_padding
 from nnrmt.theory.limits.graph import (
     Constant,
@@ -140,7 +147,7 @@ class Entrywise(Node):
                 "smaller weights or smaller data, and a norm's eps above 0."
             )
         (u,), sigma = self.inputs, calculus_of(self.nonlinearity.value)
-        scales = (squares - (u.centre or 0) ** 2).clamp_min(0).sqrt()
+        scales = standard_deviations(squares - (u.centre or 0) ** 2)
         final = asked or (_BUILTIN_TOLERANCE if sigma.is_builtin else _CUSTOM_TOLERANCE)
         tolerance = _TOLERANCE_BEFORE_A_KINK if self.precedes_a_kink and not asked else final
 
@@ -163,7 +170,7 @@ class Entrywise(Node):
 
 def _integrals(sigma: Calculus, derivative: bool, scales: Tensor, tolerance: float) -> Integrals:
     """The Gaussian expectations of σ or σ′ for these standard deviations."""
-    closed_form = _half_lines(sigma, derivative, math.frexp(float(scales.max()))[1])
+    closed_form = _half_lines(sigma, derivative, math.frexp(float(scales.detach().max()))[1])
     piecewise = partial(sigma.piecewise, derivative=derivative)
     return closed_form or integrals_of(piecewise, scales, tolerance)
 

@@ -63,10 +63,7 @@ class Vectors(Node):
         if tile.columns and self.features > _FEW and len(tile.p) == self.positions:
             left, right = tile.sides(x)
             return SecondMoments((left[:, :, 0] @ right[:, 0].mT).div_(self.features))
-        products = torch.mul(*tile.sides(x[:, :, 0]))
-        for feature in range(1, self.features):
-            products.addcmul_(*tile.sides(x[:, :, feature]))
-        return SecondMoments(products.div_(self.features))
+        return SecondMoments(tile.products(x).div_(self.features))
 
 
 class Tokens(Node):
@@ -104,8 +101,7 @@ class Preprocessing:
         if self.origin.function is None:
             flat = tensors[self.origin.index].reshape(len(tensors[0]), -1)
         else:
-            with torch.no_grad():
-                flat = self._redone(tensors, batch)
+            flat = self._redone(tensors, batch)
         if not self.entries.flatten().equal(torch.arange(flat.shape[1], device="cpu")):
             flat = flat.index_select(1, self.entries.flatten().to(flat.device))
         if self.vocabulary and not 0 <= flat.min() <= flat.max() < self.vocabulary:
@@ -128,7 +124,7 @@ class Preprocessing:
                 f"The model's work on x before its first weights fails on other samples "
                 f"({cause_of(error)}). Do that work beforehand, and pass its result as x."
             ) from error
-        noise = 1e-5 * float(again.float().nan_to_num(0, 0, 0).abs().max())
+        noise = 1e-5 * float(again.detach().float().nan_to_num(0, 0, 0).abs().max())
         if not torch.allclose(flat[others].float(), again.float(), 0, noise, equal_nan=True):
             raise InputError(
                 "The model mixes different samples before its first weights, moves the batch off "

@@ -1,10 +1,11 @@
 """Linear maps of the positions: average pooling, and the patches of a convolution or a flatten.
 
 They act on C and T alike, so the nodes only say which old pairs of positions make up a new one, and
-the schedule of `evaluation` forms the sums (Novak et al., 2019; Arora et al., 2019).
+the schedule forms the sums (Novak et al., 2019; Arora et al., 2019).
 """
 
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -118,25 +119,39 @@ class Concatenation(Node):
 class RowSums:
     """Weighted sums of `count` rows: the i-th is Σ_t weights[i, t]·tensor[rows[i, t]].
 
-    On a CPU they are left to SciPy, which on AMD processors is two to three times as fast as torch.
+    On a CPU they are one product with a sparse matrix, which leaves out the weights of 0.
     """
 
     def __init__(self, rows: Tensor, weights: Tensor, count: int, device: torch.device) -> None:
-        self._rows, self._weights = rows.to(device), weights.to(device)
-        if device.type == "cpu":
-            starts = np.arange(len(rows) + 1) * rows.shape[1]
-            entries = weights.flatten().numpy(), rows.flatten().numpy(), starts
-            self._matrix = sparse.csr_array(entries, (len(rows), count))
+        self._matrix = _sparse(rows, weights, count) if device.type == "cpu" else None
+        if self._matrix is None:
+            self._rows, self._weights = rows.to(device), weights.to(device)
 
     def __call__(self, tensor: Tensor) -> Tensor:
-        flat = tensor.flatten(1)
-        if flat.is_cpu:
-            sums = torch.from_numpy(self._matrix @ flat.numpy())
+        flat = tensor.flatten(1).contiguous()
+        if self._matrix is not None and flat.requires_grad:
+            sums = self._matrix @ flat
+        elif self._matrix is not None:  # in this form, the result is not filled with 0 beforehand
+            sums = flat.new_empty(len(self._matrix), flat.shape[1])
+            torch.addmm(sums, self._matrix, flat, beta=0, out=sums)
         else:
             sums = functional.embedding_bag(
                 self._rows, flat, mode="sum", per_sample_weights=self._weights
             )
         return sums.view(-1, *tensor.shape[1:])
+
+
+def _sparse(rows: Tensor, weights: Tensor, count: int) -> Tensor:
+    starts = np.arange(len(rows) + 1) * rows.shape[1]
+    entries = weights.flatten().numpy(), rows.flatten().numpy(), starts
+    matrix = sparse.csr_array(entries, (len(rows), count), copy=True)
+    matrix.eliminate_zeros()
+    matrix.sum_duplicates()
+    index = torch.int32 if max(matrix.nnz, count) < 2**31 else torch.int64
+    starts, columns = (torch.from_numpy(part).to(index) for part in (matrix.indptr, matrix.indices))
+    with warnings.catch_warnings(action="ignore"):  # torch still calls this layout a beta
+        values, shape = torch.from_numpy(matrix.data), matrix.shape
+        return torch.sparse_csr_tensor(starts, columns, values, shape, device="cpu")
 
 
 @primitive(
