@@ -27,6 +27,7 @@ _EXPORTS = {
     "running.api": ["run"],
     "ridge": ["KernelRegression", "ridge_path"],
     "theory.wang_zhu": ["phi0", "psi0", "ridge_limit"],
+    "theory.criticality": ["criticality"],
     "theory.fan_wang": ["deep_ck_laws"],
     "theory.kernels": ["expected_ck", "expected_ntk"],
     "theory.laws": [
@@ -69,6 +70,7 @@ if TYPE_CHECKING:
     from nnrmt.theory.benigni_peche import PenningtonWorah as PenningtonWorah
     from nnrmt.theory.benigni_peche import linear_equivalent as linear_equivalent
     from nnrmt.theory.benigni_peche import thetas as thetas
+    from nnrmt.theory.criticality import criticality as criticality
     from nnrmt.theory.fan_wang import deep_ck_laws as deep_ck_laws
     from nnrmt.theory.kernels import expected_ck as expected_ck
     from nnrmt.theory.kernels import expected_ntk as expected_ntk
