@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from nnrmt.activations import Activation
 from nnrmt.data.task import Task
 from nnrmt.empirical.batch_norm import BatchNormalised
-from nnrmt.empirical.monitor import evaluating as evaluating
+from nnrmt.empirical.monitor import evaluating
 from nnrmt.empirical.operators import ck_operator, ntk_operator
 from nnrmt.empirical.two_layer import Margin
 from nnrmt.errors import InputError

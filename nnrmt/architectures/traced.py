@@ -7,6 +7,8 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+from nnrmt.architectures.base import Network
+from nnrmt.architectures.initialisers import Initialisation, stated_laws
 from nnrmt.architectures.modules import ModuleArchitecture
 from nnrmt.data.task import Task
 from nnrmt.errors import InputError
@@ -56,7 +58,8 @@ class TracedArchitecture(ModuleArchitecture):
         return Description(
             lambda width: self._limit(task, width, seeds),
             self.common_width,
-            lambda width: self._mean(task, width, seed) if self._varies(task, width) else None,
+            lambda width: self._mean(task, width, seed),
+            lambda width: self._varies(task, width),
         )
 
     def _varies(self, task: Task, width: int) -> bool:
@@ -89,17 +92,31 @@ class TracedArchitecture(ModuleArchitecture):
         return Expected.mean_of(shares)._replace(parts=shares, draws=mean.count, error=error)
 
     def _limit(self, task: Task, width: int, seeds: list[int]) -> Limit:
-        """The limit of the first seed's network, with each variance averaged over all the seeds."""
+        """The limit of the first seed's network, with the variances that its initialisers state.
 
-        def others() -> Generator[nn.Module, None, None]:
-            for seed in seeds[1:] if self.is_random else ():
+        Any that they do not state is averaged over the networks of all the seeds.
+        """
+
+        def built(seed: int) -> tuple[Network, Initialisation]:
+            with Initialisation() as calls:
+                return loans.enter_context(self.build(task, width, seed)), calls
+
+        def others(second: nn.Module, seeds: list[int]) -> Generator[nn.Module, None, None]:
+            yield second
+            for seed in seeds:
                 with self.build(task, width, seed) as network:
                     yield network.module
 
         # A factory may return one module every time, so the loans must end in reverse order.
-        with self.build(task, width, seeds[0]) as network, contextlib.closing(others()) as draws:
+        with contextlib.ExitStack() as loans:
+            network, calls = built(seeds[0])
             if network.batch_statistics:
                 raise NoTheory("batch norm by the batch's statistics has no infinite-width rule")
-            module, x, x2 = network.module, network.x, network.x_test if len(task.x_test) else None
             how: dict[str, Any] = {"kernels": self.compute.kernels, "select": network.select}
-            return Limit(module, x, x2, network.layer, draws=draws, **how)
+            if self.is_random:
+                (second, *_), other_calls = built(seeds[1])
+                how["laws"], is_all = stated_laws(network.module, calls, second, other_calls)
+                draws = others(second, [] if is_all else seeds[2:])
+                how["draws"] = loans.enter_context(contextlib.closing(draws))
+            x2 = network.x_test if len(task.x_test) else None
+            return Limit(network.module, network.x, x2, network.layer, **how)

@@ -1,5 +1,6 @@
 """The user's own model: a function that builds one, or one that is built already."""
 
+import contextlib
 import inspect
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -14,8 +15,10 @@ from nnrmt.architectures.base import Network
 from nnrmt.architectures.modules import given_shape
 from nnrmt.architectures.traced import TracedArchitecture
 from nnrmt.data.task import Task
+from nnrmt.empirical.ck import layer_kernels
 from nnrmt.errors import InputError, cause_of
 from nnrmt.numerics.samples import Samples, tensors_in
+from nnrmt.numerics.torch_internals import graph_of, leaf_of
 from nnrmt.tracing.function import Select, describe_output, has_unfitted_batch_norm, selected
 
 
@@ -40,6 +43,17 @@ class _Users(TracedArchitecture):
             "there, averaged over any tokens of the attention_mask: select= picks another."
         )
         return [batch_norm] * bool(self._batch_statistics) + [output] * bool(self._returned)
+
+    def _earlier_layers(self, network: Network) -> dict[str, Tensor]:
+        """The CKs of a dense network's inner layers: those of its linear layers' inputs."""
+        compute = self.compute
+        is_wanted = "ck" in compute.kernels and network.layer is None
+        if not (inner := _dense_row(network)[1:-1] if is_wanted else []):
+            return {}
+        how: dict[str, Any] = {"dtype": compute.dtype, "memory": compute.memory, "progress": False}
+        how["batch_statistics"] = network.batch_statistics
+        found = layer_kernels(network.module, network.x, [f"{name}<" for name in inner], **how)
+        return {f"ck_{layer}": ck.double() for layer, ck in enumerate(found.values(), start=1)}
 
     def _fed(self, module: nn.Module, task: Task) -> Network:
         """The rows in the first shape and dtype that the module takes."""
@@ -206,6 +220,33 @@ class Fixed(_Users):
 
     def _initialise(self, task: Task, width: int, seed: int) -> nn.Module:
         return self.module
+
+
+def _dense_row(network: Network) -> list[str]:
+    """The names of the `nn.Linear`s in their order, if each takes its input from the last alone.
+
+    There are none if the model has any other matrix, or runs a layer twice or at many positions.
+    """
+    module, calls = network.module, list[tuple[nn.Module, Tensor, Tensor]]()
+    names = {each: name for name, each in module.named_modules() if isinstance(each, nn.Linear)}
+    if len(names) != sum(t.ndim > 1 for t in [*module.parameters(), *module.buffers()]):
+        return []
+
+    def cut(layer: nn.Module, inputs: tuple[Any, ...], output: Tensor) -> Tensor:
+        calls.append((layer, inputs[0] if inputs else output[0], output.detach().requires_grad_()))
+        return calls[-1][-1].clone()
+
+    with contextlib.ExitStack() as hooks, torch.enable_grad():
+        for layer in names:
+            hooks.enter_context(layer.register_forward_hook(cut))
+        network._replace(batch_statistics=False).outputs(slice(2))
+        if len(calls) != len(names) or len({layer for layer, *_ in calls}) != len(names):
+            return []
+        for (*_, before), (_, given, _) in itertools.pairwise(calls):
+            sources = {id(leaf_of(node)) for node in graph_of(given)} & {id(c[2]) for c in calls}
+            if given.ndim != 2 or sources != {id(before)}:
+                return []
+    return [names[layer] for layer, *_ in calls]
 
 
 def _main_output(returned: Any, inputs: Any) -> Any:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from nnrmt.empirical.batch_norm import normalisation_layers
 from nnrmt.empirical.ck import empirical_ck
-from nnrmt.empirical.monitor import evaluating as evaluating
+from nnrmt.empirical.monitor import evaluating
 from nnrmt.empirical.ntk import Method, Outputs, empirical_ntk
 from nnrmt.errors import AccuracyWarning, InputError, cause_of
 from nnrmt.numerics.checks import flag, non_negative, one_of, several, whole

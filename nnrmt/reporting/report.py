@@ -31,6 +31,7 @@ from nnrmt.reporting.results import cell_of, to_csv
 from nnrmt.reporting.style import Style
 from nnrmt.studies.charts import ROLES, Figure
 from nnrmt.studies.findings import KEYS, Findings, own_keys, top_ranked
+from nnrmt.studies.study import Deferred
 
 if TYPE_CHECKING:
     import matplotlib.figure
@@ -53,6 +54,9 @@ class Report:
 
     def __init__(self, outputs: "Outputs") -> None:
         self._outputs = outputs
+        for figure in outputs.figures.values():
+            if isinstance(figure, Deferred):
+                figure.release()
 
     @property
     def table(self) -> pd.DataFrame:
@@ -81,7 +85,7 @@ class Report:
         """
         from nnrmt.reporting.figures import show
 
-        figures = self._outputs.figures
+        figures = self._outputs.finished_figures()
         chosen = [*figures.values()] if name is None else [figures[one_of("name", name, figures)]]
         whole = Figure([p for f in chosen for p in f.panels], max(f.columns for f in chosen))
         return show(whole, [] if ax is None else np.ravel(np.asarray(ax, object)).tolist())
@@ -125,7 +129,7 @@ class Outputs:
     table: pd.DataFrame = field(default_factory=pd.DataFrame)
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
     spectra: dict[tuple[str, int | None], np.ndarray] = field(default_factory=dict)
-    figures: dict[str, Figure] = field(default_factory=dict)
+    figures: dict[str, Figure | Deferred] = field(default_factory=dict)
     style: Style = field(default_factory=Style)
 
     def add(self, findings: Findings, panel: str) -> None:
@@ -140,6 +144,16 @@ class Outputs:
         methods = self.record.setdefault("methods", {}).setdefault(findings.study, {})
         for cell, names in findings.methods.items():  # joined over the panels
             methods[cell] = list(dict.fromkeys([*methods.get(cell, []), *names]))
+
+    def finished_figures(self) -> dict[str, Figure]:
+        """The figures, with any curves solved that had waited to be drawn."""
+        found = {name: f() if isinstance(f, Deferred) else f for name, f in self.figures.items()}
+        self.figures |= found
+        return found
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A deferred figure holds the user's functions, which may not be pickled."""
+        return vars(self) | {"figures": self.finished_figures()}
 
     def headline(self) -> list[list[str]]:
         return _headline_rows(self.table, self.record["headlines"])
@@ -157,7 +171,7 @@ class Outputs:
 
         `companions` are the texts of any further files, by their paths in the folder.
         """
-        start, figures = time.perf_counter(), self.figures if draw else {}
+        start, figures = time.perf_counter(), self.finished_figures() if draw else {}
         pictures, companions = figure_files(figures, self.style), dict(companions or {})
         np.savez(archive := io.BytesIO(), **cast(dict[str, Any], self.arrays))
         data = {ARRAYS: archive.getvalue(), RESULTS: to_csv(self.table).encode()}

@@ -70,7 +70,8 @@ def _case(config: Config, change: Config, job: int) -> PanelRun:
     setup = Setup(architecture, groups.recipe(config["data"], config["test_data"]), **sizes)
     if (is_free := _auto_or_flag("matrix_free", config["matrix_free"])) is None:
         is_free = any(each.can_be_matrix_free and not each.fits_densely(setup) for each in declared)
-    setup = replace(setup, is_matrix_free=is_free)
+    is_alone = not (config["panels"] or config["figure"])  # a preset's figure is made in the run
+    setup = replace(setup, is_matrix_free=is_free, defers_figures=is_alone)
     return PanelRun(setup, studies, {key: config.get(key, value) for key, value in change.items()})
 
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +15,7 @@ from nnrmt.studies.charts import Figure, trend_panel
 from nnrmt.studies.findings import Findings, Row, describe, rounding_notes
 from nnrmt.studies.study import Peak, Setup, study
 from nnrmt.theory.answers import Prediction, Question, Refusal
-from nnrmt.theory.predictor import Expected
+from nnrmt.theory.sampled import Expected
 
 _OF_ANY_KERNEL = ("spectral_error", "relative_error", "frobenius_error", "lambda_min")
 _OF_A_HERMITE_KERNEL = ("hermite_error", "hermite_frobenius_error")
@@ -46,14 +47,19 @@ def concentration(setup: Setup) -> Findings:
         for kernel in setup.compute.kernels
         for quantity in _OF_ANY_KERNEL + _OF_A_HERMITE_KERNEL * (kernel in two_layer)
     ]
-    for question, found in findings.predict(setup.theory, questions, widths, setup.between).items():
-        findings.expect_by_width(question.kernel, question.quantity, found)
+
+    def expect(between: Sequence[int] = ()) -> None:
+        for question, found in findings.predict(setup.theory, questions, widths, between).items():
+            findings.expect_by_width(question.kernel, question.quantity, found)
+
+    expect()
     wide = [width for width in widths if width >= n]
     fitted = wide if len(wide) > 1 else widths
     if setup.trials:
         _measure(setup, findings, two_layer)
         _add_rates(findings, fitted)
-    findings.figures["concentration"] = _figure(findings, widths, fitted)
+    figure = functools.partial(_figure, findings, widths, fitted)
+    findings.figures["concentration"] = setup.smoothed(expect, figure)
     return findings
 
 

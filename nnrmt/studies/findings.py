@@ -19,6 +19,7 @@ from nnrmt.theory.predictor import Theory, without_numbers
 
 if TYPE_CHECKING:
     from nnrmt.studies.charts import Figure
+    from nnrmt.studies.study import Deferred
 
 # The columns of a table of results. Any column that is not a value is a key.
 KEYS = ("study", "kernel", "quantity", "width", "ridge", "step", "trial")
@@ -50,7 +51,7 @@ class Findings:
     has_width: bool = True
     spectra: dict[tuple[str, int | None], np.ndarray] = field(default_factory=dict)
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
-    figures: dict[str, "Figure"] = field(default_factory=dict)
+    figures: dict[str, "Figure | Deferred"] = field(default_factory=dict)
     methods: dict[str, list[str]] = field(default_factory=dict)
     precision: str = "float64"
     measuring_seconds: float = 0.0

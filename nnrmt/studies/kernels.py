@@ -39,7 +39,7 @@ def kernels(setup: Setup, *, ranks: int) -> Findings:
     headline = ("ks_distance", *_OF_THE_SPECTRUM, "alignment")
     findings = Findings("kernels", headline, has_width=setup.architecture.has_width)
     if setup.is_matrix_free:
-        measure_spectra(setup, findings)
+        measure_spectra(setup, findings, ranks)
         return findings
     task, theory, width = setup.task, setup.theory, setup.width
     labels = [task.labels(setup.seed, trial)[0] for trial in range(max(setup.trials, 1))]

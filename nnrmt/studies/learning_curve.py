@@ -18,6 +18,8 @@ from nnrmt.studies.findings import Findings, Fits, describe
 from nnrmt.studies.study import Peak, Setup, study
 from nnrmt.theory.answers import Answer, Prediction, Question, Refusal
 from nnrmt.theory.learning_curve import DOUBT, Resampling, checked_sizes
+from nnrmt.theory.predictor import Theory
+from nnrmt.theory.sampled import UNSTEADY
 
 Curves = dict[tuple[float, int], list[float]]  # each trial's error, by ridge and size
 
@@ -27,7 +29,7 @@ def learning_curve(setup: Setup, *, sizes: Sequence[int] | None, splits: int) ->
     """Fit `size` random rows of the n, test on the others, and average over `splits` such draws.
 
     `predicted` comes from each trial's kernel on all the rows, with no fit. `limit` is the same
-    prediction for the infinite-width kernel.
+    prediction for the expected kernel.
     """
     task, width, splits = setup.task, setup.width, whole("study.splits", splits)
     n, trials = len(task.x), range(max(setup.trials, 1))
@@ -39,7 +41,7 @@ def learning_curve(setup: Setup, *, sizes: Sequence[int] | None, splits: int) ->
     for kernel in setup.compute.kernels:
         question = Question(kernel, "test_error", "limit")
         try:
-            resampling = Resampling(setup.theory.mean(kernel, width))
+            curves = _limits(setup, findings, question, labels, sizes)
         except Refusal as refusal:
             if not setup.trials:
                 raise NotApplicable(
@@ -48,7 +50,6 @@ def learning_curve(setup: Setup, *, sizes: Sequence[int] | None, splits: int) ->
                 ) from None
             findings.record(question, width, refusal)
             continue
-        curves = _curves(setup, findings, question, resampling, labels, sizes)
         for ((ridge, size), errors), trial in itertools.product(curves.items(), trials):
             where = {"width": width, "ridge": ridge, "size": size, "trial": trial}
             findings.expect(kernel, "test_error", Prediction(limit=errors[trial]), **where)
@@ -75,6 +76,23 @@ def _usual(n: int, width: int) -> list[int]:
     low, high = max(n // 20, 1), max(4 * n // 5, 1)
     near = [round(share * width) for share in (0.8, 0.9, 1, 1.1, 1.25)]
     return sorted({*map(round, np.geomspace(low, high, 8)), *(s for s in near if low < s < high)})
+
+
+def _limits(
+    setup: Setup, findings: Findings, question: Question, labels: list[Tensor], sizes: list[int]
+) -> Curves:
+    """The curves of the expected kernel, or NaN where a sampled mean leaves them uncertain."""
+
+    def errors(theory: Theory) -> list[list[float]]:
+        resampling = Resampling(theory.mean(question.kernel, setup.width))
+        return [*_curves(setup, findings, question, resampling, labels, sizes).values()]
+
+    found = setup.theory.of_expected(setup.width, errors).tolist()
+    curves = dict(zip(itertools.product(setup.ridges, sizes), found, strict=True))
+    for (ridge, _), values in curves.items() if setup.theory.is_sampled(setup.width) else ():
+        if any(map(math.isnan, values)):
+            findings.record(question._replace(ridge=ridge), setup.width, Refusal(UNSTEADY))
+    return curves
 
 
 def _curves(

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from nnrmt.architectures import DrawnOperator
-from nnrmt.empirical.measures import measures
-from nnrmt.numerics.operators import Operator, Spectrum
+from nnrmt.empirical.measures import measures, ranked
+from nnrmt.numerics.operators import Spectrum
 from nnrmt.studies.charts import Curve, Figure, Panel
 from nnrmt.studies.findings import Findings, describe
 from nnrmt.studies.study import Setup
@@ -17,11 +17,15 @@ _TOP = 10
 _SHARES = np.linspace(0, 1, 201)  # at which an estimated spectrum's quantiles are kept
 
 
-def measure_spectra(setup: Setup, findings: Findings) -> None:
+def measure_spectra(setup: Setup, findings: Findings, ranks: int) -> None:
     found: dict[str, list[tuple[Spectrum, np.ndarray]]] = defaultdict(list)
     for trial, width, name, kernel, _ in operators(setup, findings, [setup.width], test=False):
         spectrum, y = kernel.spectrum(), setup.task.labels(setup.seed, trial)[0]
-        found[name].append((spectrum, _largest(kernel, spectrum)))
+        by_rank = ranked(kernel, y, min(max(ranks, _TOP), len(y)))
+        found[name].append((spectrum, by_rank["eigenvalue"][:_TOP]))
+        for quantity, values in by_rank.items():
+            for rank, value in enumerate(values[:ranks], start=1):
+                findings.add(name, quantity, value, width=width, trial=trial, rank=rank)
         for quantity, value in measures(kernel, spectrum.eigenvalues, y).items():
             findings.add(name, quantity, value, width=width, trial=trial)
 
@@ -54,12 +58,6 @@ def operators(
     )
     with findings.measuring():
         yield from setup.architecture.operators(setup.task, widths, setup.seeds, test=test)
-
-
-def _largest(kernel: Operator, spectrum: Spectrum) -> np.ndarray:
-    if spectrum.eigenvalues is not None:
-        return spectrum.eigenvalues[::-1][:_TOP]
-    return kernel.top(_TOP)[0].double().cpu().numpy()
 
 
 def _decay_panel(name: str, spectra: list[Spectrum], top: np.ndarray, n: int) -> Panel:

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -52,13 +53,15 @@ def ridge(setup: Setup) -> Findings:
     headline = ("train_error", "test_error", "test_accuracy", "kernel_test_error")
     findings = Findings("ridge", headline, setup.between, architecture.has_width)
     scorer = Scorer(setup, findings)
+    limits = {} if setup.is_matrix_free else _limits(setup, findings, scorer)
+    expect = partial(_expect, setup, findings, scorer, limits)
     if setup.is_matrix_free:
         _measure_by_products(setup, findings, scorer)
     else:
-        _expect(setup, findings, scorer)
+        expect(())
         if setup.trials:
             _measure(setup, findings, scorer)
-    findings.figures["ridge"] = _figure(findings, setup)
+    findings.figures["ridge"] = setup.smoothed(expect, partial(_figure, findings, setup))
     return findings
 
 
@@ -127,12 +130,18 @@ class Scorer:
         return slice(start, start + self._columns)
 
 
-def _expect(setup: Setup, findings: Findings, scorer: Scorer) -> None:
-    theory, widths, limits = setup.theory, setup.ladder, _limits(setup, findings, scorer)
+def _expect(
+    setup: Setup,
+    findings: Findings,
+    scorer: Scorer,
+    limits: dict[int, Scoreboard],
+    between: Sequence[int],
+) -> None:
+    theory, widths = setup.theory, setup.ladder
     for kernel, penalty in itertools.product(setup.compute.kernels, setup.ridges):
         question = Question(kernel, "effective_dimension", labels=scorer.y, ridge=penalty)
         questions = [question._replace(quantity=quantity) for quantity in scorer.quantities]
-        for asked, values in findings.ask(theory, questions, widths, setup.between).items():
+        for asked, values in findings.ask(theory, questions, widths, between).items():
             for width in sorted({*widths, *values}):
                 predicted = scorer.expect(asked.quantity, values.get(width, math.nan))
                 scores = limits.get(width, {}).get((kernel, penalty))

@@ -1,24 +1,27 @@
 """What a study is: a function of the run's `Setup`, which declares its needs beside its code."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from nnrmt.architectures import Architecture, Compute, NotApplicable
 from nnrmt.architectures.base import Footprint
 from nnrmt.data.task import Recipe, Task
 from nnrmt.errors import InputError
 from nnrmt.numerics.capacity import fits_in_memory, require_memory
-from nnrmt.numerics.randomness import derive
+from nnrmt.numerics.randomness import derive, gaussian
 from nnrmt.numerics.spectra import can_diagonalise, require_diagonalisable
 from nnrmt.numerics.tensors import CPU
 from nnrmt.theory.predictor import Theory
 from nnrmt.theory.sampled import Expected
 
 if TYPE_CHECKING:
+    from nnrmt.studies.charts import Figure
     from nnrmt.studies.findings import Findings
 
 _POINTS_OF_A_CURVE = 33
@@ -31,7 +34,11 @@ STUDIES: dict[str, "Study"] = {}
 
 @dataclass(frozen=True)
 class Setup:
-    """The fields from `n` on are the config keys of those names, checked."""
+    """The fields from `n` to `seed` are the config keys of those names, checked.
+
+    Attributes:
+        defers_figures: Whether a figure's curves may wait until it is drawn, if it ever is.
+    """
 
     architecture: Architecture
     data: Recipe
@@ -44,6 +51,7 @@ class Setup:
     trials: int
     seed: int
     is_matrix_free: bool = False
+    defers_figures: bool = False
 
     @property
     def compute(self) -> Compute:
@@ -105,9 +113,48 @@ class Setup:
         ]
         return sorted({w for w in map(round, widths) if ladder[0] < w < ladder[-1]} - set(ladder))
 
+    def smoothed(
+        self, expect: Callable[[Sequence[int]], None], describe: Callable[[], "Figure"]
+    ) -> "Figure | Deferred":
+        """The figure that `describe` gives, once `expect` has had the widths `between`."""
+        if self.is_matrix_free or not self.between:
+            return describe()
+        if self.defers_figures:
+            return Deferred(self, expect, describe)
+        expect(self.between)
+        return describe()
+
     def require_trials(self, study: str) -> None:
         if not self.trials:
             raise NotApplicable(f"study={study} has nothing to say at trials=0: give at least 1.")
+
+
+class Deferred:
+    """A figure whose further widths are solved when it is first drawn, with no network built."""
+
+    def __init__(
+        self,
+        setup: Setup,
+        expect: Callable[[Sequence[int]], None],
+        describe: Callable[[], "Figure"],
+    ) -> None:
+        self._setup, self._expect, self._describe = setup, expect, describe
+        self._activation = self._sampled_activation()
+
+    def __call__(self) -> "Figure":
+        # A user's activation may read a variable that has changed since the run, as a loop's does.
+        if self._sampled_activation().equal(self._activation):
+            with torch.inference_mode(False):
+                self._setup.theory.interpolate(self._setup.compute.kernels)
+                self._expect(self._setup.between)
+        return self._describe()
+
+    def release(self) -> None:
+        """Frees the theory's matrices, for a figure that may wait long."""
+        self._setup.theory.release()
+
+    def _sampled_activation(self) -> Tensor:
+        return self._setup.architecture.activation(gaussian((16,), 0, "activation"))
 
 
 class Peak(NamedTuple):

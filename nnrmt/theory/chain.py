@@ -46,12 +46,14 @@ class Chain:
     """Hidden layers and a linear read-out, on inputs whose mean product is C = XXᵀ/dim.
 
     The CK is `ck_scale` times the last hidden layer's C, and the NTK is summed over the read-out's
-    `width` outputs.
+    `width` outputs. In a traced network, `inner_scales` are the like factors of the inputs of its
+    earlier linear layers, from the second on.
     """
 
     hidden: tuple[Dense, ...]
     read_out: Dense
     ck_scale: float
+    inner_scales: tuple[float, ...] = ()
 
     @classmethod
     def mlp(

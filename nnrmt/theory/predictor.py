@@ -11,7 +11,7 @@ import logging
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -22,7 +22,7 @@ from nnrmt.numerics.spectra import eigenpairs, eigenvalues, rounding_floor
 from nnrmt.numerics.tensors import CPU
 from nnrmt.theory import thresholds
 from nnrmt.theory.answers import Answer, NoTheory, Question, Refusal, require
-from nnrmt.theory.chain import Chain
+from nnrmt.theory.chain import Chain, Dense
 from nnrmt.theory.finite_width.ladder import Ladder
 from nnrmt.theory.formulas import Case, formulas_for, has_limit, height_of
 from nnrmt.theory.limits import Limit
@@ -44,12 +44,14 @@ class Description(NamedTuple):
             raises `NoTheory` or `InputError` if there is none.
         common_width: A width whose infinite-width kernels hold for all widths. Under PyTorch's
             default initialisation there is none, since the NTK grows with the width.
-        sampled: Gives the mean kernels of other networks than the trials', if they are random.
+        sampled: Gives the mean kernels of other networks than the trials'.
+        is_random: Tells whether those networks differ from each other, and so have a mean.
     """
 
     limit: Callable[[int], Limit]
     common_width: int | None = None
-    sampled: Callable[[int], Expected | None] = lambda width: None
+    sampled: Callable[[int], Expected] | None = None
+    is_random: Callable[[int], bool] = lambda width: False
 
 
 class Theory:
@@ -77,10 +79,16 @@ class Theory:
         self.description, self.x, self.x_test = description, x, x_test
         self._is_thorough, self._memory, self._progress = is_thorough, memory, progress
         self.notes: list[str] = []
-        self.ladder = Ladder(self.chain, x, x_test, is_thorough, self._warn)
         self._answers: dict[tuple[Question, int], Answer | Refusal] = {}
         self._chains: dict[int, Chain | NoTheory] = {}
         self._spectra: dict[tuple[str, int], np.ndarray] = {}
+        self._dearest: dict[Question, float] = {}  # the most work that one width has taken
+        self.release()
+
+    def release(self) -> None:
+        """Drops every n × n matrix, and keeps the answers. What is needed is computed again."""
+        x, x_test = self.x, self.x_test
+        self.ladder = Ladder(self.chain, x, x_test, self._is_thorough, self._warn)
         kept = max(int(_KEPT_BYTES / (16 * len(x) * (len(x) + len(x_test)) + 1)), 1)
         self._limit = functools.lru_cache(1)(self._read)
         self._expected = functools.lru_cache(kept)(self._evaluate)
@@ -90,6 +98,25 @@ class Theory:
         self.eigenvectors = functools.lru_cache(1)(lambda *which: eigenpairs(self.mean(*which))[1])
         self._two_layer = functools.lru_cache(3)(self._as_two_layer)
 
+    def interpolate(self, kernels: Sequence[str]) -> None:
+        """Reads no more networks: one of another width is taken to lie between those that it has.
+
+        Each of its numbers follows a power of the width, which is exact for PyTorch's and Kaiming's
+        initialisations and near for others. So the answers from here on serve only a figure.
+        """
+        chains, x_test = dict(self._chains), self.x_test if len(self.x_test) else None
+
+        def limit(width: int) -> Limit:
+            low = max((each for each in chains if each <= width), default=min(chains))
+            high = min((each for each in chains if each >= width), default=max(chains))
+            share = math.log(width / low) / (math.log(high / low) or 1)
+            return Limit.of_chain(
+                _between(chains[low], chains[high], share), self.x, x_test, kernels
+            )
+
+        if self.description.common_width is None:
+            self.description = Description(limit)
+
     def answers(
         self, questions: Sequence[Question], widths: Sequence[int], between: Sequence[int] = ()
     ) -> dict[Question, Answers]:
@@ -98,12 +125,12 @@ class Theory:
         It also answers at those of the widths `between` where a figure's curve would bend.
         """
         found: dict[Question, Answers] = {question: {} for question in questions}
-        dearest = dict.fromkeys(questions, 0.0)
+        dearest = self._dearest
         for width in sorted(widths, reverse=True):
             for question in questions:
                 before = self.ladder.spent
                 found[question][width] = self.answer(question, width)
-                dearest[question] = max(dearest[question], self.ladder.spent - before)
+                dearest[question] = max(dearest.get(question, 0.0), self.ladder.spent - before)
         for question in questions if between else ():
             self._smooth(question, found[question], between, dearest[question])
         return found
@@ -115,7 +142,8 @@ class Theory:
         """
         if (question, width) not in self._answers:
             found = self._first_to_hold(Case(self, question, width))
-            if isinstance(found, NoTheory) and self._is_for_sample(question, width):
+            is_of_limit = question.column == "limit" and not question.kernel.startswith("ck_")
+            if isinstance(found, NoTheory) and is_of_limit and self.is_sampled(width):
                 found = self._answer_from_sample(question, width)
             self._answers[question, width] = found
         return self._answers[question, width]
@@ -140,21 +168,28 @@ class Theory:
     def expected(self, width: int) -> Expected | None:
         """The kernels to measure against: the infinite-width ones, or else a sampled mean."""
         found = self._expected(self._shared(width))
-        return self._sampled(width) if isinstance(found, NoTheory) else found
+        if not isinstance(found, NoTheory):
+            return found
+        return self._sampled(width) if self.description.is_random(width) else None
+
+    def is_sampled(self, width: int) -> bool:
+        """Whether no rule gives the expected kernels, and a sampled mean does."""
+        has_no_rule = isinstance(self._limit(self._shared(width)), NoTheory)
+        return has_no_rule and self.description.is_random(width)
 
     def of_expected(self, width: int, quantity: Callable[["Theory"], ArrayLike]) -> np.ndarray:
         """A quantity of the infinite-width kernels or, if no rule gives those, of a sampled mean.
 
         It is NaN wherever the mean leaves it uncertain. `quantity` may raise a refusal.
         """
-        if not self._is_sampled(width):
+        if not self.is_sampled(width):
             return np.asarray(quantity(self))
         value, *replicas = map(quantity, self._on_sample(width))
         return steady(value, replicas)
 
     def mean(self, kernel: str, width: int) -> Tensor:
         """One kernel at infinite width, on the training rows."""
-        _require_within_reach(kernel)
+        self._require_within_reach(kernel, width)
         if kernel.startswith("ck_"):
             return self._inner(self._shared(width))[kernel]
         return self.infinite(width).square[kernel]
@@ -206,7 +241,7 @@ class Theory:
         misfit, failure = Refusal("the theory has no formula for that"), None
         for formula in formulas_for(case.question):
             try:
-                _require_within_reach(case.question.kernel)
+                self._require_within_reach(case.question.kernel, case.width)
                 formula.applies(case)
             except Refusal as refusal:
                 misfit = refusal.with_traceback(None)
@@ -223,29 +258,21 @@ class Theory:
                 failure = Refusal("the equations cannot be set up", str(error).rstrip("."))
         return failure or misfit
 
-    def _is_for_sample(self, question: Question, width: int) -> bool:
-        """Whether the question is about the expected kernel, which is a sampled mean."""
-        needs_limit = any(formula.applies is has_limit for formula in formulas_for(question))
-        return needs_limit and not question.kernel.startswith("ck_") and self._is_sampled(width)
-
-    def _is_sampled(self, width: int) -> bool:
-        """Whether no rule gives the expected kernels, and a sampled mean does."""
-        has_no_rule = isinstance(self._limit(self._shared(width)), NoTheory)
-        return has_no_rule and self._sampled(width) is not None
-
     def _answer_from_sample(self, question: Question, width: int) -> Answer | Refusal:
         def value_in(theory: Theory) -> float:
             return Case(theory, question, width).value(question.quantity)
 
+        if not any(formula.applies is has_limit for formula in formulas_for(question)):
+            return Refusal("a mean over initialisations does not give it")
         try:
             value = float(self.of_expected(width, value_in))
         except Refusal as refusal:
             return refusal.with_traceback(None)
         return Refusal(UNSTEADY) if math.isnan(value) else Answer(value, SAMPLED)
 
-    def _sample(self, width: int) -> Expected | None:
-        if (mean := self.description.sampled(width)) is None:
-            return None
+    def _sample(self, width: int) -> Expected:
+        assert self.description.sampled is not None
+        mean = self.description.sampled(width)
         self.note(
             "The expected kernel, and so `limit`, is a mean over model.initialisations other "
             f"networks of the same width. At width {width}, {mean.draws} of them leave a standard "
@@ -255,7 +282,7 @@ class Theory:
 
     def _theories_of_sample(self, width: int) -> list["Theory"]:
         """The theory of the sampled mean, and then those of the jackknife's means."""
-        mean = cast(Expected, self._sampled(width))
+        mean = self._sampled(width)
         return [_OfSample(self, kernels) for kernels in (mean, *mean.jackknife())]
 
     def _smooth(
@@ -276,6 +303,18 @@ class Theory:
             record(width)
         for width in self.ladder.smoothing(heights, set(between), dearest):
             record(width)
+
+    def _require_within_reach(self, kernel: str, width: int) -> None:
+        """Refuses an inner layer's CK that is too deep, or that is scaled unlike the last one."""
+        if not kernel.startswith("ck_"):
+            return
+        layer, deepest = int(kernel[3:]), thresholds.DEEPEST_LAW
+        require(layer <= deepest, f"the inner layers beyond ck_{deepest} would take too long")
+        chain = self.chain(width)
+        require(
+            all(math.isclose(s, chain.ck_scale) for s in chain.inner_scales[layer - 1 : layer]),
+            "the model multiplies that layer's features by another constant than the last one's",
+        )
 
     def _shared(self, width: int) -> int:
         return self.description.common_width or width
@@ -355,9 +394,18 @@ class _OfSample(Theory):
         return float(values[0])
 
 
-def _require_within_reach(kernel: str) -> None:
-    if kernel.startswith("ck_") and int(kernel[3:]) > thresholds.DEEPEST_LAW:
-        raise Refusal(f"the inner layers beyond ck_{thresholds.DEEPEST_LAW} would take too long")
+def _between(low: Any, high: Any, share: float) -> Any:
+    """The chain, or a part of one, at this share of the way between two, in logarithms."""
+    if isinstance(low, Chain | Dense) and type(high) is type(low):
+        return type(low)(*_between((*vars(low).values(),), (*vars(high).values(),), share))
+    if isinstance(low, tuple) and isinstance(high, tuple) and len(low) == len(high):
+        return tuple(_between(*pair, share) for pair in zip(low, high, strict=True))
+    if isinstance(low, float | int) and isinstance(high, float | int) and low * high > 0:
+        value = low * (high / low) ** share
+        return round(value) if isinstance(low, int) else value
+    if low != high or isinstance(low, NoTheory):
+        raise NoTheory("the networks of the nearest widths are not one row of dense layers")
+    return low
 
 
 def without_numbers(sentence: str) -> str:

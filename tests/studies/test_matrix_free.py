@@ -12,7 +12,8 @@ WHERE = ["kernel", "quantity", "width"]
 
 def both(study, **keys):
     free, dense = (run(study, matrix_free=way, **KEYS | keys) for way in (True, False))
-    table = free.table.merge(dense.table, on=WHERE, suffixes=("", "_dense"), validate="one_to_one")
+    keys = WHERE + ["rank"] * ("rank" in dense.table)
+    table = free.table.merge(dense.table, on=keys, suffixes=("", "_dense"), validate="one_to_one")
     return free, dense, table.set_index(WHERE[:2])
 
 
@@ -25,9 +26,8 @@ def test_the_spectra_are_the_dense_ones_and_what_cannot_be_had_is_empty(always_e
     for kernel in ("ntk", "psi"):
         found, exact = table.measured[kernel], dense.arrays[f"kernels/{kernel}/eigenvalues/40"][0]
         assert np.isnan(found.pop("lambda_min"))
-        assert list(found) == pytest.approx(
-            list(table.measured_dense[kernel][found.index]), rel=0.02
-        )
+        others = table.measured_dense[kernel].drop("lambda_min")
+        assert list(found) == pytest.approx(list(others), rel=0.02)
         assert free.arrays[f"kernels/{kernel}/top"][0] == pytest.approx(exact[:-11:-1], rel=1e-5)
         median = free.arrays[f"kernels/{kernel}/quantiles"][0, 100]
         assert np.mean(exact <= median) == pytest.approx(0.5, abs=0.02)

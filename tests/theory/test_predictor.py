@@ -40,29 +40,28 @@ class Written(nn.Module):
 
 def cells(studies, **keys):
     table = run(studies, activation="tanh", normalize=False, **SIZES | keys).table
-    return table.set_index(KEYS)[["predicted", "predicted_std", "limit"]].sort_index()
+    return table.fillna({"rank": 0}).set_index([*KEYS, "rank"])[["predicted", "predicted_std", "limit"]].sort_index()
 
 
 def test_three_routes_to_one_network_give_the_same_cells():
     streamed, built_in = cells(STUDIES), cells(STUDIES, model="mlp", depth=1)
-    written = cells(STUDIES, model=Written, initialisations=32)
+    written = cells(STUDIES, model=Written)
     assert streamed.predicted.count() >= 38
     np.testing.assert_allclose(built_in, streamed, rtol=1e-9)
 
-    # A factory's variances are estimated from its draws, and its limit is read at each width.
+    # A factory's limit is read at each width.
     is_shared = ~streamed.index.get_level_values("quantity").str.startswith("kernel_")
     written = written.loc[streamed.index[is_shared]]
     assert written.isna().equals(streamed[is_shared].isna())
-    wide = written.index.get_level_values("width") == 240
-    np.testing.assert_allclose(written[wide], streamed[is_shared][wide], rtol=0.08, atol=1e-4)
+    np.testing.assert_allclose(written, streamed[is_shared], rtol=1e-4, atol=1e-8)
 
 
 def test_two_routes_to_a_deep_network_give_the_same_cells():
     keys = {"kernels": ["ck"]}
-    built_in = cells("kernels", model="mlp", depth=2, **keys).query("kernel == 'ck'")
+    built_in = cells("kernels", model="mlp", depth=2, **keys)
     written = cells("kernels", model=lambda dim, width: Written(dim, width, 2), **keys)
-    assert built_in.predicted.count() == 3
-    np.testing.assert_allclose(written, built_in, rtol=0.03)
+    assert built_in.predicted.count() > 40
+    np.testing.assert_allclose(written, built_in, rtol=1e-4)
 
 
 def test_the_first_layer_of_a_deep_network_is_a_two_layer_networks():
@@ -85,7 +84,7 @@ def test_every_empty_prediction_is_named_in_a_note(keys):
 
 
 def test_a_model_outside_the_theory_has_one_note_for_all_its_cells():
-    report = run("kernels", model=pooled, **SIZES)
+    report = run("kernels", model=pooled(240), **SIZES)
     assert report.table[["predicted", "limit"]].isna().all(axis=None)
     (note,) = (note for note in report.notes if "empty" in note or "No " in note)
     assert note.startswith("`predicted` and `limit` are empty") and "max_pool" in note

@@ -81,6 +81,7 @@ def as_chain(features: Endpoint, output: Endpoint) -> Chain | None:
     """
     (last, ck_factor), h, width = _unscaled(features.node), output.node, output.size
     layers: list[Dense] = []
+    scales: list[float] = []
     while not isinstance(h, Vectors):
         if not (found := unwind([h], lambda node: node.centre == 0)):
             return None
@@ -97,9 +98,11 @@ def as_chain(features: Endpoint, output: Endpoint) -> Chain | None:
             return None
         gain, rate = factor * dense.gain, factor * dense.weight_rate
         layers.append(replace(dense, gain=gain, weight_rate=rate))
+        scales.append(factor)
         width = weights.features
     is_chain = len(layers) > 1 and h.is_sample
-    return Chain(tuple(layers[:0:-1]), layers[0], ck_factor) if is_chain else None
+    hidden, inner = tuple(layers[:0:-1]), tuple(scales[-2:0:-1])
+    return Chain(hidden, layers[0], ck_factor, inner) if is_chain else None
 
 
 def _unscaled(node: Node) -> tuple[Node, float]:

@@ -7,7 +7,7 @@ initial values, but there the rules nearly hold.
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +15,7 @@ import torch
 from scipy import special
 from torch import Tensor, nn
 
-from nnrmt.numerics.randomness import gaussian
+from nnrmt.numerics.randomness import Entries, gaussian
 from nnrmt.numerics.spectra import power_iteration
 from nnrmt.numerics.tensors import as_float64
 from nnrmt.theory.entries import UNIFORM
@@ -41,10 +41,13 @@ class EntryLaw:
 
 
 class PooledMoments:
-    """The second and fourth moments of each parameter, over several initialisations of a model."""
+    """The second and fourth moments of each parameter, over several initialisations of a model.
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model, self.draws = model, 1
+    `laws` are those of any parameters that are known exactly, by name.
+    """
+
+    def __init__(self, model: nn.Module, laws: Mapping[str, Entries] | None = None) -> None:
+        self._model, self.draws, self.laws = model, 1, laws or {}
         self._sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}
         self._moments: dict[str, list[tuple[float, float]]] = defaultdict(list)
 
@@ -65,6 +68,8 @@ class PooledMoments:
         second, fourth = (sum(pair[order] for pair in draws) for order in (0, 1))
         if not second:
             return law.variance, 3 + law.excess
+        if (known := self.laws.get(name)) and draws[0][0]:
+            return law.variance * known.variance / draws[0][0], known.kurtosis
         kurtosis = len(draws) * fourth / second**2
         ratio = second / (len(draws) * draws[0][0]) if draws[0][0] else 1.0
         count = len(draws) * self._sizes[name]

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from nnrmt.errors import AccuracyWarning, InputError
 from nnrmt.numerics.checks import one_of, several
+from nnrmt.numerics.randomness import Entries
 from nnrmt.numerics.ranks import Group, Ranks
 from nnrmt.numerics.samples import Batch, Samples, Source
 from nnrmt.numerics.tensors import as_float64
@@ -152,7 +153,8 @@ class Limit:
 
     The arguments are those of `limit_kernels`, and a model without a limit raises `InputError`.
     `draws` are other initialisations of the same model. Each variance is then the mean over them
-    all, and carries that much less of one draw's noise. A limit holds on to none of the models.
+    all, and carries that much less of one draw's noise, or none if `laws` has the parameter's exact
+    law. A limit holds on to none of the models.
 
     Attributes:
         caveats: Sentences that say why the limit may describe the model only roughly.
@@ -172,6 +174,7 @@ class Limit:
         parameters: Selection = None,
         draws: Iterable[nn.Module] = (),
         differentiable: bool = False,
+        laws: Mapping[str, Entries] | None = None,
     ) -> None:
         self.inputs = inputs = Inputs(model, x, x2)
         self._n, wanted = len(inputs.x), several("kernels", kernels, partial(one_of, names=KERNELS))
@@ -179,7 +182,7 @@ class Limit:
         trained = chosen(model, parameters) if trains and "ntk" in wanted else []
         with plain_autograd(inputs.device):
             samples = _joined(inputs) if differentiable else _joined(inputs).map(Tensor.detach)
-            probe, pooling, other = _probe(samples), PooledMoments(model), None
+            probe, pooling, other = _probe(samples), PooledMoments(model, laws), None
             for draw in draws:
                 pooling.add(draw)
                 other = other or Limit(
