@@ -40,7 +40,8 @@ class Written(nn.Module):
 
 def cells(studies, **keys):
     table = run(studies, activation="tanh", normalize=False, **SIZES | keys).table
-    return table.fillna({"rank": 0}).set_index([*KEYS, "rank"])[["predicted", "predicted_std", "limit"]].sort_index()
+    table = table.fillna({"rank": 0}).set_index([*KEYS, "rank"])
+    return table[["predicted", "predicted_std", "limit"]].sort_index()
 
 
 def test_three_routes_to_one_network_give_the_same_cells():
