@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import cast
@@ -162,12 +162,15 @@ class Cnn(TracedArchitecture):
     def footprint(self, dim: int, width: int) -> Footprint:
         return Footprint(width * (dim + 9 * (self.depth - 1) * width), self.depth * width * dim)
 
-    def _limit(self, task: Task, width: int, seeds: list[int]) -> Limit:
+    def _limit(
+        self, task: Task, width: int, seeds: list[int], layers: Mapping[str, int] | None
+    ) -> Limit:
         """The variances are known to be 1, so the draw that is read gets exactly those."""
         with self.build(task, width, seeds[0]) as (module, x, x_test, *_):
             for parameter in module.parameters():
                 parameter.data /= parameter.data.square().mean().sqrt()
-            return Limit(module, x, x_test if len(x_test) else None, kernels=self.compute.kernels)
+            x2 = x_test if len(x_test) else None
+            return Limit(module, x, x2, kernels=self.compute.kernels, layers=layers)
 
     def _initialise(self, task: Task, width: int, seed: int) -> nn.Module:
         shape, widths, device = self._shape(task), [width] * self.depth, self.compute.device
@@ -193,4 +196,8 @@ class Cnn(TracedArchitecture):
 def _of_chains(chain: Callable[[int], Chain], task: Task, kernels: Sequence[str]) -> Description:
     """In the NTK parametrisation, any one width gives the limit of them all."""
     x_test = task.x_test if len(task.x_test) else None
-    return Description(lambda width: Limit.of_chain(chain(width), task.x, x_test, kernels), 1)
+
+    def limit(width: int, layers: Mapping[str, int] | None = None) -> Limit:
+        return Limit.of_chain(chain(width), task.x, x_test, kernels, layers)
+
+    return Description(limit, 1)

@@ -84,7 +84,7 @@ class ModuleArchitecture(Architecture):
         return Draws(each(), str(dtype).removeprefix("torch."), eps=torch.finfo(dtype).eps)
 
     def description(self, task: Task, seed: int) -> Description:
-        def unknown(width: int) -> Limit:
+        def unknown(width: int, layers: object = None) -> Limit:
             raise NoTheory("there is no theory for a checkpoint's weights")
 
         return self._description(task, seed) if self._checkpoint is None else Description(unknown)

@@ -1,7 +1,7 @@
 """Architectures with no formula of their own, whose expected kernels are read off a module."""
 
 import contextlib
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -56,7 +56,7 @@ class TracedArchitecture(ModuleArchitecture):
     def _description(self, task: Task, seed: int) -> Description:
         seeds = [derive(seed, "reference", k) for k in range(self.initialisations)]
         return Description(
-            lambda width: self._limit(task, width, seeds),
+            lambda width, layers=None: self._limit(task, width, seeds, layers),
             self.common_width,
             lambda width: self._mean(task, width, seed),
             lambda width: self._varies(task, width),
@@ -91,7 +91,9 @@ class TracedArchitecture(ModuleArchitecture):
         error = max(map(mean.error, names))
         return Expected.mean_of(shares)._replace(parts=shares, draws=mean.count, error=error)
 
-    def _limit(self, task: Task, width: int, seeds: list[int]) -> Limit:
+    def _limit(
+        self, task: Task, width: int, seeds: list[int], layers: Mapping[str, int] | None
+    ) -> Limit:
         """The limit of the first seed's network, with the variances that its initialisers state.
 
         Any that they do not state is averaged over the networks of all the seeds.
@@ -119,4 +121,4 @@ class TracedArchitecture(ModuleArchitecture):
                 draws = others(second, [] if is_all else seeds[2:])
                 how["draws"] = loans.enter_context(contextlib.closing(draws))
             x2 = network.x_test if len(task.x_test) else None
-            return Limit(network.module, network.x, x2, network.layer, **how)
+            return Limit(network.module, network.x, x2, network.layer, layers=layers, **how)

@@ -9,6 +9,7 @@ factors     a gradient as a sum of outer products, and the products of such grad
 two_layer   the kernels of a two-layer network as running sums over its neurons
 features    the pooled features of many layers, from one pass and without padding
 measures    the numbers that sum up a kernel
+shares      each layer's share of the NTK's trace
 cka         how alike two kernels are
 weights     the spectra of the weight matrices
 monitor     all of these, followed through training

@@ -17,6 +17,7 @@ from nnrmt.numerics.checks import flag, one_of, positive
 from nnrmt.numerics.progress import progress_bar
 from nnrmt.numerics.ranks import Ranks
 from nnrmt.numerics.samples import Batch, Samples, even_slices
+from nnrmt.numerics.tensors import as_float64
 from nnrmt.tracing.blocks import Calls
 from nnrmt.tracing.capture import Capture
 from nnrmt.tracing.function import SHAPE_ERRORS, Function
@@ -41,6 +42,23 @@ class Positions(NamedTuple):
         """The weight of each position in its sample's mean, (n, positions)."""
         present = torch.ones_like(self.values[..., 0]) if self.tokens is None else self.tokens
         return present.to(self.values.dtype) / present.sum(1, keepdim=True)
+
+    def squared_norms(self) -> Tensor:
+        """The mean square of each sample's entries, in float64."""
+        squares = as_float64(self._lengths()).square() / self.values.shape[2]
+        return (squares * as_float64(self.weights)).sum(1)
+
+    def token_cosines(self) -> Tensor:
+        """The mean cosine between two tokens of each sample, or NaN for one that has no two."""
+        lengths = self._lengths()
+        present = (self.weights > 0) & (lengths > 0)
+        sums = (torch.where(present, 1 / lengths, 0)[:, None] @ self.values)[:, 0]
+        counts = as_float64(present.sum(1))
+        cosines = (as_float64(sums).square().sum(1) - counts) / (counts * (counts - 1))
+        return cosines.masked_fill(counts < 2, torch.nan)
+
+    def _lengths(self) -> Tensor:
+        return torch.linalg.vector_norm(self.values, dim=2)
 
     def pooled(self, pool: str, length: int = 0) -> Tensor:
         """A row for each sample. Flattened tokens are spread over `length` positions.
@@ -72,6 +90,8 @@ class LayerFeatures:
 
     Attributes:
         layers: Their names.
+        axes: The axis of each one's features, unless they are only flattened.
+        is_padded: Whether a mask hides some position.
         sizes: The number of features of each, after pooling.
         sample: The last layer's features for a few samples.
         batch: The most samples in a forward pass.
@@ -91,6 +111,7 @@ class LayerFeatures:
     ) -> None:
         self._pool, model = one_of("pool", pool, POOLS), function.model
         self._padding = Padding.of(model, inputs.sets) if flag("mask", mask) else None
+        self.is_padded = self._padding is not None
         room = positive("memory", memory) / 4
         if flag("batch_statistics", batch_statistics):
             function = normalised_by(inputs.x, function, follow=function.attached)
@@ -105,9 +126,9 @@ class LayerFeatures:
                 layers = layers(Calls(model, function, probes[0]))
             self.layers: list[Any] = list(layers)
             self._capture = Capture(function, *layers, is_thorough=is_thorough)
-            self._axes = None
+            self.axes = None
             if pool != "flatten" or self._padding or needs_positions:
-                self._axes = self._capture.feature_axes(probes[0])
+                self.axes = self._capture.feature_axes(probes[0])
         self._masks: list[str | None] = [None] * len(layers)
         self._is_exact, self._lengths = False, [0] * len(layers)
         if self._padding:
@@ -172,10 +193,10 @@ class LayerFeatures:
             start += len(part)
 
     def _positions(self, batch: Batch, blocks: list[Tensor]) -> list[Positions]:
-        if self._axes is None:
+        if self.axes is None:
             return [Positions(block.reshape(len(batch), 1, -1)) for block in blocks]
         tokens, found = self._padding.tokens(batch) if self._padding else {}, []
-        for block, axis, mask in zip(blocks, self._axes, self._masks, strict=True):
+        for block, axis, mask in zip(blocks, self.axes, self._masks, strict=True):
             moved = block.movedim(axis if -axis < block.ndim else -1, -1)
             values = moved.reshape(len(batch), -1, moved.shape[-1])
             every = torch.ones_like(values[..., 0], dtype=torch.bool) if mask else None

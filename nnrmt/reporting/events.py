@@ -18,6 +18,8 @@ from nnrmt.reporting.results import cell_of
 from nnrmt.studies.charts import ROLES
 from nnrmt.studies.findings import own_keys
 
+_WITHOUT_WIDTH = "size", "layer"  # axes of studies that run at one width
+
 
 class Events:
     """Tags read study/kernel/quantity[/key=value…]/role, and hold the mean over the trials.
@@ -100,15 +102,23 @@ class Events:
 
 
 def _series(table: pd.DataFrame) -> Iterator[tuple[list[str], pd.DataFrame]]:
-    """The parts of each tag, with its means by step: the training step, size, rank or width."""
+    """The parts of each tag, with its means by step: the step, size, rank, depth or width."""
     own = own_keys(table)
+    depths = {
+        name: k for k, name in enumerate(table.get("layer", pd.Series()).dropna().unique(), 1)
+    }
     for name, rows in table.groupby(["study", "kernel", "quantity"], sort=False):
         filled = [key for key in ["width", "ridge", "step", *own] if rows[key].notna().any()]
-        axis = next((key for key in ("step", "size", "rank", "width") if key in filled), None)
-        apart = [key for key in filled if key != axis and (key != "width" or axis != "size")]
+        axis = next(
+            (key for key in ("step", "size", "rank", "layer", "width") if key in filled), None
+        )
+        apart = [
+            key for key in filled if key != axis and (key != "width" or axis not in _WITHOUT_WIDTH)
+        ]
         groups = rows.groupby(apart, sort=False, dropna=False) if apart else [((), rows)]
         for values, group in groups:
             pairs = zip(apart, values, strict=True)
             parts = [f"{key}={cell_of(value)}" for key, value in pairs if not pd.isna(value)]
             steps = group[axis] if axis else np.zeros(len(group))
+            steps = steps.map(depths) if axis == "layer" else steps
             yield [*name, *parts], group.groupby(steps)[list(ROLES)].mean()

@@ -128,6 +128,11 @@ def draw(axes: Axes, panel: Panel) -> Legend:
     for name, (colour, marker) in looks.items() if len(looks) <= _MOST_NAMED else ():
         legend[name, colour] = Line2D([], [], color=colour, marker=marker)
 
+    if panel.x_names:
+        _name_ticks(axes.xaxis, [name.replace("$", r"\$") for name in panel.x_names])
+        for curve in (curve for curve in curves if curve.role == "measured"):
+            y = np.where(_positive(curve.y), curve.y, np.nan) if panel.log_y else curve.y
+            axes.plot(curve.x, y, color=_colour("measured"), linewidth=0.6)
     if any(curve.x.dtype == object for curve in curves):
         _name_ticks(axes.xaxis, [label.get_text() for label in axes.get_xticklabels()])
     if panel.y_range:

@@ -70,6 +70,7 @@ class Panel:
     names: dict[Role, str] = field(default_factory=dict)  # for the legend, in place of the roles
     remark: str = ""
     y_range: Sequence[float] | None = None
+    x_names: Sequence[str] = ()  # of the places 0, 1, 2, …, along which the measurements are joined
 
 
 @dataclass(frozen=True)

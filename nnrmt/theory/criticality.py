@@ -126,7 +126,7 @@ class WideLayer:
         return gain * far if far < 1.1 * near else math.inf
 
     def fixed_correlation(self, gain: float, q: float) -> tuple[float, float]:
-        """The fixed point below 1 and the slope there. The map is convex, so Newton's steps rise."""
+        """The fixed point below 1 and the slope there. The map is convex, as Newton needs."""
         c = 0.0
         for _ in range(100):
             slope = gain * self._mean_product(q, c, derivative=True)

@@ -41,14 +41,15 @@ class Description(NamedTuple):
 
     Attributes:
         limit: Gives the graph of the network of a width, on the training and the test rows. It
-            raises `NoTheory` or `InputError` if there is none.
+            raises `NoTheory` or `InputError` if there is none. A second argument gives the
+            `layers` of the `Limit`.
         common_width: A width whose infinite-width kernels hold for all widths. Under PyTorch's
             default initialisation there is none, since the NTK grows with the width.
         sampled: Gives the mean kernels of other networks than the trials'.
         is_random: Tells whether those networks differ from each other, and so have a mean.
     """
 
-    limit: Callable[[int], Limit]
+    limit: Callable[..., Limit]
     common_width: int | None = None
     sampled: Callable[[int], Expected] | None = None
     is_random: Callable[[int], bool] = lambda width: False

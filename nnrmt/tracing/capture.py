@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -65,6 +66,25 @@ class Tap(NamedTuple):
         return cls(modules[name], int(run) if run else None, bool(side))
 
 
+class Taps:
+    """Picks the tensors of some named layers out of one forward pass."""
+
+    def __init__(self, model: nn.Module, layers: Iterable[str | None]) -> None:
+        self._taps: dict[nn.Module, dict[str, Tap]] = {}
+        for layer in filter(None, layers):
+            tap = Tap.of(model, layer)
+            self._taps.setdefault(tap.module, {})[layer] = tap
+        self.runs = Counter[nn.Module]()
+
+    def at(self, module: nn.Module, inputs: Any, output: Any) -> Iterator[tuple[str, Tensor]]:
+        """The layers that this run of a module gives, each with its tensor."""
+        self.runs[module] += 1
+        for layer, tap in self._taps.get(module, {}).items():
+            tensor = first_tensor(inputs if tap.is_input else output)
+            if tensor is not None and tap.run in (None, self.runs[module]):
+                yield layer, tensor
+
+
 class Capture:
     """h(x) for each of `layers`, from one pass: n samples -> (n, *the shape for one sample).
 
@@ -76,10 +96,7 @@ class Capture:
     """
 
     def __init__(self, function: Function, *layers: str | None, is_thorough: bool = True) -> None:
-        self._taps: dict[nn.Module, dict[str, Tap]] = {}
-        for layer in filter(None, layers):
-            tap = Tap.of(function.model, layer)
-            self._taps.setdefault(tap.module, {})[layer] = tap
+        self._taps = Taps(function.model, layers)
         self.function, self.layers, self._is_thorough = function, layers, is_thorough
 
     def __call__(self, batch: Batch) -> list[Tensor]:
@@ -129,18 +146,16 @@ class Capture:
         return [values[: len(values) // 2] for values in self._tensors(batch[[0, 0]])]
 
     def _features(self, batch: Batch) -> list[Features]:
-        function, runs = self.function, Counter[nn.Module]()
+        function = self.function
+        self._taps.runs.clear()
         readout = Readout(function) if None in self.layers else None
         found: dict[str | None, Features | None] = {}
 
         def listen(name: str, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
             if readout:
                 readout.listen(name, module, inputs, output)
-            runs[module] += 1
-            for layer, tap in self._taps.get(module, {}).items():
-                tensor = first_tensor(inputs if tap.is_input else output)
-                if tensor is not None and tap.run in (None, runs[module]):
-                    found[layer] = Features.of(tensor, function)
+            for layer, tensor in self._taps.at(module, inputs, output):
+                found[layer] = Features.of(tensor, function)
 
         with readout or nullcontext():
             output = function.run(batch, listener=listen if any(self.layers) or readout else None)

@@ -17,6 +17,7 @@ from nnrmt.numerics.ranks import Group, Ranks
 from nnrmt.numerics.samples import Batch, Samples, Source
 from nnrmt.numerics.tensors import as_float64
 from nnrmt.theory.chain import Chain
+from nnrmt.theory.limits.by_layer import LayerLimits, with_positions
 from nnrmt.theory.limits.calls import SAMPLE
 from nnrmt.theory.limits.chains import as_chain, chain_graph
 from nnrmt.theory.limits.evaluation import Evaluation, in_dtype
@@ -155,6 +156,7 @@ class Limit:
     `draws` are other initialisations of the same model. Each variance is then the mean over them
     all, and carries that much less of one draw's noise, or none if `laws` has the parameter's exact
     law. A limit holds on to none of the models.
+    `layers` are those to keep for `by_layer`, each with the axis of its features.
 
     Attributes:
         caveats: Sentences that say why the limit may describe the model only roughly.
@@ -175,6 +177,7 @@ class Limit:
         draws: Iterable[nn.Module] = (),
         differentiable: bool = False,
         laws: Mapping[str, Entries] | None = None,
+        layers: Mapping[str, int] | None = None,
     ) -> None:
         self.inputs = inputs = Inputs(model, x, x2)
         self._n, wanted = len(inputs.x), several("kernels", kernels, partial(one_of, names=KERNELS))
@@ -191,11 +194,13 @@ class Limit:
             function = Function(model, trained, inputs.dtype, select)
             capture = Capture(function, layer or "")
             with refusing_a_fixed_batch(function, inputs.x):
-                forward = ForwardPass(function, probe, layer, pooling)
-                self._read(forward, wanted)
+                forward = ForwardPass(function, probe, layer, pooling, layers or ())
+                self._read(forward, wanted, layers or {})
                 # This refuses what the calls cannot show, such as a division by the batch's size.
                 (capture if wanted == ("ck",) else Capture(function, ""))(probe)
-            trace, nodes = forward.trace, ancestry(term.node for term in self._terms.values())
+            trace, ends = forward.trace, [term.node for term in self._terms.values()]
+            nodes = ancestry([*ends, *self._layers.values()])
+            self._parameters = {n: [u.static.name for u in uses] for n, uses in trace.uses.items()}
             self._data = {
                 leaf: as_float64(trace.preprocessing[leaf](samples.tensors, len(probe)))
                 for leaf in nodes
@@ -218,11 +223,18 @@ class Limit:
         x: Tensor,
         x2: Tensor | None = None,
         kernels: Sequence[str] = ("ck", "ntk"),
+        layers: Mapping[str, int] | None = None,
     ) -> "Limit":
-        """The limit of a row of dense layers, with no module. `chain_graph` lists its kernels."""
+        """The limit of a row of dense layers, with no module. `chain_graph` lists its kernels.
+
+        Its `layers` are named as the runs of an `MLP`'s activation are, as in "activation#2".
+        """
         terms, data = chain_graph(chain, x, x2, trains=not {"ntk", "psi"}.isdisjoint(kernels))
         limit = cls.__new__(cls)
         limit._terms, limit._data = {name: terms[name] for name in kernels}, data
+        depths = {name: name.partition("#")[2] or len(chain.hidden) for name in layers or ()}
+        limit._layers = {name: terms[f"ck_{depth}"].node for name, depth in depths.items()}
+        limit._parameters = {}
         limit._n, limit._chain = len(x), lambda: chain
         limit.caveats, limit.account, limit.unavailable = [], [], {}
         return limit
@@ -236,6 +248,11 @@ class Limit:
     ) -> dict[str, Tensor]:
         """The kernels between x and x2 by name, (n, n2), in float64."""
         return self._evaluation(True, memory).kernels(self._n, progress, ranks=ranks)
+
+    def by_layer(self, memory: float = 1e9) -> LayerLimits:
+        """The limits at the `layers` that it was made with."""
+        ntk = self._terms.get("ntk")
+        return LayerLimits(self._layers, self._data, ntk, self._parameters, memory)
 
     def seconds(self, cross: bool = False) -> float:
         """Roughly how long `square`, or `cross`, takes on a CPU."""
@@ -252,7 +269,7 @@ class Limit:
         data = {leaf: x if cross else x[:, : self._n] for leaf, x in self._data.items()}
         return Evaluation(self._terms, data, memory)
 
-    def _read(self, forward: ForwardPass, wanted: Sequence[str]) -> None:
+    def _read(self, forward: ForwardPass, wanted: Sequence[str], layers: Mapping[str, int]) -> None:
         """Takes the wanted kernels from the traced graph, once the rules are shown to hold."""
         trace, terms = forward.trace, {}
         if "ck" in wanted:
@@ -260,7 +277,8 @@ class Limit:
         if wanted != ("ck",):
             output = forward.output
             terms |= {"ntk": Term(output.node, output.size, True), "nngp": Term(output.node)}
-        nodes = ancestry(term.node for term in terms.values())
+        self._layers = {k: with_positions(forward.hidden(k), axis) for k, axis in layers.items()}
+        nodes = ancestry([*(term.node for term in terms.values()), *self._layers.values()])
         require_rules(trace, nodes)
         require_independence(trace, nodes)
         if "ntk" in terms:

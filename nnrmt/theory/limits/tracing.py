@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
@@ -40,7 +40,7 @@ from nnrmt.theory.limits.layers.linear import WEIGHTED
 from nnrmt.theory.limits.layers.normalisation import require_features
 from nnrmt.theory.limits.layers.pooling import flattened
 from nnrmt.theory.limits.layers.reshapes import RESHAPES, SELECTIONS, is_copy, moved
-from nnrmt.tracing.capture import Readout
+from nnrmt.tracing.capture import Readout, Taps
 from nnrmt.tracing.function import Function, describe_output
 from nnrmt.tracing.guard import describe
 
@@ -63,12 +63,18 @@ class ForwardPass:
     """Runs a model once on the `probe`, and holds the `trace` and the two ends of its graph."""
 
     def __init__(
-        self, function: Function, probe: Batch, layer: str | None, pooling: PooledMoments
+        self,
+        function: Function,
+        probe: Batch,
+        layer: str | None,
+        pooling: PooledMoments,
+        others: Iterable[str] = (),
     ) -> None:
         self.trace = Trace(len(probe), sum(tensor[0].numel() for tensor in probe.tensors), pooling)
         self._function, self._layer = function, layer
         self._reader = reader = Reader(self.trace, self._place)
         self._features: Value | None = None
+        self._taps, self._layers = Taps(function.model, [layer, *others]), dict[str, Value]()
         for index, tensor in enumerate(probe.tensors):
             given = Expression(index)
             reader.bind(tensor, Data(given, given, Arrangement(tensor.shape)))
@@ -85,6 +91,8 @@ class ForwardPass:
         elif layer is None:
             found = self._readout.features
             self._features = reader.value(found.values) if found else self.trace.latest_input
+        else:
+            self._features = self._layers.get(layer)
 
     @cached_property
     def features(self) -> Endpoint:
@@ -107,6 +115,11 @@ class ForwardPass:
             )
         return self._end(self._reader.value(self._output), "The model's output")
 
+    def hidden(self, layer: str) -> Hidden:
+        """The tensor of one of the `others` layers, if it has a kernel."""
+        self._end(value := self._layers[layer], f"Layer {layer!r}")
+        return as_hidden(self.trace, value, -1)
+
     def _end(self, value: Value, subject: str) -> Endpoint:
         if isinstance(value, Unreadable):
             raise InputError(value.reason)
@@ -125,9 +138,8 @@ class ForwardPass:
 
     def _listen(self, name: str, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
         self._readout.listen(name, module, inputs, output)
-        is_wanted = self._layer and module is self._function.model.get_submodule(self._layer)
-        if is_wanted and (tensor := first_tensor(output)) is not None:
-            self._features = self._reader.value(tensor)
+        for layer, tensor in self._taps.at(module, inputs, output):
+            self._layers[layer] = self._reader.value(tensor)
 
     def _place(self) -> Place:
         guard = getattr(self._function, "guard", None)  # there is none while the state is copied
