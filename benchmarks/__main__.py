@@ -24,6 +24,7 @@ SECTIONS = {
     "limits": ("limits", ("neural-tangents",)),
     "operators": ("operators", ()),
     "finite_width": ("finite_width", ()),
+    "predicting": ("predicting", ()),
     "tables": ("tables", ()),
     "studies": ("studies", ()),
     "accuracy": ("accuracy", ()),

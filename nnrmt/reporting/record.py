@@ -18,7 +18,8 @@ FORMAT_VERSION = 3
 RECORD, RESULTS, ARRAYS = "run.json", "results.csv", "arrays.npz"
 LAUNCH, SUMMARY, SWEEP_CONFIG = "launch.json", "summary.txt", "multirun.yaml"
 DAMAGED_STAMP = "!"  # of a launch.json that cannot be read; it sorts before any time
-WITHOUT_EFFECT = ("progress", "figures", "style", "figure_size")  # keys that change no number
+# The keys that change no number, or none beyond its rounding.
+WITHOUT_EFFECT = ("progress", "figures", "style", "figure_size", "memory")
 _OF_ANY_RECORD = {"status", "config", "choices", "overridden", "cwd", "fingerprint", "files"}
 _OF_A_RESULT = _OF_ANY_RECORD | {"swept", "versions", "notes", "headlines", "sizes"}
 

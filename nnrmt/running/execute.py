@@ -5,7 +5,7 @@ import platform
 import time
 import warnings
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import Any, cast
 
 import pandas as pd
 import torch
@@ -20,6 +20,7 @@ from nnrmt.running.fingerprint import digests, imported
 from nnrmt.running.plugins import importing_from
 from nnrmt.running.presets import JointFigure
 from nnrmt.running.request import Request
+from nnrmt.studies.charts import Figure
 from nnrmt.studies.findings import Findings, disagreements
 from nnrmt.studies.study import STUDIES, Setup
 
@@ -72,8 +73,9 @@ def _run_all(
         for findings in found:
             outputs.add(findings, panel)
             tables.append(with_keys(findings.table(), keys))
-            plotted.append(with_keys(findings.plotted(), keys))
-            mains.append((case.keys, next(iter(findings.figures.values()))))
+            if joint is not None:  # whose cases defer no figure
+                plotted.append(with_keys(findings.plotted(), keys))
+                mains.append((case.keys, cast(Figure, next(iter(findings.figures.values())))))
         if case.setup.has_task:
             outputs.arrays |= {f"data/{k}": v for k, v in case.setup.task.positions.items()}
     outputs.table = as_stored(pd.concat(tables, ignore_index=True))

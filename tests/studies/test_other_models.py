@@ -93,3 +93,40 @@ def test_a_limit_that_would_take_long_is_skipped_by_the_cheap_theory():
     keys = {"model": "cnn", "pooling": "global", "n": 200, "dim": 784, "width": 2, "trials": 1}
     report = run("kernels", theory="cheap", kernels=["ck"], **keys)
     assert says(report, "they are skipped") and report.table.limit.isna().all()
+
+
+def test_a_learning_curve_has_the_limit_of_the_sampled_mean():
+    keys = {"model": max_pooled, "n": 30, "dim": 16, "width": 300, "kernels": ["ck"], "trials": 1}
+    table = run("learning_curve", sizes=[10], ridges=[0.1], **keys).table
+    assert table.limit.item() == pytest.approx(table.predicted.item(), rel=0.15)
+
+
+class Layered(nn.Module):
+    def __init__(self, dim, width, first_scale=1.0, is_residual=False):
+        super().__init__()
+        self.first, self.second = dense(dim, width)[0], nn.Linear(width, width)
+        self.head, self.first_scale, self.is_residual = (
+            nn.Linear(width, 1),
+            first_scale,
+            is_residual,
+        )
+
+    def forward(self, x):
+        h = self.first_scale * self.first(x).tanh()
+        return self.head(self.second(h).tanh() + h if self.is_residual else self.second(h).tanh())
+
+
+def test_a_dense_network_gives_its_inner_layers_and_no_limit_in_another_scale():
+    def largest(model):
+        report = run("kernels", model=model, data=x, kernels=["ck"], trials=1, theory="cheap")
+        return means(report, "lambda_max", "ck_1", "kernel")
+
+    torch.manual_seed(0)
+    x, model = torch.randn(8, 6, dtype=torch.float64), Layered(6, 300).double()
+    h = model.first(x).tanh().detach()
+    found = largest(model)
+    assert found.measured.item() == pytest.approx(torch.linalg.matrix_norm(h, 2).item() ** 2 / 300)
+    assert found.limit.item() == pytest.approx(found.measured.item(), rel=0.1)
+    scaled = largest(Layered(6, 300, first_scale=3))
+    assert scaled.measured.notna().all() and scaled.limit.isna().all()
+    assert largest(Layered(6, 300, is_residual=True)).empty
