@@ -52,6 +52,7 @@ nav:
   - Kernels:
       - modules.md
       - limits.md
+      - mean_kernels.md
       - operators.md
       - regression.md
       - monitor.md

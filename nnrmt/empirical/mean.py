@@ -223,7 +223,7 @@ class _Measurement:
                 found["nngp"] = ck("")
             if "nngp" in self.names and self.read_out is not None:
                 last: Any = model.get_submodule(self.read_out)
-                squares = [float(p.detach().double().square().mean()) for p in last.parameters()]
+                squares = [float(as_float64(p.detach()).square().mean()) for p in last.parameters()]
                 inner = found["ck"] if "ck" in found and self.layer is None else ck(None)
                 found["conditional"] = last.in_features * squares[0] * inner + sum(squares[1:])
                 found["gap"] = found["nngp"] - found["conditional"]

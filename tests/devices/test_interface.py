@@ -133,8 +133,18 @@ def monitor(x):
     ]
 
 
+def mean(x):
+    def build():
+        return nn.Sequential(nn.Linear(9, 8, device="cpu"), nn.Linear(8, 1, device="cpu")).to(
+            x.device
+        )
+
+    found = nnrmt.mean_kernels(build, x, x[:2], 0, max_draws=2)
+    return found.ck, found.ntk, found.nngp, found.error
+
+
 CALLS = [activation, laws, theory, expected, networks, empirical, several_inputs, limits]
-CALLS += [operators, regression, monitor]
+CALLS += [mean, operators, regression, monitor]
 # The device of the data, and torch's default one.
 SETTINGS = [
     pytest.param("cuda", None, marks=pytest.mark.cuda),
