@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from nnrmt.numerics.randomness import Entries
+from nnrmt.numerics.samples import tensors_in
 from nnrmt.numerics.tensors import as_float64
 
 _ROUNDING = 1e-5  # of a float32 tensor that was scaled a few times
@@ -79,16 +80,19 @@ class Initialisation(TorchFunctionMode):
             if drawn.numel() != len(values) or not (start := drawn.flatten()[:8].to(values)).any():
                 continue
             factor = float(values[:8] @ start / (start @ start))
-            pairs = (values[:8], start), (values, drawn.flatten())
-            if all(a.allclose(factor * b.to(values), _ROUNDING, 0) for a, b in pairs):
+            if values[:8].allclose(factor * start, _ROUNDING, 0) and (
+                values.dist(factor * drawn.flatten().to(values)) <= _ROUNDING * values.norm()
+            ):
                 yield _Origin(call, law, factor)
 
 
 def stated_laws(
     model: nn.Module, calls: Initialisation, other: nn.Module, other_calls: Initialisation
 ) -> tuple[dict[str, Entries], bool]:
-    """The laws on which two draws of a model agree, and whether no other parameter is random."""
-    laws, is_all, twins = {}, True, dict(other.named_parameters())
+    """The laws on which two draws of a model agree, and whether no other tensor is random."""
+    laws, twins = {}, dict(other.named_parameters())
+    fixed, other_fixed = _fixed_tensors(model), _fixed_tensors(other)
+    is_all = len(fixed) == len(other_fixed) and all(map(torch.equal, fixed, other_fixed))
     for name, parameter in model.named_parameters():
         if name in twins and parameter.equal(twins[name]):
             continue
@@ -104,3 +108,9 @@ def stated_laws(
         else:
             is_all = False
     return laws, is_all
+
+
+def _fixed_tensors(model: nn.Module) -> list[Tensor]:
+    """The buffers, and the tensors among the plain attributes."""
+    held = tensors_in([vars(module) for module in model.modules()])
+    return [tensor.to_dense() for tensor in held if not isinstance(tensor, nn.Parameter)]

@@ -5,6 +5,7 @@ from collections.abc import Generator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 
 from nnrmt.architectures.base import Network
@@ -103,9 +104,8 @@ class TracedArchitecture(ModuleArchitecture):
             with Initialisation() as calls:
                 return loans.enter_context(self.build(task, width, seed)), calls
 
-        def others(second: nn.Module, seeds: list[int]) -> Generator[nn.Module, None, None]:
-            yield second
-            for seed in seeds:
+        def others() -> Generator[nn.Module, None, None]:
+            for seed in seeds[1:]:
                 with self.build(task, width, seed) as network:
                     yield network.module
 
@@ -116,9 +116,17 @@ class TracedArchitecture(ModuleArchitecture):
                 raise NoTheory("batch norm by the batch's statistics has no infinite-width rule")
             how: dict[str, Any] = {"kernels": self.compute.kernels, "select": network.select}
             if self.is_random:
-                (second, *_), other_calls = built(seeds[1])
-                how["laws"], is_all = stated_laws(network.module, calls, second, other_calls)
-                draws = others(second, [] if is_all else seeds[2:])
-                how["draws"] = loans.enter_context(contextlib.closing(draws))
+                other, other_calls = built(seeds[1])
+                how["laws"], is_all = stated_laws(network.module, calls, other.module, other_calls)
+                if not (is_all and _is_same_function(network, other)):
+                    how["draws"] = loans.enter_context(contextlib.closing(others()))
             x2 = network.x_test if len(task.x_test) else None
             return Limit(network.module, network.x, x2, network.layer, layers=layers, **how)
+
+
+@torch.no_grad()
+def _is_same_function(network: Network, other: Network) -> bool:
+    """Whether two draws agree once the other has this one's parameters, as it has from here on."""
+    for own, given in zip(other.module.parameters(), network.module.parameters(), strict=True):
+        own.data = given.data
+    return network.outputs(slice(2)).equal(other.outputs(slice(2)))

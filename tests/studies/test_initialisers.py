@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from nnrmt.architectures.initialisers import Initialisation, stated_laws
+from nnrmt.theory.answers import NoTheory
 from tests.studies.helpers import setup_of
 
 WAYS = {
@@ -40,7 +41,7 @@ def test_a_law_is_exact_or_not_stated(way):
         assert laws["0.weight"].variance == pytest.approx(variance, rel=1e-6)
 
 
-@pytest.mark.parametrize(("is_stated", "builds", "error"), [(True, 2, 1e-9), (False, 16, 0.15)])
+@pytest.mark.parametrize(("is_stated", "builds", "error"), [(True, 2, 1e-9), (False, 17, 0.15)])
 def test_other_variances_are_averaged_over_the_initialisations(is_stated, builds, error):
     def build(dim, width):
         built.append(net := nn.Sequential(nn.Linear(dim, width), nn.Tanh(), nn.Linear(width, 1)))
@@ -52,3 +53,16 @@ def test_other_variances_are_averaged_over_the_initialisations(is_stated, builds
     chain = setup_of("kernels", model=build, n=5, dim=40).theory.chain(20)
     assert len(built) == builds and chain.hidden[0].bias == pytest.approx(1 / 120, rel=1e-9)
     assert chain.read_out.gain == pytest.approx(1 / 3, rel=error)
+
+
+def test_random_numbers_outside_the_parameters_are_still_seen():
+    def build(dim, width):
+        gains, net = (
+            torch.rand(dim),
+            nn.Sequential(nn.Linear(dim, width), nn.Tanh(), nn.Linear(width, 1)),
+        )
+        net.register_forward_pre_hook(lambda _, inputs: inputs[0] * gains)
+        return net
+
+    with pytest.raises(NoTheory, match="random numbers of its own"):
+        setup_of("kernels", model=build, n=5, dim=4).theory.infinite(20)

@@ -47,7 +47,11 @@ class PooledMoments:
     """
 
     def __init__(self, model: nn.Module, laws: Mapping[str, Entries] | None = None) -> None:
-        self._model, self.draws, self.laws = model, 1, laws or {}
+        self._model, self.draws = model, 1
+        self._known: dict[str, tuple[float, float]] = {}  # the variance over this draw's, and κ
+        for name, law in (laws or {}).items():
+            values = as_float64(model.get_parameter(name).detach()).flatten()
+            self._known[name] = law.variance * len(values) / float(values @ values), law.kurtosis
         self._sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}
         self._moments: dict[str, list[tuple[float, float]]] = defaultdict(list)
 
@@ -64,12 +68,13 @@ class PooledMoments:
         The tensor may be a multiple of the parameter. It counts as Gaussian unless the draws show
         otherwise.
         """
+        if name in self._known:
+            ratio, kurtosis = self._known[name]
+            return law.variance * ratio, kurtosis
         draws = self._moments.get(name, [])
         second, fourth = (sum(pair[order] for pair in draws) for order in (0, 1))
         if not second:
             return law.variance, 3 + law.excess
-        if (known := self.laws.get(name)) and draws[0][0]:
-            return law.variance * known.variance / draws[0][0], known.kurtosis
         kurtosis = len(draws) * fourth / second**2
         ratio = second / (len(draws) * draws[0][0]) if draws[0][0] else 1.0
         count = len(draws) * self._sizes[name]
