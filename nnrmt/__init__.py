@@ -13,6 +13,7 @@ _EXPORTS = {
     "activations": ["Activation"],
     "empirical.ck": ["empirical_ck", "layer_kernels"],
     "empirical.cka": ["cka"],
+    "empirical.linearized": ["linearize"],
     "empirical.ntk": ["empirical_ntk", "empirical_ntk_by_layer"],
     "empirical.operators": ["ck_operator", "ntk_operator"],
     "empirical.mean": ["mean_kernels"],
@@ -28,6 +29,7 @@ _EXPORTS = {
     "ridge": ["KernelRegression", "ridge_path"],
     "theory.wang_zhu": ["phi0", "psi0", "ridge_limit"],
     "theory.criticality": ["criticality"],
+    "theory.dynamics": ["trained_ensemble"],
     "theory.fan_wang": ["deep_ck_laws"],
     "theory.kernels": ["expected_ck", "expected_ntk"],
     "theory.laws": [
@@ -48,6 +50,7 @@ if TYPE_CHECKING:
     from nnrmt.empirical.ck import empirical_ck as empirical_ck
     from nnrmt.empirical.ck import layer_kernels as layer_kernels
     from nnrmt.empirical.cka import cka as cka
+    from nnrmt.empirical.linearized import linearize as linearize
     from nnrmt.empirical.mean import mean_kernels as mean_kernels
     from nnrmt.empirical.monitor import KernelMonitor as KernelMonitor
     from nnrmt.empirical.ntk import empirical_ntk as empirical_ntk
@@ -71,6 +74,7 @@ if TYPE_CHECKING:
     from nnrmt.theory.benigni_peche import linear_equivalent as linear_equivalent
     from nnrmt.theory.benigni_peche import thetas as thetas
     from nnrmt.theory.criticality import criticality as criticality
+    from nnrmt.theory.dynamics import trained_ensemble as trained_ensemble
     from nnrmt.theory.fan_wang import deep_ck_laws as deep_ck_laws
     from nnrmt.theory.kernels import expected_ck as expected_ck
     from nnrmt.theory.kernels import expected_ntk as expected_ntk

@@ -292,4 +292,25 @@ class CNN(nn.Module):
                 h = functional.avg_pool2d(h, [min(side, 2) for side in h.shape[2:]])
             scale = 1 / math.sqrt(9 * len(w))
         h = h.mean((2, 3)) if self.pooling == "global" else h.flatten(1)
-        return functional.linear(h, self.a.to(h.dtype)) / math.sqrt(len(self.a))
+        return functional.linear(h, self.a.to(h.dtype)) / math.sqrt(h.shape[1])
+
+
+def give_outputs(net: nn.Module, count: int, seed: int, entries: Entries) -> None:
+    """Gives a built-in network `count` outputs to train, each with a read-out of its own.
+
+    Its method `ntk` is for one output, so take `empirical_ntk` from then on.
+    """
+    assert isinstance(net, TwoLayerNet | MLP | CNN)
+    if count > 1:
+        a, seed = net.a, derive(seed, "outputs")
+        drawn, _ = _draw_layer(count, len(a), seed, entries, a.device)
+        net.a = nn.Parameter(drawn.detach().T.contiguous().to(a))
+        if isinstance(net, MLP) and net.bias_std:
+            bias = _draw_vector(count, derive(seed, "bias"), a.device)
+            net.b[len(net.W)] = nn.Parameter(bias.detach().to(a))
+
+
+def wide_axes(net: nn.Module) -> dict[str, int]:
+    """How many axes of a built-in network's parameters grow with its width, where not one does."""
+    depth = len(getattr(net, "widths", [0]))
+    return {f"W.{layer}": 2 for layer in range(1, depth)} | {f"b.{depth}": 0}

@@ -98,6 +98,7 @@ class Recipe:
 
     test: where the test rows come from, if not from `source`.
     most_rows: how many of a recorded source's rows to take if `n` does not say; None is all.
+    holds_back: whether the test may take a fifth of those.
     """
 
     source: Source
@@ -109,6 +110,7 @@ class Recipe:
     link: str = "tanh"
     test: Recorded | None = field(default=None, kw_only=True)
     most_rows: int | None = field(default=1000, kw_only=True)
+    holds_back: bool = field(default=True, kw_only=True)
 
     def __post_init__(self) -> None:
         given: object = self.preprocess or ()
@@ -186,7 +188,7 @@ class Recipe:
         held = 0 if self.test else most_test
         pool = source.select(most + held, seed)
         if n is None:
-            n = min(most, len(pool) - min(held, len(pool) // 5))
+            n = min(most, len(pool) - self.holds_back * min(held, len(pool) // 5))
         if n > len(pool):
             raise InputError(f"n={n} is more than the {len(pool)} rows of the data: give fewer.")
         if self.test and most_test:

@@ -67,6 +67,9 @@ class ConjugateGradients(Solver):
     def loo_residuals(self, y: Tensor, ridge: float) -> Tensor:
         raise _needs_the_matrix("the leave-one-out error", "hold out some rows to score a ridge")
 
+    def log_determinant(self, y: Tensor, ridge: float) -> tuple[float, float]:
+        raise _needs_the_matrix("the marginal likelihood", "take it on a subset of the rows")
+
     def best_ridge(self, y: Tensor, ridges: Sequence[float]) -> float:
         raise _needs_the_matrix("choosing the ridge", "give one number as the ridge")
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from nnrmt.errors import InputError
 from nnrmt.numerics.capacity import require_memory
-from nnrmt.numerics.spectra import require_gram, rounding_floor
+from nnrmt.numerics.spectra import eigenpairs, require_diagonalisable, require_gram, rounding_floor
 from nnrmt.numerics.tensors import as_float64
 from nnrmt.ridge.rounding import CLEAR, EPS32, EPS64, Rounding, working_eps
 from nnrmt.ridge.solver import SampleBlocks, Solver
@@ -53,12 +53,15 @@ def dense_solver(
         kernel = layout.centre(layout.centre(kernel).T).addmm_(constants, constants.T, alpha=lift)
     if is_clear and (factor := _cholesky(kernel, ridges[0])) is not None:
         return Cholesky(layout, means, rounding, factor, ridges[0], lift)
-    return Eigenbasis(layout, means, rounding, torch.linalg.eigh(kernel), lift, cutoff)
+    remedy = "give one ridge that is clear of the rounding, or pass an operator"
+    require_diagonalisable(len(kernel), "This regression", remedy)
+    return Eigenbasis(layout, means, rounding, eigenpairs(kernel), lift, cutoff)
 
 
 def factor_solver(factor: Tensor, layout: SampleBlocks) -> Solver:
     """The solver for K = F Fᵀ with a narrow F, from the singular vectors of F."""
     require_memory(32 * factor.numel(), f"a factor of shape {tuple(factor.shape)}", factor.device)
+    require_diagonalisable(min(factor.shape), f"A factor of shape {tuple(factor.shape)}")
     factor = as_float64(factor)
     means, lift = layout.mean(factor) @ factor.T, float(factor.norm()) ** 2 or 1.0
     if layout.intercept:
@@ -92,6 +95,11 @@ class Cholesky(Solver):
         blocks = blocks - self.layout.lifted_share(self._lift + ridge, blocks)
         return _solve_blocks(blocks, self.layout.by_sample(self.solve(y, ridge)))
 
+    def log_determinant(self, y: Tensor, ridge: float) -> tuple[float, float]:
+        whole = 2 * float(self._factor.diagonal().log().sum())
+        lifted = self.layout.lifted_log(self._lift + ridge)
+        return whole - lifted, float((y * self.solve(y, ridge)).sum())
+
     def flow(self, y: Tensor, ridge: float, time: float) -> Tensor:
         return self._eigenbasis.flow(y, ridge, time)
 
@@ -100,7 +108,7 @@ class Cholesky(Solver):
 
     @functools.cached_property
     def _eigenbasis(self) -> "Eigenbasis":
-        values, vectors = torch.linalg.eigh(self._factor @ self._factor.T)
+        values, vectors = eigenpairs(self._factor @ self._factor.T)
         rounding = self.rounding._replace(floor=self._ridge / CLEAR)
         basis = values - self._ridge, vectors
         return Eigenbasis(self.layout, self.means, rounding, basis, self._lift)
@@ -140,6 +148,21 @@ class Eigenbasis(Solver):
 
     def flow(self, y: Tensor, ridge: float, time: float) -> Tensor:
         return self._filtered(self._gains(ridge, time), y)
+
+    def log_determinant(self, y: Tensor, ridge: float) -> tuple[float, float]:
+        """A null space counts here too: the labels' part in it has only the ridge's variance."""
+        values, rest = self._values + ridge, self._rows - len(self._values)
+        if (values <= self._floor).any() or (rest and not ridge):
+            what = f"the marginal likelihood at ridge={ridge:g}, since K + λI is singular"
+            raise self.rounding.refusal(what, self._enough(None, CLEAR * self._floor))
+        weights = self._filtered(1 / values, y, elsewhere=1 / ridge if rest else 0)
+        whole = float(values.log().sum()) + (rest and rest * math.log(ridge))
+        square = float((y * weights).sum())
+        # An error E of the kernel moves the two by Tr (K + λI)⁻¹E and by αᵀEα.
+        moved = self.rounding.entry * float(weights.square().sum() + (1 / values).norm())
+        if moved > _NEGLIGIBLE * (square + y.numel()):
+            raise self.rounding.refusal(f"the marginal likelihood at ridge={ridge:g}")
+        return whole - self.layout.lifted_log(self._lift + ridge), square
 
     def inverse_trace(self, ridge: float) -> float:
         return float(self._gains(ridge).sum())

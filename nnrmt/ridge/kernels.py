@@ -87,6 +87,18 @@ def prior_variances(prior: Kernel, rows: int, layout: SampleBlocks) -> Tensor:
     return given.flatten()
 
 
+def prior_matrix(prior: Kernel, rows: int, layout: SampleBlocks) -> Tensor:
+    """The kernel of the test rows with themselves, for a cross matrix of so many `rows`."""
+    given = _entries(prior) if isinstance(prior, Operator) else as_real(prior, "prior")
+    samples, outputs = rows // layout.outputs, layout.outputs
+    if given.shape not in [(samples, samples, outputs, outputs), *[(rows, rows)] * (outputs == 1)]:
+        raise InputError(
+            f"prior has shape {tuple(given.shape)} and cross has {samples} rows: pass the whole "
+            "kernel of the test rows with themselves."
+        )
+    return _flattened(given)
+
+
 def _check_cross(shape: tuple[int, ...], layout: SampleBlocks) -> None:
     n, outputs, _ = layout
     wanted = (n,) if outputs == 1 and len(shape) != 4 else (n, outputs, outputs)

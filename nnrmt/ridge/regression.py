@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from nnrmt.errors import AccuracyError, InputError
+from nnrmt.numerics.capacity import require_memory
 from nnrmt.numerics.checks import flag, non_negative, one_of, positive, several, whole
 from nnrmt.numerics.tensors import Rows, as_float64, as_rows, warn_of_detaching
 from nnrmt.ridge.direct import dense_solver
@@ -17,6 +18,7 @@ from nnrmt.ridge.kernels import (
     Kernel,
     cross_matrix,
     cross_product,
+    prior_matrix,
     prior_variances,
     solver_for,
     training_kernel,
@@ -180,25 +182,59 @@ class KernelRegression:
             [0.75, 1.0]
         """
         warn_of_detaching("the variance", cross=cross, prior=prior)
-        self._solver.require_resolved(None, self.ridge)
-        layout, means = self._layout, self._solver.means
-        matrix, eps = cross_matrix(cross, layout, self._y.device)
-        columns, samples = matrix.T, len(matrix) // layout.outputs
-        given = prior_variances(prior, len(matrix), layout)
-        variances = priors = as_float64(given, self._y.device)
-        if layout.intercept:  # the variance of f(x) less the mean of the labels
-            covariances = layout.mean(columns).unflatten(1, (samples, -1)).diagonal(dim1=0, dim2=2)
-            of_mean = layout.mean(means.T).diagonal() + self.ridge / layout.n
-            variances = variances + (of_mean - 2 * covariances).flatten()
-            columns = layout.centre(columns - means.T.repeat(1, samples))
-        explained, weights = self._solver.explained(columns, self.ridge)
-        variances = variances - explained
-        errors = self._variance_errors(priors, weights, eps, working_eps(given))
-        # Without a ridge the variance is 0 at the training rows, and so is all that is near 0.
-        is_zero = (variances.abs() <= 10 * errors) & (self.ridge == 0)
-        if not (is_sound := is_zero | (variances >= 10 * errors)).all():
-            raise self._variance_refusal(variances[~is_sound], errors[~is_sound], priors[~is_sound])
-        return variances.masked_fill(is_zero, 0).reshape(samples, layout.outputs).squeeze(1)
+        matrix, eps = cross_matrix(cross, self._layout, self._y.device)
+        priors = prior_variances(prior, len(matrix), self._layout)
+        variances, *_ = self._posterior(matrix, eps, priors)
+        return variances.reshape(-1, self._layout.outputs).squeeze(1)
+
+    def covariance(self, cross: Kernel, prior: Kernel) -> Tensor:
+        """The Gaussian-process covariance k(x, x′) − k(x, X)(K + λI)⁻¹k(X, x′) of the test rows.
+
+        Its diagonal is `variance`, and it is refused where that is.
+
+        Args:
+            cross: as for `predict`.
+            prior: the kernel of the test rows with themselves.
+
+        Returns:
+            A tensor of shape (n_test, n_test), or (n_test, n_test, k, k) with k outputs.
+
+        Examples:
+            >>> import torch, nnrmt
+            >>> fit = nnrmt.KernelRegression(torch.ones(1, 1), [1.0], ridge=3)
+            >>> fit.covariance([[1.0], [1.0]], [[2.0, 1.0], [1.0, 2.0]]).tolist()
+            [[1.75, 0.75], [0.75, 1.75]]
+        """
+        warn_of_detaching("the covariance", cross=cross, prior=prior)
+        matrix, eps = cross_matrix(cross, self._layout, self._y.device)
+        rows, outputs = len(matrix), self._layout.outputs
+        require_memory(32 * rows**2, f"the covariance of {rows} test rows", matrix.device)
+        priors = prior_matrix(prior, rows, self._layout)
+        variances, columns, weights, shift = self._posterior(matrix, eps, priors.diagonal())
+        found = as_float64(priors, matrix.device) - columns.T @ weights
+        found += shift.repeat(rows // outputs, 1)
+        found = ((found + found.T) / 2).diagonal_scatter(variances)
+        found *= (variances > 0) & (variances > 0)[:, None]
+        blocks = found.view(-1, outputs, rows // outputs, outputs).transpose(1, 2)
+        return found if outputs == 1 else blocks
+
+    @functools.cached_property
+    def log_marginal_likelihood(self) -> float:
+        """log p(y) for the Gaussian process with this kernel and with noise of variance λ.
+
+        It is −½ yᵀ(K + λI)⁻¹y − ½ log det (K + λI) − (n/2) log 2π, summed over the columns of y.
+        An intercept has a flat prior (Rasmussen and Williams, 2006, equations 2.30 and 2.45).
+
+        Examples:
+            >>> import torch, nnrmt
+            >>> fit = nnrmt.KernelRegression(torch.ones(1, 1), [0.0], ridge=0)
+            >>> round(fit.log_marginal_likelihood, 4)  # the standard normal density at 0
+            -0.9189
+        """
+        (rows, columns), (n, outputs, intercept) = self._y.shape, self._layout
+        log_determinant, square = self._solver.log_determinant(self._y, self.ridge)
+        constant = rows * math.log(math.tau) + intercept * outputs * math.log(n / math.tau)
+        return -(square + columns * (log_determinant + constant)) / 2
 
     @functools.cached_property
     def loo_residuals(self) -> Tensor:
@@ -262,6 +298,30 @@ class KernelRegression:
 
     def _offset(self, alpha: Tensor) -> Tensor:
         return self._y_mean - self._solver.means @ alpha
+
+    def _posterior(self, cross: Tensor, eps: float, given: Tensor) -> tuple[Tensor, ...]:
+        """The checked variances, from the `given` prior ones, and the parts of the covariance.
+
+        Those are the columns k of the cross kernel, the weights (K + λI)⁻¹k, and the shift that an
+        intercept makes, of shape (outputs, test rows): the prior is then that of f(x) less the
+        mean of the labels.
+        """
+        self._solver.require_resolved(None, self.ridge)
+        layout, means = self._layout, self._solver.means
+        samples, priors = len(cross) // layout.outputs, as_float64(given, cross.device)
+        of_mean = layout.mean(means.T)
+        of_mean.diagonal().add_(layout.intercept * self.ridge / layout.n)
+        shift = of_mean.repeat(1, samples) - 2 * layout.mean(cross.T)
+        columns = layout.centre(cross.T - means.T.repeat(1, samples))
+        explained, weights = self._solver.explained(columns, self.ridge)
+        own = shift.unflatten(1, (samples, -1)).diagonal(dim1=0, dim2=2).flatten()
+        variances = priors + own - explained
+        errors = self._variance_errors(priors, weights, eps, working_eps(given))
+        # Without a ridge the variance is 0 at the training rows, and so is all that is near 0.
+        is_zero = (variances.abs() <= 10 * errors) & (self.ridge == 0)
+        if not (is_sound := is_zero | (variances >= 10 * errors)).all():
+            raise self._variance_refusal(variances[~is_sound], errors[~is_sound], priors[~is_sound])
+        return variances.masked_fill(is_zero, 0), columns, weights, shift
 
     def _variance_errors(
         self, priors: Tensor, weights: Tensor, cross_eps: float, prior_eps: float

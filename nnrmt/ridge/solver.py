@@ -39,6 +39,10 @@ class SampleBlocks(NamedTuple):
         identity = torch.eye(self.outputs, dtype=like.dtype, device=like.device)
         return identity * (1 / (self.n * eigenvalue) if self.intercept else 0)
 
+    def lifted_log(self, eigenvalue: float) -> float:
+        """The part of log det (K + λI) that comes from the constant columns."""
+        return self.outputs * math.log(eigenvalue) if self.intercept else 0.0
+
 
 class Solver(ABC):
     """Solves linear systems in K + λI. Every `y` is a float64 block of columns.
@@ -82,6 +86,10 @@ class Solver(ABC):
         The formula is (A y)_i / A_ii with A = (K + λI)⁻¹ (Rifkin and Lippert, 2007). With coupled
         outputs, A_ii is a block.
         """
+
+    @abstractmethod
+    def log_determinant(self, y: Tensor, ridge: float) -> tuple[float, float]:
+        """log det (K + λI) and yᵀ(K + λI)⁻¹y, over every direction that an intercept leaves."""
 
     @abstractmethod
     def flow(self, y: Tensor, ridge: float, time: float) -> Tensor:

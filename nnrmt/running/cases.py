@@ -50,10 +50,11 @@ def cases_of(config: Config, overridden: Collection[str] = (), job: int = 0) -> 
     blank = [k for k, value in leaves(config).items() if isinstance(value, str) and value == "???"]
     if unset := [key for key in base() if key not in config] + blank:
         raise InputError(f"{unset[0]} has no value: give it one, as in {unset[0]}=….")
-    return [_case(config, change, job) for change in panel_changes(config["panels"], overridden)]
+    changes = panel_changes(config["panels"], overridden)
+    return [_case(config, change, overridden, job) for change in changes]
 
 
-def _case(config: Config, change: Config, job: int) -> PanelRun:
+def _case(config: Config, change: Config, overridden: Collection[str], job: int) -> PanelRun:
     config = config | {group: dict(config[group]) for group in GROUPS}
     for key, value in change.items():
         group, _, name = key.rpartition(".")
@@ -67,7 +68,10 @@ def _case(config: Config, change: Config, job: int) -> PanelRun:
     if not any(study.takes_test_rows for study in declared):
         sizes["n_test"] = 0
     architecture = groups.architecture(config, _compute(config, job))
-    setup = Setup(architecture, groups.recipe(config["data"], config["test_data"]), **sizes)
+    recipe = groups.recipe(config["data"], config["test_data"])
+    if all(study.spares_training_rows for study in declared if study.takes_test_rows):
+        recipe = replace(recipe, holds_back="n_test" in overridden)
+    setup = Setup(architecture, recipe, **sizes)
     if (is_free := _auto_or_flag("matrix_free", config["matrix_free"])) is None:
         is_free = any(each.can_be_matrix_free and not each.fits_densely(setup) for each in declared)
     is_alone = not (config["panels"] or config["figure"])  # a preset's figure is made in the run

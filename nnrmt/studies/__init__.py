@@ -2,6 +2,7 @@
 
 study       `Setup`, which a study takes, and `Study`, which says what it needs
 findings    each measurement beside what was expected of it
+course      the training of one network, for the study `training`
 charts      figures as plain descriptions
 """
 

@@ -241,10 +241,10 @@ def _refusal_notes(refusals: Mapping[_Cell, Mapping[int, Refusal]], has_width: b
         kernels: dict[str, list[str]] = defaultdict(list)
         for kernel in dict.fromkeys(cell.kernel for cell in cells):
             quantities = _listed(cell.quantity for cell in cells if cell.kernel == kernel)
-            kernels[quantities].append(f"the {_name_of(kernel)}'s")
+            kernels[quantities].append(f"the {_owner(kernel)}")
         what = ", or of ".join(f"{_listed(owners)} {names}" for names, owners in kernels.items())
         ridges = [f"{cell.ridge:g}" for cell in cells if cell.ridge is not None]
-        what += f" with ridge {_listed(ridges)}" * bool(ridges)
+        what += f" with ridge {_listed(ridges)}" * (len(ridges) == len(cells))
         what += f" at width {', '.join(map(str, at))}" * has_width
         notes.append(
             f"No {'prediction' if column == 'predicted' else '`limit`'} of {what}: {cause}."
@@ -254,6 +254,10 @@ def _refusal_notes(refusals: Mapping[_Cell, Mapping[int, Refusal]], has_width: b
 
 def _name_of(kernel: str) -> str:
     return kernel if "_" in kernel else describe({"kernel": kernel})
+
+
+def _owner(kernel: str) -> str:
+    return _name_of(kernel) + ("'" if kernel.endswith("s") else "'s")
 
 
 def _listed(items: Iterable[str]) -> str:
@@ -281,7 +285,7 @@ def disagreements(findings: Findings) -> list[str]:
         others = f", and so it is in {len(cases) - 1} more case(s)" * (len(cases) > 1)
         errors = f"{_STANDARD_ERRORS} standard errors and " if worst.has_error else ""
         sentences.append(
-            f"The {_name_of(kernel)}'s {quantity} in study={findings.study} is over "
+            f"The {_owner(kernel)} {quantity} in study={findings.study} is over "
             f"{errors}{_SHARE:.0%} from its prediction"
             f"{f' at {where}' * bool(where)}: {worst.measured:.3g} measured, "
             f"{worst.predicted:.3g} predicted{others}."

@@ -187,6 +187,7 @@ class Study:
         climbs_widths: Whether it runs at each of `widths`, and not at `width` alone.
         fits_ridges: Whether it reads `ridges`.
         takes_test_rows: Whether it reads `n_test` and `test_data`.
+        spares_training_rows: Whether its test takes only the rows that are left, unless asked.
         can_be_matrix_free: Whether it can do without n × n matrices.
     """
 
@@ -198,6 +199,7 @@ class Study:
     climbs_widths: bool = False
     fits_ridges: bool = False
     takes_test_rows: bool = False
+    spares_training_rows: bool = False
     can_be_matrix_free: bool = False
 
     @property

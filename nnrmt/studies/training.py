@@ -1,56 +1,50 @@
-"""Training, beside the prediction from the NTK at initialisation."""
+"""Training, from lazy to rich, beside the linearised network and the mean-field limit."""
 
-import contextlib
 import itertools
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from nnrmt.architectures import Network, NotApplicable
-from nnrmt.empirical.monitor import KernelMonitor
-from nnrmt.empirical.ntk import empirical_ntk
+from nnrmt.architectures import NotApplicable
+from nnrmt.empirical.training import (
+    LOSSES,
+    OPTIMIZERS,
+    Method,
+)
 from nnrmt.errors import InputError
-from nnrmt.numerics.capacity import require_memory
-from nnrmt.numerics.checks import one_of, positive, whole
+from nnrmt.numerics.checks import non_negative, one_of, positive, whole
 from nnrmt.numerics.progress import progress_bar
-from nnrmt.numerics.randomness import generator
-from nnrmt.studies.charts import Figure, trend_panel
+from nnrmt.studies.charts import Curve, Figure, trend_panel
+from nnrmt.studies.course import LOSS, Course, Curves, Plan, Run, Series
 from nnrmt.studies.findings import Findings
 from nnrmt.studies.study import Peak, Setup, study
-from nnrmt.theory.answers import Prediction, Question
-from nnrmt.theory.dynamics import Descent, LinearisedLoss
+from nnrmt.theory.answers import Answer, Prediction, Question, Refusal
+from nnrmt.theory.dynamics import Descent
 from nnrmt.tracing.function import plain_autograd
-from nnrmt.tracing.guard import BatchStatistics
 
-_OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam}
-_SHARE_OF_CRITICAL, _ADAMS_RATE = 0.1, 1e-3
-_DIVERGED = 1e6  # times the initial loss
-
-
-@dataclass(frozen=True)
-class _Schedule:
-    steps: int
-    every: int
-    optimizer: str
-    rate: float | None
-    batch_size: int | None  # None for all the rows
-
-    @property
-    def is_gradient_descent(self) -> bool:
-        return self.optimizer == "sgd" and self.batch_size is None
+_ADAMS_MOMENTUM = 0.9
+_LINEARISED = "linearised network (Lee et al., 2019)"
+_OF_THE_OUTPUTS = ("loss", "test_error", "train_accuracy", "test_accuracy")
 
 
 @study(
-    Peak(9, parameters=5, features=6, is_one_batch=True),
+    Peak(9, cross=2, parameters=6, features=6, is_one_batch=True),
     climbs_widths=True,
+    fits_ridges=True,
+    takes_test_rows=True,
+    spares_training_rows=True,
     limits={"steps": 1e7},
-    labels={"loss_gap": "largest gap in loss / initial loss", "drift": "drift of the kernel"},
+    labels={
+        "loss_gap": "largest gap in loss / initial loss",
+        "drift": "drift of the kernel",
+        "ridge_test_error": "test error of ridge on the CK",
+    },
 )
 def training(
     setup: Setup,
@@ -58,148 +52,233 @@ def training(
     steps: int,
     every: int,
     learning_rate: float | None,
+    richness: float | None,
+    loss: str,
     optimizer: str,
+    momentum: float | None,
+    weight_decay: float,
     batch_size: int | None,
+    rate_factors: Mapping[str, float] | None,
+    ranks: int,
 ) -> Findings:
     """Train networks of each width. Follow the loss and, `every` so many steps, the kernels.
 
     Descent is on half the mean squared error, and `loss` is the whole of it, on all the rows.
     """
     setup.require_trials("training")
-    if "psi" in setup.compute.kernels or setup.compute.precision == "half":
-        raise NotApplicable("study=training has neither kernels=[psi] nor precision=half: drop it.")
-    n = len(setup.task.x)
+    if momentum is None:
+        momentum = _ADAMS_MOMENTUM if optimizer == "adam" else 0.0
+    method = Method(
+        one_of("study.loss", loss, LOSSES),
+        one_of("study.optimizer", optimizer, OPTIMIZERS),
+        non_negative("study.momentum", momentum),
+        non_negative("study.weight_decay", weight_decay),
+        None if richness is None else positive("study.richness", richness),
+    )
+    _require_sense(setup, method)
+    if not isinstance(rate_factors, Mapping | None):
+        raise InputError(
+            f"study.rate_factors={rate_factors} is not allowed: give a factor for each pattern of "
+            "parameters, as in {'*.bias':0}."
+        )
+    n, steps = len(setup.task.x), whole("study.steps", steps)
     size = n if batch_size is None else whole("study.batch_size", batch_size)
-    schedule = _Schedule(
-        whole("study.steps", steps),
-        whole("study.every", every),
-        one_of("study.optimizer", optimizer, _OPTIMIZERS),
+    plan = Plan(
+        method,
+        (*range(0, steps, whole("study.every", every)), steps),
         None if learning_rate is None else positive("study.learning_rate", learning_rate),
         size if size < n else None,
+        {
+            str(k): non_negative(f"study.rate_factors.{k}", v)
+            for k, v in (rate_factors or {}).items()
+        },
+        whole("study.ranks", ranks),
     )
-    architecture = setup.architecture
-    findings = Findings("training", ("loss", "loss_gap", "drift"), has_width=architecture.has_width)
-    cases = list(itertools.product(setup.ladder, enumerate(setup.seeds)))
+    headline = "loss", "test_error", "test_accuracy", "loss_gap", "drift", "ridge_test_error"
+    findings = Findings("training", headline, has_width=setup.architecture.has_width)
+    courses: dict[tuple[int, int], Course] = {}
+    cases = list(itertools.product(setup.ladder[::-1], enumerate(setup.seeds)))
     bar = progress_bar(len(cases), "training", "networks", setup.compute.progress)
     with findings.measuring(), bar:
         for width, (trial, seed) in cases:
             with (
-                architecture.build(setup.task, width, seed) as network,
+                setup.architecture.build(setup.task, width, seed) as network,
                 plain_autograd(setup.compute.device),
             ):
-                _follow(setup, findings, schedule, network, width, trial)
+                run = Run(setup, findings, plan, network, width, trial)
+                courses[width, trial] = course = run.course()
+            if method.richness:  # all widths share a limit, and so the widest network's rate
+                plan = replace(plan, rate=course.rate)
             bar.update()
 
-    findings.figures["training"] = _figure(findings, setup.ladder, schedule)
+    predicted = _predictions(setup, findings, plan, courses)
+    for (width, trial), course in sorted(courses.items()):
+        _report(findings, course, predicted[width, trial], width=width, trial=trial)
+    findings.note(*_notes(setup, plan, courses))
+    findings.figures["training"] = _figure(findings, setup.ladder, steps)
     findings.precision = str(setup.compute.dtype).removeprefix("torch.")
-    if schedule.is_gradient_descent and not architecture.is_lazy:
-        findings.note(
-            "The initial NTK predicts a wide network's loss only if it is scaled to be lazy."
-        )
     return findings
 
 
-def _follow(
-    setup: Setup, findings: Findings, schedule: _Schedule, network: Network, width: int, trial: int
-) -> None:
-    net, x = network.module, network.x
-    y = setup.task.labels(setup.seed, trial)[0].to(setup.compute.device, setup.compute.dtype)
-    residuals = _residuals(network, y)
-    descent = _linearised(network, residuals) if schedule.optimizer == "sgd" else None
-    rate = _rate(schedule, descent, width)
-    how: dict[str, Any] = {"layer": network.layer, "batch_statistics": network.batch_statistics}
-    monitor = KernelMonitor(net, x, y, kernels=setup.compute.kernels, task="regression", **how)
-    optimiser = _OPTIMIZERS[schedule.optimizer](net.parameters(), rate)
-    batches = _batches(len(x), schedule.batch_size, generator(setup.seed, "batches", trial))
-    losses = np.full(schedule.steps + 1, np.inf)
-    for step, rows in zip(range(schedule.steps + 1), batches, strict=False):
-        loss = (_outputs(network, x).reshape(y.shape) - y).square().mean()
-        if not loss.item() <= _DIVERGED * losses[0]:
-            findings.note(f"Training diverged at width {width}, whose loss is inf from there on.")
-            break
-        losses[step] = loss.item()
-        if step % schedule.every == 0 or step == schedule.steps:
-            monitor.log(step)
-        if rows is not None:
-            loss = (_outputs(network, x[rows]).reshape(y[rows].shape) - y[rows]).square().mean()
-        optimiser.zero_grad()
-        (loss / 2).backward()
-        optimiser.step()
-
-    add = partial(findings.add, width=width, trial=trial)
-    order = None if schedule.batch_size is None else lambda: iter(())
-    course = Descent(y, y[:0], (schedule.steps,), rate, batches=order, start=descent)
-    followed = [tag.split("/") for tag in monitor.history.get(0, ())]
-    questions = [
-        Question(kernel, name, descent=course) for kernel, name in [("ntk", "loss"), *followed]
-    ]
-    answers = findings.ask(setup.theory, questions, [width])[questions[0]]
-    predicted = answers.get(width, np.full_like(losses, np.nan))
-    if answers:
-        add("ntk", "loss_gap", np.abs(losses - predicted).max() / losses[0], Prediction(limit=0))
-    for step, (value, expected) in enumerate(zip(losses, predicted, strict=True)):
-        add("ntk", "loss", value, Prediction(expected), resolution=1e-12 * losses[0], step=step)
-    add("ntk", "learning_rate", rate)
-    for step, numbers in monitor.history.items():
-        for tag, value in numbers.items():
-            # At infinite width the kernels do not move, unless steps are rescaled as Adam's are.
-            limit = monitor.history[0][tag] if descent else math.nan
-            kernel, quantity = tag.split("/")
-            add(kernel, quantity, value, Prediction(limit=limit), step=step)
-
-
-def _batches(n: int, size: int | None, source: torch.Generator) -> Iterator[Tensor | None]:
-    """Each epoch is a new shuffle, less the rows that do not fill a batch."""
-    while True:
-        if size is None:
-            yield None
-        else:
-            yield from torch.randperm(n, generator=source, device="cpu").split(size)[: n // size]
-
-
-def _outputs(network: Network, x: Tensor) -> Tensor:
-    with BatchStatistics() if network.batch_statistics else contextlib.nullcontext():
-        return network.module(x)
-
-
-def _residuals(network: Network, y: Tensor) -> Tensor:
-    outputs = _outputs(network, network.x).detach().reshape(len(y), -1)
-    if outputs.shape != y.shape:
-        raise NotApplicable(
-            f"study=training needs an output for each column of labels, but there are "
-            f"{outputs.shape[1]} and {y.shape[1]}: for one output, use two classes, "
-            "as by data.classes=[a,b]."
-        )
-    return outputs - y
-
-
-def _linearised(network: Network, residuals: Tensor) -> LinearisedLoss:
-    (n, outputs), size = residuals.shape, residuals.numel()
-    require_memory(40 * size**2, f"n={n} with {outputs} outputs", residuals.device)
-    ntk = empirical_ntk(
-        network.module, network.x, outputs="full", batch_statistics=network.batch_statistics
-    )
-    return LinearisedLoss(ntk.transpose(1, 2).reshape(size, size), residuals.flatten())
-
-
-def _rate(schedule: _Schedule, descent: LinearisedLoss | None, width: int) -> float:
-    """For SGD the default is a tenth of the largest rate that is stable for the network's NTK."""
-    if descent is None:
-        return schedule.rate or _ADAMS_RATE
-    if schedule.rate and schedule.rate >= descent.critical_rate:
+def _require_sense(setup: Setup, method: Method) -> None:
+    if "psi" in setup.compute.kernels or setup.compute.precision == "half":
+        raise NotApplicable("study=training has neither kernels=[psi] nor precision=half: drop it.")
+    if method.momentum >= 1:
+        raise InputError(f"study.momentum={method.momentum:g} never decays: give less than 1.")
+    if method.loss == "cross_entropy" and not setup.task.is_classification:
+        setup.task.labels(setup.seed, 0)  # which says so if they can be read in two ways
         raise InputError(
-            f"study.learning_rate={schedule.rate:g} diverges at width {width}: "
-            f"give less than {descent.critical_rate:.3g}, or null."
+            "study.loss=cross_entropy needs classes, and the labels are numbers: use other data, "
+            "or data.task=classification."
         )
-    return schedule.rate or _SHARE_OF_CRITICAL * descent.stable_rate(schedule.batch_size)
+    if method.richness and not setup.architecture.is_lazy:
+        raise InputError(
+            "study.richness is for the built-in networks, whose parametrisation is known: leave it "
+            "out, and scale your model's outputs and study.learning_rate yourself."
+        )
+    if method.richness and method.richness < (least := 1e4 * torch.finfo(setup.compute.dtype).eps):
+        raise InputError(
+            f"study.richness={method.richness:g} moves the weights by too little for this "
+            f"precision: give at least {least:.0e}, or use precision=float64."
+        )
 
 
-def _figure(findings: Findings, widths: list[int], schedule: _Schedule) -> Figure:
+def _predictions(
+    setup: Setup, findings: Findings, plan: Plan, courses: Mapping[tuple[int, int], Course]
+) -> dict[tuple[int, int], dict[str, Curves]]:
+    """Each network's curves by column. Networks that train alike share a `Descent`, in turn."""
+    descents: dict[object, Descent] = {}
+    found: dict[tuple[int, int], dict[str, Curves]] = {}
+    for width, trial in sorted(courses, key=lambda case: case[::-1]):
+        course, found[width, trial] = courses[width, trial], {"predicted": {}, "limit": {}}
+        how = asdict(course.method) | {"batches": plan.batches(setup, trial), "ranks": plan.ranks}
+        how |= {"rates": how.pop("factors"), "parameters": course.parameters}
+        key = trial if setup.task.teacher or plan.batch_size else 0, course.rate
+        descent = descents.setdefault(
+            key, Descent(*course.labels, plan.measured, course.rate, **how)
+        )
+        for series in course.real:
+            asked = Question(series.kernel, series.quantity, ridge=series.ridge, descent=descent)
+            for question in (asked, asked.of_limit):
+                answer = _of_the_mean_field(setup, course, series, question, width)
+                if isinstance(answer, Refusal):
+                    answer = _of_a_lazy_network(course, series, question.column) or answer
+                if isinstance(answer, Answer):
+                    found[width, trial][question.column][series] = answer.value
+                    if course.doubt and question is asked and answer.method == _LINEARISED:
+                        findings.record(question, width, course.doubt)
+                if isinstance(answer, Answer) or question is asked:
+                    findings.record(question, width, answer)
+    return found
+
+
+def _of_the_mean_field(
+    setup: Setup, course: Course, series: Series, question: Question, width: int
+) -> Answer | Refusal:
+    """The theory's curve by step. The `limit` of the outputs is kept for the lazy one."""
+    is_lazy = setup.architecture.is_lazy and not course.method.richness
+    if is_lazy or (question.column == "limit" and series.quantity in _OF_THE_OUTPUTS):
+        return Refusal("the theory of learned features needs study.richness")
+    if isinstance(answer := setup.theory.answer(question, width), Refusal):
+        return answer
+    assert question.descent is not None
+    values = answer.value if series.rank is None else answer.value[:, series.rank - 1]
+    steps = range(len(values)) if series == LOSS else question.descent.measured
+    return Answer(dict(zip(steps, values, strict=True)), answer.method)
+
+
+def _of_a_lazy_network(course: Course, series: Series, column: str) -> Answer | None:
+    """Its outputs are the linearised network's, and its kernels stay as they start."""
+    if series.quantity in _OF_THE_OUTPUTS and (column == "limit" or not course.method.richness):
+        curve = course.linear.get(series, {})
+        last = math.inf if column == "limit" else course.lazy_until
+        return Answer({step: curve[step] for step in curve if step <= last}, _LINEARISED)
+    real, is_still = course.real[series], course.keeps_its_kernels
+    is_still &= series.quantity != "sharpness" or course.method.loss == "squared_error"
+    if column == "limit" and is_still and 0 in real:
+        return Answer(dict.fromkeys(real, real[0]), "kernel at initialisation")
+    return None
+
+
+def _report(findings: Findings, course: Course, theory: dict[str, Curves], **where: int) -> None:
+    add, losses = partial(findings.add, **where), course.real[LOSS]
+    if (linear := course.linear.get(LOSS)) and losses[0]:
+        gap = max(abs(loss - linear.get(step, math.inf)) for step, loss in losses.items())
+        lazy = Prediction(limit=0 if course.keeps_its_kernels else math.nan)
+        add("ntk", "loss_gap", gap / losses[0], lazy)
+    add("ntk", "learning_rate", course.rate)
+    if course.method.optimizer == "sgd":
+        add("ntk", "edge_of_stability", 2 * (1 + course.method.momentum) / course.rate)
+    for series, curve in course.real.items():
+        keys = {key: getattr(series, key) for key in ("ridge", "rank")}
+        keys = {key: value for key, value in keys.items() if value is not None}
+        predicted, limit = (theory[column].get(series, {}) for column in ("predicted", "limit"))
+        rounding = 1e-12 * abs(curve.get(0, 0))
+        for step, value in curve.items():
+            both = Prediction(predicted.get(step, math.nan), limit=limit.get(step, math.nan))
+            add(*series[:2], value, both, resolution=rounding, step=step, **keys)
+
+
+def _notes(setup: Setup, plan: Plan, courses: Mapping[tuple[int, int], Course]) -> list[str]:
+    widths = defaultdict(set)
+    for (width, _), course in courses.items():
+        first, *_, last = course.real[LOSS].values()
+        if last == math.inf:
+            widths["Training diverged{}, and its errors are inf from there on."].add(width)
+        elif last > 2 * first:
+            widths[
+                "The loss ends far above its start{}: training is diverging, or is not yet back "
+                "from a catapult."
+            ].add(width)
+        elif course.rate >= course.critical_rate:
+            widths[
+                "The rate is above the largest that is stable at initialisation{}, so the loss "
+                "falls only once `sharpness` has come down to `edge_of_stability`."
+            ].add(width)
+    notes = [
+        note.format(f" at width {', '.join(map(str, sorted(at)))}" * setup.architecture.has_width)
+        for note, at in widths.items()
+    ]
+    if not len(setup.task.x_test):
+        notes.append("No rows are left for a test: give n_test, a smaller n, or test_data.")
+    return notes
+
+
+def _figure(findings: Findings, widths: list[int], steps: int) -> Figure:
+    """Errors at three widths, the widest network's kernels, and how laziness grows with width."""
     table = findings.plotted()
-    some = table.width.isin([widths[0], widths[len(widths) // 2], widths[-1]]) | table.width.isna()
-    loss = trend_panel(table[some], "loss", "step", ["width"], log_x=False)
-    panels = [replace(loss, names={"predicted": "initial NTK"})]
+    some = table[
+        table.width.isin([widths[0], widths[len(widths) // 2], widths[-1]]) | table.width.isna()
+    ]
+    widest = table[(table.width == widths[-1]) | table.width.isna()]
+    ck = widest[widest.kernel == "ck"]
+    title = f"width {widths[-1]}" * findings.has_width
+    by_step = partial(trend_panel, x="step", log_x=False)
+    lazy: Any = {"limit": "linearised"}
+    panels = [
+        replace(by_step(some, "loss", series=["width"]), names=lazy),
+        replace(by_step(some, "test_error", series=["width"]), names=lazy),
+        replace(by_step(some, "test_accuracy", series=["width"], log_y=False), names=lazy),
+        by_step(ck, "ridge_test_error", series=["ridge"], title=title),
+        by_step(widest, "drift", title=title, log_y=False),
+        by_step(widest, "centred_alignment", title=title, log_y=False),
+    ]
+    if "rank" in table:
+        panels += [
+            replace(by_step(rows, "eigenvalue", series=["rank"], title=title), y_label=label)
+            for rows, label in [
+                (ck, "top eigenvalues of the CK"),
+                (widest[widest.kernel == "weights"], "top eigenvalues of WᵀW / width"),
+            ]
+        ]
+    edges = table[table.quantity == "edge_of_stability"].set_index(["width", "trial"]).measured
+    sharp = some[some.quantity == "sharpness"].join(edges.rename("edge"), ["width", "trial"])
+    sharp = sharp.assign(measured=sharp.measured / sharp.edge, predicted=np.nan, limit=np.nan)
+    panel = by_step(sharp, "sharpness", series=["width"], log_y=False)
+    edge = [Curve(np.array([0, steps]), np.ones(2), "limit")] * bool(panel.items)
+    panel = replace(panel, items=panel.items + edge, y_label="sharpness / edge of stability")
+    panels.append(replace(panel, names={"limit": "edge of stability"}))
     if len(widths) > 1:
-        panels += [trend_panel(table, "loss_gap")] * schedule.is_gradient_descent
-        panels.append(trend_panel(table[table.step == schedule.steps], "drift"))
-    return Figure(panels)
+        panels += [trend_panel(table, "loss_gap"), trend_panel(table[table.step == steps], "drift")]
+    panels = [panel for panel in panels if panel.items]
+    return Figure(panels, columns=4 if len(panels) > 9 else 3)

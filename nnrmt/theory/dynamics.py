@@ -1,40 +1,26 @@
-"""Gradient descent on a network whose NTK stays as it was at the start (Jacot et al., 2018)."""
+"""Training as the theory sees it: one course of descent, and the ensemble of lazy networks."""
 
+import math
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
-from nnrmt.theory.answers import require
-
-
-class LinearisedLoss:
-    """Half the mean square of N residuals r, which a step of rate η maps to (I − ηH/N) r."""
-
-    def __init__(self, ntk: Tensor, residuals: Tensor) -> None:
-        values, vectors = torch.linalg.eigh(ntk.double())
-        self._curvatures = values.cpu().numpy() / len(values)
-        self._steepest_row = float(ntk.diagonal().max())
-        self._shares = (vectors.T @ residuals.double()).square().cpu().numpy() / len(values)
-
-    @property
-    def critical_rate(self) -> float:
-        """The learning rate η above which the residuals grow."""
-        return float(2 / self._curvatures[-1])
-
-    def stable_rate(self, batch_size: int | None) -> float:
-        """The critical rate of random batches, which curve more by one row's share of a batch."""
-        if batch_size is None:
-            return self.critical_rate
-        return float(2 / (self._curvatures[-1] + self._steepest_row / batch_size))
-
-    def losses(self, rate: float, steps: int) -> np.ndarray:
-        """The mean square of the residuals after each number of steps, from 0 to `steps`."""
-        decay = (1 - rate * self._curvatures) ** 2
-        return np.array([self._shares @ decay**step for step in range(steps + 1)])
+from nnrmt.errors import AccuracyWarning, InputError
+from nnrmt.numerics.capacity import require_memory
+from nnrmt.numerics.checks import non_negative
+from nnrmt.numerics.samples import Samples, Source
+from nnrmt.ridge.direct import dense_solver
+from nnrmt.ridge.solver import SampleBlocks
+from nnrmt.ridge.targets import Targets
+from nnrmt.theory import thresholds
+from nnrmt.theory.limits import Limit
+from nnrmt.tracing.function import Function, Select, plain_autograd
+from nnrmt.tracing.inputs import Inputs, Selection
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +43,7 @@ class Descent:
         optimizer: "sgd" or "adam".
         momentum: For Adam it is β₁.
         rates: The factor on `rate` of each parameter, by name, where it is not 1.
+        parameters: The names of those that train, in the model's order.
         batches: Starts the endless sequence of each step's rows. None stands for all the rows.
         ranks: How many of the top eigenvalues are asked for.
     """
@@ -71,9 +58,9 @@ class Descent:
     momentum: float = 0.0
     weight_decay: float = 0.0
     rates: Mapping[str, float] = field(default_factory=dict)
+    parameters: tuple[str, ...] = ()
     batches: Callable[[], Iterator[Tensor]] | None = None
     ranks: int = 5
-    start: LinearisedLoss | None = None
 
     @property
     def steps(self) -> int:
@@ -95,9 +82,95 @@ class Descent:
             return float(functional.softplus(-labels * outputs).mean())
         return float(-(labels * outputs.log_softmax(1)).sum(1).mean())
 
-    def lazy_losses(self) -> np.ndarray:
-        """The mean squared error at each step, if the NTK does not move."""
-        cause = "the theory is for full-batch gradient descent alone"
-        require(self.start is not None and self.batches is None, cause)
-        assert self.start is not None
-        return self.start.losses(self.rate, self.steps)
+
+class Ensemble(NamedTuple):
+    """The Gaussian law of trained networks' outputs at the test rows."""
+
+    mean: Tensor
+    covariance: Tensor
+
+
+def trained_ensemble(
+    model: nn.Module,
+    x: Source,
+    y: Any,
+    x_test: Source,
+    time: float = math.inf,
+    ridge: float = 0,
+    *,
+    task: str = "auto",
+    select: Select = None,
+    parameters: Selection = None,
+    memory: float = 1e9,
+) -> Ensemble:
+    """The mean and the covariance, over initialisations, of infinitely wide trained networks.
+
+    Let Θ be the NTK of one output and K the NNGP kernel, as `limit_kernels` reads them. Gradient
+    flow on half the *sum* of the squared errors gives f₀(x) + A(y − f₀(X)), where
+    A = Θ(x, X)(Θ + λI)⁻¹(I − exp(−t(Θ + λI))). So the mean is Ay, and the covariance is
+    K(x, x) − AK(X, x) − K(x, X)Aᵀ + AK(X, X)Aᵀ (Lee et al., 2019).
+
+    Args:
+        model: As it was initialised, and in eval mode. It is not changed.
+        x: The n training samples, in any form that `limit_kernels` takes.
+        y: Their labels, as for `KernelRegression`. Classes are fitted as ±1 or as one-hot rows.
+        x_test: The n_test samples at which to predict.
+        time: t. So s steps at a small rate η on half the mean of n·k squared errors take sη/nk.
+        ridge: λ, for the penalty λ‖θ − θ₀‖²/2. It is not multiplied by n.
+        task: "classification" or "regression", to say what `y` holds.
+        select: Picks the tensor from what the model returns.
+        parameters: Those that train; by default all that require grad.
+        memory: About how many bytes the making of the kernels may use.
+
+    Returns:
+        The mean, of shape (n_test,) or (n_test, k) as the labels are, and the (n_test, n_test)
+        covariance, in float64. The outputs are independent, and all have that covariance.
+
+    Raises:
+        InputError: If the model has no infinite-width kernels, or an argument is invalid.
+        AccuracyError: If Θ + λI is so nearly singular that the kernels' error decides the result.
+
+    Examples:
+        >>> import torch, nnrmt
+        >>> model, x = nnrmt.TwoLayerNet(2, 1000, "tanh"), torch.eye(2)
+        >>> mean, covariance = nnrmt.trained_ensemble(model, x, [1.0, 2.0], x[:1])
+        >>> round(float(mean), 6), bool(covariance.abs() < 1e-9)  # every network fits its labels
+        (1.0, True)
+    """
+    time = time if time == math.inf else non_negative("time", time)
+    ridge, inputs = non_negative("ridge", ridge), Inputs(model, x, x_test)
+    n, rows = len(inputs.x), Samples([*inputs.x.parts, *inputs.x2.parts])
+    require_memory(64 * len(rows) ** 2, f"An ensemble on {len(rows):,} rows", inputs.device)
+    targets = Targets(y, SampleBlocks(n), task)
+    limit = Limit(model, rows, kernels=["ntk", "nngp"], select=select, parameters=parameters)
+    if limit.unavailable:
+        raise InputError(limit.unavailable["nngp"])
+    for caveat in limit.caveats:
+        warnings.warn(caveat, AccuracyWarning, stacklevel=2)
+    with plain_autograd(inputs.device):
+        outputs = Function(model, [], inputs.dtype, select).outputs(rows.probe()).shape[1]
+    _require_centred(model, outputs)
+    kernels = limit.square(memory)
+    ntk, nngp = kernels["ntk"] / outputs, kernels["nngp"]
+
+    error = thresholds.RESOLVED_LIMIT / 10 * float(ntk.diagonal().mean())  # their tolerance
+    solver = dense_solver(ntk[:n, :n], SampleBlocks(n), [ridge], error=error)
+    solver.require_resolved(None, ridge, time)
+    cross = ntk[:n, n:]
+    gain = (solver.solve(cross, ridge) if time == math.inf else solver.flow(cross, ridge, time)).T
+    noise = nngp[n:] - gain @ nngp[:n]
+    covariance = noise[:, n:] - noise[:, :n] @ gain.T
+    mean = targets.shaped(gain @ targets.values.to(gain))
+    return Ensemble(mean, (covariance + covariance.T) / 2)
+
+
+def _require_centred(model: nn.Module, outputs: int) -> None:
+    """The NNGP kernel is a second moment, so it would take a constant last bias for noise."""
+    for name, last in list(model.named_parameters())[-1:]:
+        values = last.detach().flatten().tolist() if last.numel() == outputs else [0]
+        is_chosen = outputs > 1 or math.isclose(values[0], round(values[0], 3), rel_tol=1e-7)
+        if name.endswith("bias") and len(set(values)) == 1 and values[0] and is_chosen:
+            raise InputError(
+                f"{name!r} starts at the constant {values[0]:g}: set it to 0, take that from the "
+                "labels, and add it to the mean."
+            )

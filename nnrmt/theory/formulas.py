@@ -351,7 +351,6 @@ LIMITS = [
     Formula("effective_dimension", has_limit, _effective_dimension, _INFINITE),
 ]
 
-OF_TRAINING = [
-    Formula("loss", any_network, lambda c: c.descent.lazy_losses(), "NTK at initialisation"),
+OF_TRAINING: list[Formula] = [
 ]
 # fmt: on

@@ -134,6 +134,7 @@ SAMPLED_BIAS_WEIGHT = 2.0  # as an edge's bias falls as 1/√draws, where the ja
 
 # ── Other formulas ──
 
+LAZY_REMAINDER = 0.5  # what the linearised network leaves out, over how far its outputs have moved
 LEARNING_CURVE_FLUCTUATION = 0.13  # the relative variance of a row's posterior variance
 LEARNING_CURVE_ROUNDING = 0.2  # the relative error that the kernel's rounding leaves in residuals
 

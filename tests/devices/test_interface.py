@@ -120,6 +120,7 @@ def regression(x):
     return (
         (fit.predict(kernel[:3]), fit.loo_error, flow.predict(kernel[:3], time=2.0)),
         flow.variance(kernel[:3], kernel.diagonal()[:3]),
+        (fit.covariance(kernel[:3], kernel[:3, :3]), fit.log_marginal_likelihood),
         (classes.scores(kernel[:3]), classes.predict(kernel[:3]), classes.loo_accuracy),
         [point.coefficients for point in nnrmt.ridge_path(kernel, y, [0, 0.1])],
         nnrmt.learning_curve(kernel, y, [6], 1.0),
@@ -143,8 +144,15 @@ def mean(x):
     return found.ck, found.ntk, found.nngp, found.error
 
 
+def training(x):
+    linear = nnrmt.linearize(model := dense(x, 1))
+    for parameter in linear.parameters():
+        parameter.data *= 2
+    return linear(x).detach(), nnrmt.trained_ensemble(model, x[:8], x[:8, 0], x[8:], 1.0, 0.1)
+
+
 CALLS = [activation, laws, theory, expected, networks, empirical, several_inputs, limits]
-CALLS += [mean, operators, regression, monitor]
+CALLS += [mean, operators, regression, training, monitor]
 # The device of the data, and torch's default one.
 SETTINGS = [
     pytest.param("cuda", None, marks=pytest.mark.cuda),

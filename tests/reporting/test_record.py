@@ -109,7 +109,9 @@ def assert_repeats(command, path):
     stored = stored.drop(columns=["predicted", "predicted_std", "limit"], errors="ignore")
     stored = stored[~stored.quantity.str.startswith("ks_")]  # a distance to a predicted law
     keys = [key for key in stored if key != "measured"]
-    both = stored.merge(nnrmt.load_results("again"), "left", keys, validate="one_to_one")
+    again = nnrmt.load_results("again")
+    again = again[again.quantity.isin(stored.quantity)]  # a later one may have further keys
+    both = stored.merge(again, "left", keys, validate="one_to_one")
     assert list(both.measured_y) == pytest.approx(list(both.measured_x), rel=1e-3, abs=1e-9)
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 from scipy.linalg import expm
+from scipy.stats import multivariate_normal
 
 
 def kernel_of(a, b):
@@ -39,9 +40,23 @@ def loo_residuals(features, y, ridge, intercept):
     return y - np.concatenate([predict(*without(i)) for i in range(len(y))])
 
 
-def variance(features, ridge, intercept, tests):
+def covariance(features, ridge, intercept, tests):
     """From the posterior of the weights, whose prior is standard and that of the constants flat."""
     a, b = np.hstack(_design(features, intercept)), np.hstack(_design(tests, intercept))
     prior = np.diag(np.arange(a.shape[1]) < features.shape[2])
-    variances = np.diag(b @ np.linalg.inv(a.T @ a / ridge + prior) @ b.T)
-    return variances.reshape(len(tests), -1).squeeze()
+    flat = b @ np.linalg.inv(a.T @ a / ridge + prior) @ b.T
+    return flat.reshape(2 * tests.shape[:2]).swapaxes(1, 2).squeeze()
+
+
+def variance(features, ridge, intercept, tests):
+    blocks = covariance(features, ridge, intercept, tests)
+    return np.einsum("ii->i" if blocks.ndim == 2 else "iiaa->ia", blocks)
+
+
+def log_likelihood(features, y, ridge, intercept, vague):
+    """A flat prior of the constants is a wide Gaussian, less its density at the centre."""
+    a, ones = _design(features, intercept)
+    law = multivariate_normal(cov=a @ a.T + ridge * np.eye(len(a)) + vague * ones @ ones.T)
+    return np.sum(
+        law.logpdf(y.reshape(len(a), -1).T) + ones.shape[1] * np.log(2 * np.pi * vague) / 2
+    )

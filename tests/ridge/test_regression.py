@@ -3,7 +3,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
-from nnrmt import InputError, KernelRegression, learning_curve, ridge_path
+from nnrmt import AccuracyError, InputError, KernelRegression, learning_curve, ridge_path
 from nnrmt.numerics.operators import FactorOperator
 from tests.ridge import oracle
 from tests.ridge.oracle import kernel_of
@@ -51,6 +51,28 @@ class TestAgainstTheWeightSpace:
         for given in (prior, prior[range(4), range(4)]):
             found = fit.variance(kernel_of(tests, features), given)
             assert_allclose(found, oracle.variance(features, 0.3, intercept, tests), atol=1e-10)
+
+    def test_covariance(self, form, intercept):
+        kernel, features, y, tests = problem(*FORMS[form])
+        fit, prior = KernelRegression(kernel, y, 0.3, intercept=intercept), kernel_of(tests, tests)
+        found = fit.covariance(cross := kernel_of(tests, features), prior)
+        assert_allclose(found, oracle.covariance(features, 0.3, intercept, tests), atol=1e-10)
+        with pytest.raises(InputError, match="whole kernel"):
+            fit.covariance(cross, prior[range(4), range(4)])
+
+    @pytest.mark.parametrize("ridge", [0.3, [0.3, 1e9]], ids=["Cholesky", "eigenbasis"])
+    def test_log_marginal_likelihood(self, form, intercept, ridge):
+        kernel, features, y, _ = problem(*FORMS[form])
+        fit = KernelRegression(kernel, y, ridge, intercept=intercept)
+        expected = oracle.log_likelihood(features, y, fit.ridge, intercept, 1e6 * fit.ridge)
+        assert fit.log_marginal_likelihood == pytest.approx(expected, rel=1e-6)
+
+
+@pytest.mark.parametrize("as_factor", [False, True])
+def test_a_singular_kernel_has_no_likelihood_without_a_ridge(as_factor):
+    kernel, _, y, _ = problem(5, as_factor=as_factor)
+    with pytest.raises(AccuracyError, match="singular"):
+        print(KernelRegression(kernel, y, 0).log_marginal_likelihood)
 
 
 @pytest.mark.parametrize("intercept", [False, True])

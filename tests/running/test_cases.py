@@ -43,7 +43,7 @@ CASES = {
     "data=digits n=5000": "n=5000 1797",
     "data=digits dim=5": "dim=5 64",
     "data=digits study=outliers": "independent entries",
-    "data=digits study=training": "data.classes",
+    "study=training study.loss=cross_entropy": "needs classes",
     "model=mlp study=spectrum": "model=mlp study=kernels",
     "model=mlp weights=uniform": "weights=uniform model=two_layer",
     "model=mlp model.checkpoint=nowhere.pt": "nowhere.pt path",
