@@ -132,7 +132,7 @@ def _expect(
             where = {key: value for key, value in where.items() if value is not None}
             findings.expect(name, question.quantity, found[width], **where)
     try:
-        return theory.spectrum(name, width)
+        return theory.of_expected(width, lambda each: each.spectrum(name, width))
     except Refusal:
         return None
 

@@ -51,7 +51,6 @@ class Question(NamedTuple):
             about the network at initialisation.
         rows: The law of the rows, if each trial draws new ones.
         rank: For `eigenvalue` and `label_share`, the place from the top, counted from 1.
-        step: The step of the `descent` after which the quantity is taken.
     """
 
     kernel: str
@@ -65,7 +64,6 @@ class Question(NamedTuple):
     descent: "Descent | None" = None
     rows: "RandomRows | None" = None
     rank: int | None = None
-    step: int | None = None
 
     @property
     def of_limit(self) -> "Question":

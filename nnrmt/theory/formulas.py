@@ -19,6 +19,8 @@ from nnrmt.theory.benigni_peche import RandomLayer
 from nnrmt.theory.chain import Chain
 from nnrmt.theory.dynamics import Descent
 from nnrmt.theory.finite_width import concentration, lambda_min, ranks, ridge, spectrum
+from nnrmt.theory.finite_width.trained import TrainedNetwork
+from nnrmt.theory.mean_field import Neuron
 from nnrmt.theory.tracy_widom import Extreme
 from nnrmt.theory.wang_zhu import TwoLayerKernel
 
@@ -103,7 +105,7 @@ class Formula(NamedTuple):
 
 def formulas_for(question: Question) -> Iterator[Formula]:
     if question.descent:
-        table = OF_TRAINING if question.column == "predicted" else []
+        table = OF_TRAINING if question.column == "predicted" else LIMITS_OF_TRAINING
     else:
         table = PREDICTED if question.column == "predicted" else LIMITS
     return (formula for formula in table if question.quantity in formula.quantities.split())
@@ -125,10 +127,6 @@ def height_of(question: Question, answer: Answer, widest: Answer) -> float | Non
 
 
 # The kinds of network.
-
-
-def any_network(case: Case) -> None:
-    """Any model at all."""
 
 
 def has_limit(case: Case) -> Tensor:
@@ -162,6 +160,17 @@ def deep_ck(case: Case) -> None:
     """The CK of a dense layer that has others below it."""
     dense_ck(case)
     require(len(case.chain.hidden) > 1, "the formula is for several hidden layers")
+
+
+def mean_field_network(case: Case) -> Neuron:
+    """One hidden layer, scaled so that its features move however wide it is."""
+    return Neuron.of(case.theory.chain(case.width), case.theory.x.shape[1], case.descent)
+
+
+def mean_field_kernel(case: Case) -> None:
+    """The CK or the weights of a network that has a mean-field limit."""
+    mean_field_network(case)
+    require(case.question.kernel != "ntk", "only the CK and the weights have a formula for it")
 
 
 def wang_zhu_network(case: Case) -> TwoLayerKernel:
@@ -224,6 +233,23 @@ def _regression(function: Callable[..., Any]) -> Callable[[Case], Any]:
     return lambda case: case.solve(function, case.question.labels, case.question.ridge)
 
 
+def _trained(function: Callable[[TrainedNetwork, Question], np.ndarray]) -> Callable[[Case], Any]:
+    """A curve of the trained network. The cause of any gap in it becomes a note."""
+
+    def curve(case: Case) -> np.ndarray:
+        theory, question = case.theory, case.question
+        field = theory.mean_field(mean_field_network(case), case.descent)
+        width = case.chain.hidden[0].width if question.column == "predicted" else math.inf
+        network = TrainedNetwork(field, width, case.chain.ck_scale)
+        if np.isnan(values := function(network, question)).all():
+            raise network.refusals[0]
+        for cause in dict.fromkeys(refusal.cause for refusal in network.refusals):
+            theory.note(f"At some steps of training, `{question.column}` is empty: {cause}.")
+        return values
+
+    return curve
+
+
 def _over_norm(case: Case) -> Extreme | float:
     """`spectral_error` over ‖EK‖."""
     error, norm = case.value("spectral_error"), float(case.eigenvalues[-1])
@@ -250,8 +276,7 @@ def _label_share(case: Case) -> float:
         rank == case.n or values[rank - 1] - values[rank] > thresholds.TIED_RANKS * values.mean(),
         "the next eigenvalue is equal, so that the top eigenvectors are not determined",
     )
-    top = case.theory.eigenvectors(case.question.kernel, case.width)[:, -rank:]
-    return float((top.T @ y).square().sum() / y.square().sum())
+    return ranks.top_share(case.theory.eigenvectors(case.question.kernel, case.width), y, rank)
 
 
 def _effective_dimension(case: Case) -> float:
@@ -270,6 +295,7 @@ _EQUATIONS = "finite-width equations"
 _CENTRED = "centred law at finite width"
 _MOMENTS = "exact moments of one neuron"
 _BY_RANK = "sample covariance by rank (Ledoit and Wolf, 2015), layer by layer"
+_MEAN_FIELD = "mean-field limit (Mei, Montanari and Nguyen, 2018)"
 _INFINITE = "infinite-width kernel"
 _THEOREM_2_1 = "Wang and Zhu, Theorems 2.1 and 2.2"
 _NEAR, _WANG_ZHU = [_centring_is_near], [_noise_is_the_cks, _wang_zhu_holds]
@@ -351,6 +377,26 @@ LIMITS = [
     Formula("effective_dimension", has_limit, _effective_dimension, _INFINITE),
 ]
 
-OF_TRAINING: list[Formula] = [
+_OF_FEATURES = [
+    Formula("eigenvalue", mean_field_kernel,
+            _trained(lambda net, q: net.eigenvalues(q.kernel)), _MEAN_FIELD),
+    Formula("label_share", mean_field_kernel,
+            _trained(lambda net, q: net.label_shares()), _MEAN_FIELD),
+    Formula("ridge_test_error", mean_field_kernel,
+            _trained(lambda net, q: net.ridge_test_errors(q.ridge)), _MEAN_FIELD),
+]
+
+LIMITS_OF_TRAINING = [
+    *_OF_FEATURES,
+    Formula("drift", mean_field_kernel, _trained(lambda net, q: net.drifts()), _MEAN_FIELD),
+]
+
+OF_TRAINING = [
+    *_OF_FEATURES,
+    Formula("loss", mean_field_network, _trained(lambda net, q: net.losses()), _MEAN_FIELD),
+    Formula("test_error", mean_field_network,
+            _trained(lambda net, q: net.test_errors()), _MEAN_FIELD),
+    Formula("train_accuracy test_accuracy", mean_field_network,
+            _trained(lambda net, q: net.accuracies(q.quantity == "test_accuracy")), _MEAN_FIELD),
 ]
 # fmt: on

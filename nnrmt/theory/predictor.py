@@ -23,9 +23,11 @@ from nnrmt.numerics.tensors import CPU
 from nnrmt.theory import thresholds
 from nnrmt.theory.answers import Answer, NoTheory, Question, Refusal, require
 from nnrmt.theory.chain import Chain, Dense
+from nnrmt.theory.dynamics import Descent
 from nnrmt.theory.finite_width.ladder import Ladder
 from nnrmt.theory.formulas import Case, formulas_for, has_limit, height_of
 from nnrmt.theory.limits import Limit
+from nnrmt.theory.mean_field import MeanField, Neuron
 from nnrmt.theory.sampled import SAMPLED, UNSTEADY, Expected, steady
 from nnrmt.theory.wang_zhu import Orthonormality, TwoLayerKernel
 
@@ -97,6 +99,7 @@ class Theory:
         self._on_sample = functools.lru_cache(1)(self._theories_of_sample)
         self._inner = functools.lru_cache(1)(self._evaluate_inner)
         self.eigenvectors = functools.lru_cache(1)(lambda *which: eigenpairs(self.mean(*which))[1])
+        self.mean_field = functools.lru_cache(1)(self._mean_field)
         self._two_layer = functools.lru_cache(3)(self._as_two_layer)
 
     def interpolate(self, kernels: Sequence[str]) -> None:
@@ -365,6 +368,15 @@ class Theory:
         return Limit.of_chain(chain, self.x.cpu(), kernels=names).square(
             self._memory, self._progress
         )
+
+    def _mean_field(self, neuron: Neuron, descent: Descent) -> MeanField:
+        if MeanField.is_long(descent, len(self.x)):
+            require(self._is_thorough, "the mean field takes long", "theory=cheap skips it")
+            self._warn(
+                "The mean field costs about as much as training a network of width 4,000, and "
+                "half as much again for each width: theory=cheap skips it."
+            )
+        return MeanField(neuron, descent, self.x, self.x_test)
 
     def _as_two_layer(self, kernel: str, width: int) -> TwoLayerKernel:
         mean = self.mean(kernel, width)

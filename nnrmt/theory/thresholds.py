@@ -132,6 +132,19 @@ LINEAR_QUADRATIC_RANK = 0.3  # from the low rank of σ's quadratic part
 SAMPLED_ERROR = 0.15  # its relative bias and standard error, added in quadrature
 SAMPLED_BIAS_WEIGHT = 2.0  # as an edge's bias falls as 1/√draws, where the jackknife takes 1/draws
 
+# ── A trained network, with the statistics of `finite_width/trained.py` ──
+
+MEAN_FIELD_TARGET = 0.02  # the relative error of the limit's integral, down to which it adds points
+MEAN_FIELD_ERROR = 0.05  # that error in any one value, or the absolute one of a share
+STABLE_RATE = 1.15  # a factor on the rate that training must bear, as draws differ in sharpness
+TRAINED_NOISE = 0.15  # the share of an error that the noise of the finite width adds
+TRAINED_ACCURACY = 0.1  # the change that this noise makes to an accuracy
+TRAINED_FEEDBACK = 0.3  # the relative noise in the sum of the residuals, for any spectrum
+TRAINED_SHARE = 0.025  # that noise times the change that the width makes to the labels' share
+TRAINED_RIDGE = 1.6  # the read-out's part of a ridge's variance, amplified, over √(error·E y²)
+TRAINED_IMBALANCE = 0.14  # the variance's share of that error, times that of the neurons' weights
+TRAINED_DIMENSION = 0.25  # the ridge's effective dimension, over the points in half of the integral
+
 # ── Other formulas ──
 
 LAZY_REMAINDER = 0.5  # what the linearised network leaves out, over how far its outputs have moved

@@ -95,6 +95,10 @@ class RankedKernel:
         ratio = len(self.population) / self.width
         return DeformedMarchenkoPastur(self.scale * self.population, ratio)
 
+    def imbalance(self, rank: int) -> float:
+        """The relative variance of the neurons' weights in the directions down to this rank."""
+        return _at(self._imbalance, rank)
+
     def require_accuracy(self, rank: int) -> None:
         """Refuses a rank at which the sample covariance of Gaussian vectors is no guide."""
         count, most = self.spectrum.rank, math.inf
@@ -152,7 +156,7 @@ class RankedKernel:
         *inner, last = (_at(layer._variances, rank) / layer.width for layer in layers)
         diagnostics.require_scatter(sum(inner) + last, thresholds.SCATTER_RANK)
         # The square of an inner layer's noise fills in the lowest eigenvalues of those above it.
-        imbalance = sum(inner) + sum(_at(layer._imbalance, rank) for layer in layers)
+        imbalance = sum(inner) + sum(layer.imbalance(rank) for layer in layers)
         cause = f"{diagnostics.FAR_FROM_GAUSSIAN}, for all but the top eigenvalues"
         evidence = f"the neurons' weights vary by {math.sqrt(imbalance):.0%}"
         require(imbalance <= most_imbalance, cause, evidence)
@@ -193,6 +197,11 @@ def ranked(ladder: Ladder, name: str, width: int) -> RankedKernel:
         return below.following(replace(limit.layers[-1], width=neurons))
 
     return ladder.closed_form(("ranks", name, kernel.widths), limit, make)
+
+
+def top_share(vectors: Tensor, y: Tensor, rank: int) -> float:
+    """The share of ‖y‖² in the last `rank` columns of a matrix of eigenvectors."""
+    return float((vectors[:, -rank:].T @ y).square().sum() / y.square().sum())
 
 
 def _loads(squares: np.ndarray, t: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
