@@ -214,7 +214,7 @@ class MeanField:
         self.steps = [s for s in measured if all(s in half.moments for half in self.halves)]
 
     def _error(self) -> float:
-        """The largest relative error at the end: of the top eigenvalues, or of the outputs' error."""
+        """The largest relative error at the end, of the top eigenvalues or of the loss."""
         if not self.steps:
             return 0.0
         descent, last = self.descent, self.steps[-1]
