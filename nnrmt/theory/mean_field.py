@@ -98,7 +98,7 @@ class Neuron:
 def _factors_on_rate(descent: Descent, trained: np.ndarray) -> np.ndarray:
     """The factor on the learning rate of w, b, a and c, which is 0 for one that is fixed."""
     factors, roles = np.bincount(trained, minlength=4).astype(float), _ROLES
-    if not descent.rates.keys() <= roles.keys():
+    if descent.rates and not descent.richness:
         cause = "the rates cannot be matched to the two layers' weights and biases"
         require(len(descent.parameters) == len(trained), cause)
         roles = dict(zip(descent.parameters, trained, strict=True))

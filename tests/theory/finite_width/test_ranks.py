@@ -44,7 +44,7 @@ def test_the_recursion_follows_each_rank_and_several_columns_of_labels(activatio
 
 
 def test_the_outlier_from_the_noise_in_the_rows_norms_is_not_passed_off():
-    x, chain = gaussian_rows(80, 80), chain_of(80, 80, 3, "abs")
+    x, chain = gaussian_rows(80, 80), chain_of(80, 80, 5, "abs")
     kernel, generator = ranked(ladder_of(lambda w: chain, x), "ck", 80), torch.Generator()
     with pytest.raises(Refusal, match="rows' norms"):
         kernel.eigenvalue(1)
