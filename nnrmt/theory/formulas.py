@@ -380,6 +380,7 @@ LIMITS = [
 _OF_FEATURES = [
     Formula("eigenvalue", mean_field_kernel,
             _trained(lambda net, q: net.eigenvalues(q.kernel)), _MEAN_FIELD),
+    Formula("lambda_max", mean_field_kernel, lambda c: c.value("eigenvalue")[:, 0], _MEAN_FIELD),
     Formula("label_share", mean_field_kernel,
             _trained(lambda net, q: net.label_shares()), _MEAN_FIELD),
     Formula("ridge_test_error", mean_field_kernel,

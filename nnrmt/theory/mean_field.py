@@ -98,8 +98,10 @@ class Neuron:
 def _factors_on_rate(descent: Descent, trained: np.ndarray) -> np.ndarray:
     """The factor on the learning rate of w, b, a and c, which is 0 for one that is fixed."""
     factors, roles = np.bincount(trained, minlength=4).astype(float), _ROLES
-    if descent.rates and not descent.richness:
-        cause = "the rates cannot be matched to the two layers' weights and biases"
+    if not descent.richness:
+        cause = "the mean-field limit reads which parameters train off the NTK: add it to `kernels`"
+        require(len(trained) > 0, cause)
+        cause = "the model's parameters are not its two layers' weights and biases, in that order"
         require(len(descent.parameters) == len(trained), cause)
         roles = dict(zip(descent.parameters, trained, strict=True))
     for name, factor in descent.rates.items():

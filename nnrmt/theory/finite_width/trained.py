@@ -124,7 +124,8 @@ class TrainedNetwork:
     def _error(self, step: int, is_test: bool) -> float:
         value, noise, error = self._score(self._descent.error, step, is_test)
         require(error <= thresholds.MEAN_FIELD_ERROR * value, _UNSETTLED)
-        require(noise <= thresholds.TRAINED_NOISE * value, _NOISY)
+        most = thresholds.TRAINED_TEST_ERROR if is_test else thresholds.TRAINED_LOSS
+        require(noise <= most * value, _NOISY)
         return value + noise
 
     def _score(self, score: Score, step: int, is_test: bool) -> tuple[float, float, float]:
