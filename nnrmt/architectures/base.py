@@ -155,7 +155,7 @@ class Architecture(ABC):
 
     name: ClassVar[str]
     is_lazy: ClassVar[bool] = True  # whether it is scaled so that a wide one keeps its NTK
-    takes_arguments: ClassVar[bool] = False  # whether a sample may be several tensors
+    takes_arguments: ClassVar[bool] = False  # whether a sample may be a tuple or a mapping
     is_streamed: ClassVar[bool] = False  # whether `draws` never holds a whole network
 
     activation: Activation

@@ -14,9 +14,10 @@ _LABEL_KEYS = ("labels", "label")
 
 
 def are_arguments(value: Any) -> bool:
-    """Whether a value is a mapping or a tuple with an array in it, and so not one array itself."""
+    """Whether a value is a tuple or a mapping of arrays, and none of those holds text."""
     if isinstance(value, Mapping):
-        return any(isinstance(item, list) or np.ndim(item) for item in value.values())
+        arrays = [item for item in value.values() if isinstance(item, list) or np.ndim(item)]
+        return bool(arrays) and not any(isinstance(next(iter(a), 0), str) for a in arrays)
     return isinstance(value, tuple) and any(getattr(item, "ndim", 0) for item in value)
 
 

@@ -60,10 +60,10 @@ class Setup:
     @cached_property
     def task(self) -> Task:
         task = self.data.make(self.n, self.n_test, self.dim, self.seed)
-        if task.arguments and task.arguments.tensors[1:] and not self.architecture.takes_arguments:
+        if task.arguments and not self.architecture.takes_arguments:
             raise InputError(
-                f"model={self.architecture.name} takes one array, and the data has "
-                f"{len(task.arguments.tensors)}: give x or (x, y), or a model of your own."
+                f"model={self.architecture.name} takes one array, and the data is a tuple or a "
+                "dict of them: give x or (x, y), or a model of your own."
             )
         return task
 
