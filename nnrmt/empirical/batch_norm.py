@@ -30,6 +30,7 @@ from nnrmt.empirical.gradients import Gradients, KeyedFeatures
 from nnrmt.errors import InputError
 from nnrmt.numerics.capacity import require_memory
 from nnrmt.numerics.progress import progress_bar
+from nnrmt.numerics.ranks import Ranks
 from nnrmt.numerics.samples import Batch, Samples
 from nnrmt.tracing.function import Function
 from nnrmt.tracing.independence import refusing_a_fixed_batch
@@ -189,8 +190,8 @@ class Coupling:
         upstream: The names of the leaves of `function` on which a scale or a shift depends.
     """
 
-    def __init__(self, function: Function, batch: Samples, progress: bool = False) -> None:
-        self.function, self._progress = normalised_by(batch, function), progress
+    def __init__(self, function: Function, batch: Samples, ranks: Ranks, progress: bool) -> None:
+        self.function, self.ranks, self._progress = normalised_by(batch, function), ranks, progress
         statistics = cast(RecordedStatistics, self.function.model.statistics)
         self._values = list(statistics.affine)
         self._joined = (
@@ -220,24 +221,27 @@ class Coupling:
         """∂(a, b)/∂θ for each of `names`, (rank, P)."""
         # A pass from one layer's statistics has only the layers before it to go through.
         units = [(v, unit) for v in self._values for unit in torch.diag(torch.ones_like(v))]
-        return self._gradients(names, units)
+        blocks = self._gradients(names, units, self.ranks.share(range(self.rank)))
+        return {name: self.ranks.sum_(block) for name, block in blocks.items()}
 
     def pull_back(self, names: Sequence[str], u: Tensor) -> dict[str, Tensor]:
         """u · ∂(a, b)/∂θ for each of `names`, (rows, P), by a backward pass for each row."""
-        return self._gradients(names, [(self._joined, row) for row in u])
+        return self._gradients(names, [(self._joined, row) for row in u], range(len(u)))
 
     def _gradients(
-        self, names: Sequence[str], pairs: Sequence[tuple[Tensor, Tensor]]
+        self, names: Sequence[str], pairs: Sequence[tuple[Tensor, Tensor]], rows: Sequence[int]
     ) -> dict[str, Tensor]:
-        """The gradient of the inner product of each pair, as a row for each of `names`."""
+        """The gradient of the inner product of each pair in `rows`, and 0 for the other pairs."""
         leaves = [self.function.leaves[name] for name in names]
-        blocks = [leaf.new_empty(len(pairs), leaf.numel()) for leaf in leaves]
-        with progress_bar(len(pairs), "batch statistics", "passes", self._progress) as bar:
-            for row, (value, cotangent) in enumerate(pairs):
+        blocks = [leaf.new_zeros(len(pairs), leaf.numel()) for leaf in leaves]
+        with progress_bar(len(rows), "batch statistics", "passes", self._progress) as bar:
+            for row in rows:
+                value, cotangent = pairs[row]
                 gradients = self.function.derivatives(value, leaves, cotangent)
                 for block, gradient in zip(blocks, gradients, strict=True):
                     block[row] = gradient.flatten()
                 bar.update()
+                self.ranks.check_in()
         return dict(zip(names, blocks, strict=True))
 
 
@@ -260,7 +264,7 @@ class CoupledGradients(Gradients):
         affine = coupling.affine if upstream else []
         dtype, select = coupling.function.dtype, coupling.function.select
         function = Function(coupling.fixed, [*layers, *affine], dtype, select)
-        super().__init__(function, layers, use_tape, pairing, unfactored={*upstream, *affine})
+        super().__init__(function, layers, use_tape, pairing, coupling.ranks, {*upstream, *affine})
         self._coupling, self._upstream = coupling, upstream
         self._jacobian = coupling.jacobian(upstream) if tabulate and upstream else None
 

@@ -14,13 +14,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nnrmt.numerics.products import Operand, lower_tiles, products_for, resolve_backend
+from nnrmt.numerics.products import Operand, leaf_size, lower_tiles, products_for, resolve_backend
+from nnrmt.numerics.ranks import Ranks
+from nnrmt.numerics.tensors import CPU, empty
 
 _WORTH_A_BACKEND = 2**22  # multiply-adds in one product
+Tile = tuple[slice, slice]
 
 # An elementwise pass over memory costs about as much as this many multiply-adds in a GEMM.
 _PASS = 32
-_LEAF = 192  # a GEMM with fewer rows than this is not worth halving
 
 
 def inner(a: Tensor, b: Tensor, backend: str) -> Tensor:
@@ -31,6 +33,16 @@ def inner(a: Tensor, b: Tensor, backend: str) -> Tensor:
     if not _takes_onednn(a, b, backend):
         return a @ b.T
     return products_for("float32", a.device, "onednn").multiply(Operand(a), Operand(b))
+
+
+def _each_inner(a: Tensor, b: Tensor, backend: str) -> Tensor:
+    """The product a[i] b[i]ᵀ for each i. oneDNN takes them one at a time."""
+    if not _takes_onednn(a[0], b[0], backend):
+        return a @ b.mT
+    out = empty((*a.shape[:2], b.shape[1]), like=a)
+    for product, left, right in zip(out, a, b, strict=True):
+        product.copy_(inner(left, right, backend))
+    return out
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, backend: str) -> Tensor:
@@ -79,11 +91,12 @@ class Pairing:
         product = inner(a.flatten(0, 1), b.flatten(0, 1), self.backend)
         return product.view(*a.shape[:2], *b.shape[:2])
 
-    def tiles(self, n: int, r: int, row_bytes: int, lower: bool) -> Iterator[tuple[slice, slice]]:
-        """Rows and columns of the tiles that cover a block, or its lower triangle."""
-        height, square = max(1, self.workspace // row_bytes), (slice(0, n), slice(None))
-        is_triangle = lower and not self.diagonal
-        cover = lower_tiles(0, n, max(_LEAF // r, 1), panel=1) if is_triangle else [square]
+    def tiles(self, kernel: Tensor, r: int, row_bytes: int, lower: bool) -> Iterator[Tile]:
+        """Rows and columns of the tiles that cover a block of the kernel, or its lower triangle."""
+        height, cover = max(1, self.workspace // row_bytes), [(slice(0, len(kernel)), slice(None))]
+        if lower and not self.diagonal:
+            leaf = max(leaf_size(kernel.device) // r, 1)
+            cover = list(lower_tiles(0, len(kernel), leaf, panel=max(leaf // 8, 1)))
         for some, columns in cover:
             for start in range(some.start, some.stop, height):
                 rows = slice(start, min(start + height, some.stop))
@@ -112,12 +125,15 @@ class Outer:
         inputs = F.pad(self.activations(), margin if self.expand else margin[2:])
         return Outer(F.pad(self.signals, margin), inputs, self.width, self.expand and as_they_are)
 
-    def multiplied(self, activations: Tensor, channels: slice = slice(None)) -> Tensor:
+    def multiplied(
+        self, activations: Tensor, backend: str, channels: slice = slice(None)
+    ) -> Tensor:
         """The gradient itself, (n, r, O, I), or some of its O channels."""
         signals = self.signals[..., channels].mT
         n, r, height, positions = signals.shape
         if self.expand:
-            return (signals.reshape(n, -1, positions) @ activations).view(n, r, height, -1)
+            products = _each_inner(signals.reshape(n, -1, positions), activations.mT, backend)
+            return products.view(n, r, height, -1)
         table = signals.new_zeros(n, r, height, self.width)
         return table.scatter_add_(3, activations[:, None, None].expand_as(signals), signals)
 
@@ -134,17 +150,19 @@ class Outer:
 Feature = Tensor | Outer  # a tensor is the gradients themselves, (n, r, P)
 
 
-def whole(feature: Feature) -> Tensor:
+def whole(feature: Feature, backend: str = "torch") -> Tensor:
     if isinstance(feature, Tensor):
         return feature
-    return feature.multiplied(feature.activations()).flatten(2)
+    return feature.multiplied(feature.activations(), backend).flatten(2)
 
 
 def compact(feature: Outer, pairing: Pairing) -> Feature:
     """The form in which to hold a gradient: factors, if they save either time or much room."""
     _, r, _, height = feature.signals.shape
     is_small = 2 * sum(footprint(feature)) < r * height * feature.width
-    return feature if is_small or feature.prefers_factors(pairing) else whole(feature)
+    return (
+        feature if is_small or feature.prefers_factors(pairing) else whole(feature, pairing.backend)
+    )
 
 
 def footprint(feature: Feature) -> tuple[int, int]:
@@ -179,13 +197,13 @@ def accumulate(kernel: Tensor, left: Feature, right: Feature, pairing: Pairing) 
     step = max(1, pairing.workspace // ((n + len(b)) * r * left.width * kernel.itemsize))
     for start in range(0, height, step):
         channels = slice(start, start + step)
-        u = left.multiplied(a, channels).flatten(2)
-        v = u if right is left else right.multiplied(b, channels).flatten(2)
+        u = left.multiplied(a, pairing.backend, channels).flatten(2)
+        v = u if right is left else right.multiplied(b, pairing.backend, channels).flatten(2)
         _add_whole(kernel, u, v, pairing)
 
 
 def _add_whole(kernel: Tensor, u: Tensor, v: Tensor, pairing: Pairing) -> None:
-    for rows, columns in pairing.tiles(len(u), u.shape[1], kernel[0].nbytes, u is v):
+    for rows, columns in pairing.tiles(kernel, u.shape[1], kernel[0].nbytes, u is v):
         target = kernel[rows] if pairing.diagonal else kernel[rows, :, columns]
         target += pairing.gram(u[rows], v[columns])
 
@@ -195,8 +213,8 @@ def _add_factored(
 ) -> None:
     """kernel[i, c, j, e] += Σ_ts ⟨a_it, b_js⟩ ⟨d_ict, g_jes⟩."""
     (a, d), (b, g) = left, right
-    (n, r, t, _), s = d.shape, g.shape[2]
-    for rows, columns in pairing.tiles(n, r * t, 2 * t * s * kernel[0].nbytes, d is g):
+    (_, r, t, _), s = d.shape, g.shape[2]
+    for rows, columns in pairing.tiles(kernel, r * t, 2 * t * s * kernel[0].nbytes, d is g):
         if a.is_floating_point():
             overlap = pairing.gram(a[rows], b[columns])
         else:
@@ -219,8 +237,8 @@ class Collector:
     def add(self, feature: Feature) -> None:
         count = len(_arrays(feature)[0])
         if self._room is None and count < self._n:
-            empty = [array.new_empty(self._n, *array.shape[1:]) for array in _arrays(feature)]
-            self._room = _with_arrays(feature, empty)
+            rooms = [empty((self._n, *array.shape[1:]), array) for array in _arrays(feature)]
+            self._room = _with_arrays(feature, rooms)
         if self._room is None or self._others or _shapes(self._room) != _shapes(feature):
             self._others.append(feature)
             return
@@ -248,6 +266,33 @@ def concatenate(parts: Sequence[Feature]) -> Feature:
 
 def take(feature: Feature, rows: Tensor | slice) -> Feature:
     return _with_arrays(feature, [array[rows].contiguous() for array in _arrays(feature)])
+
+
+def passed_on(feature: Feature, ranks: Ranks, step: int) -> Feature:
+    """The same parameter's feature on the rank `step` places after this one."""
+    if step == 0:
+        return feature
+    shapes = set(ranks.gather(_shapes(feature)))
+    if len(shapes) > 1:  # the ranks' samples differ in size
+        feature = _expanded(feature) if len(set(map(len, shapes))) == 1 else whole(feature)
+    return _with_arrays(feature, [ranks.shift(array, step) for array in _arrays(feature)])
+
+
+def gathered(parts: list[Feature], ranks: Ranks, device: torch.device) -> Feature:
+    """The features in all the ranks' `parts`, as one. Some ranks may have none."""
+
+    def moved(feature: Feature, device: torch.device) -> Feature:
+        return _with_arrays(feature, [array.to(device) for array in _arrays(feature)])
+
+    if ranks.size > 1:
+        found = ranks.gather([moved(_expanded(part), CPU) for part in parts])
+        parts = [moved(part, device) for some in found for part in some]
+    return concatenate(parts)
+
+
+def _expanded(feature: Feature) -> Feature:
+    """The feature in a form that does not depend on the layer which made it."""
+    return feature if isinstance(feature, Tensor) else feature.padded(feature.signals.shape[2])
 
 
 def _arrays(feature: Feature) -> list[Tensor]:

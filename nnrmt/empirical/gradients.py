@@ -2,7 +2,8 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
@@ -25,9 +26,12 @@ from nnrmt.empirical.factors import (
 from nnrmt.empirical.rules import LayerCall
 from nnrmt.empirical.tape import Reading, ScaledParameter, Tape, Unproven
 from nnrmt.errors import InputError
+from nnrmt.numerics.capacity import reuse_freed_memory
+from nnrmt.numerics.ranks import Ranks
 from nnrmt.numerics.samples import Batch, Samples
 from nnrmt.tracing.function import Function
 from nnrmt.tracing.independence import check_independence, refusing_a_fixed_batch, repeats
+from nnrmt.tracing.switches import plain_attention
 
 Key = tuple[str, ...]  # the parameters that share a feature: one, or a weight and its bias
 KeyedFeatures = dict[Key, Feature]
@@ -73,6 +77,7 @@ class Gradients:
     Args:
         layers: Maps each leaf to the name of the kernel that it adds to.
         use_tape: Whether to try the tape at all.
+        ranks: The processes that share the samples. They all take the same routes.
         unfactored: The leaves whose gradients must come whole, in the order of their entries.
 
     Attributes:
@@ -85,11 +90,13 @@ class Gradients:
         layers: dict[str, str],
         use_tape: bool,
         pairing: Pairing,
+        ranks: Ranks,
         unfactored: Collection[str] = (),
     ) -> None:
-        self.function, self.layers, self.pairing = function, layers, pairing
+        self.function, self.layers, self.pairing, self.ranks = function, layers, pairing, ranks
         self._unfactored = unfactored
         self._outputs: int | None = None
+        reuse_freed_memory()
         self._route(set(function.leaves) if use_tape else set())
 
     def _route(self, taped: set[str]) -> None:
@@ -107,6 +114,17 @@ class Gradients:
                     raise
                 self._route(self.taped - failure.names)
 
+    @contextmanager
+    def in_step(self) -> Iterator[None]:
+        """A context for making features, after which all ranks have lost what any of them has."""
+        lost: set[str] = set()
+        try:
+            yield
+        except Unproven as failure:
+            lost = failure.names
+        if lost := set().union(*self.ranks.gather(lost)):
+            raise Unproven(lost)
+
     def survey(self, x: Samples) -> Survey:
         """Checks the model on three of the largest samples, and takes its sizes from them."""
         batch, untaped = x.probe(), self._jacobians.names
@@ -116,6 +134,7 @@ class Gradients:
             features = self._read(tape, outputs, torch.ones_like(outputs[:1]))
             if not (is_proven and repeats(outputs, self.function(batch))):
                 check_independence(self.function, batch)
+        self.ranks.agree_closely("the model's outputs", outputs)
 
         size = outputs.itemsize
         signals = sum(call.tap.numel() for call in tape.calls) * size // len(batch)
@@ -134,6 +153,7 @@ class Gradients:
         for batch in block.samples.batches(batch_size):
             for key, feature in self.of_batch(batch, directions, block.is_checked).items():
                 parts[key].add(feature)
+            self.ranks.check_in()
         block.is_checked = True
         return {key: parts.pop(key).joined() for key in list(parts)}
 
@@ -220,7 +240,7 @@ class Jacobians:
             )[1]
             return torch.vmap(pullback)(directions)[0]
 
-        with torch.no_grad(), warnings.catch_warnings():
+        with torch.no_grad(), plain_attention(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "There is a performance drop")
             gradients = torch.vmap(jacobian)(batch.tensors)
         shape = len(batch), len(directions), -1

@@ -3,8 +3,12 @@
 It is summed from blocks of samples and outputs that fit the memory budget. A quarter of the
 budget is workspace, for a backward pass or for a product's temporaries. The rest holds the
 gradients of one block of samples, or of two.
+
+In a process group, each rank makes the gradients of its part of a block. The parts then go round
+the ring of the ranks, so that each meets all the others, and the ranks' kernels are summed.
 """
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator
@@ -15,19 +19,21 @@ from typing import Literal
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from nnrmt.empirical.batch_norm import CoupledGradients, Coupling, normalised_by
-from nnrmt.empirical.factors import Pairing, accumulate
+from nnrmt.empirical.factors import Pairing, accumulate, passed_on, take
 from nnrmt.empirical.gradients import Block, Gradients, Jacobians, KeyedFeatures
 from nnrmt.errors import InputError
 from nnrmt.numerics.capacity import require_memory
 from nnrmt.numerics.checks import flag
 from nnrmt.numerics.products import mirror_, resolve_backend
 from nnrmt.numerics.progress import progress_bar
+from nnrmt.numerics.ranks import Group, Ranks
 from nnrmt.numerics.samples import Samples, Source, even_slices
+from nnrmt.numerics.tensors import empty
 from nnrmt.tracing.function import Function, Select, plain_autograd
 from nnrmt.tracing.inputs import Inputs, Selection, chosen, layer_of
+from nnrmt.tracing.switches import twice_differentiable
 
 Outputs = Literal["sum", "full"]
 Method = Literal["auto", "jacobian"]
@@ -35,7 +41,7 @@ Method = Literal["auto", "jacobian"]
 _USE_AN_OPERATOR = "pass fewer samples, or use ntk_operator, which holds no n × n matrix"
 WORKSPACE = 0.25
 _FAIR_BATCH = 8  # passes over fewer samples than this waste most of their time
-_CACHED_BATCH = 2048  # and on a CPU, passes over more outgrow its cache
+_CACHED = 2**26  # bytes; on a CPU, a pass that takes more outgrows the cache
 
 
 def empirical_ntk(
@@ -54,6 +60,7 @@ def empirical_ntk(
     memory: float = 1e9,
     backend: str = "auto",
     progress: bool = True,
+    group: Group = None,
 ) -> Tensor:
     """The neural tangent kernel of a model: the Gram matrix of its samples' gradients.
 
@@ -84,6 +91,8 @@ def empirical_ntk(
         backend: For float32 products on the CPU: "torch", "onednn", or "auto" for the one that
             suits the processor.
         progress: Whether a call that lasts over two seconds shows a bar.
+        group: A `torch.distributed` process group whose ranks share the work. Each passes the same
+            arguments, and gets the whole result.
 
     Raises:
         InputError: If the model is random or couples its samples, or an argument is invalid.
@@ -96,7 +105,8 @@ def empirical_ntk(
     """
     what = outputs, batch_statistics, diagonal, parameters, select
     how = dtype, differentiable, method, memory, backend, progress
-    return _kernels(model, x, x2, *(what + how), by_layer=False)[""]
+    with Ranks(group) as ranks:
+        return _kernels(model, x, x2, *(what + how), ranks, by_layer=False)[""]
 
 
 def empirical_ntk_by_layer(
@@ -115,6 +125,7 @@ def empirical_ntk_by_layer(
     memory: float = 1e9,
     backend: str = "auto",
     progress: bool = True,
+    group: Group = None,
 ) -> dict[str, Tensor]:
     """Each layer's share of the neural tangent kernel.
 
@@ -130,7 +141,8 @@ def empirical_ntk_by_layer(
     """
     what = outputs, batch_statistics, diagonal, parameters, select
     how = dtype, differentiable, method, memory, backend, progress
-    return _kernels(model, x, x2, *(what + how), by_layer=True)
+    with Ranks(group) as ranks:
+        return _kernels(model, x, x2, *(what + how), ranks, by_layer=True)
 
 
 def check_options(method: str, memory: float, backend: str) -> None:
@@ -157,6 +169,7 @@ def _kernels(
     memory: float,
     backend: str,
     progress: bool,
+    ranks: Ranks,
     by_layer: bool,
 ) -> dict[str, Tensor]:
     check_options(method, memory, backend)
@@ -165,10 +178,14 @@ def _kernels(
     flag("batch_statistics", batch_statistics)
     if diagonal and x2 is not None and x2 is not x:
         raise InputError("diagonal=True pairs each sample of x with itself. Leave x2 out.")
-    inputs = Inputs(model, x, x2, dtype)
+    if differentiable and ranks.size > 1:
+        raise InputError("Gradients do not flow between ranks. Drop differentiable= or group=.")
+    inputs, progress = Inputs(model, x, x2, dtype), progress and ranks.rank == 0
     if not differentiable:
         inputs.warn_of_detaching("Pass differentiable=True.")
     layers = {n: layer_of(model, n) if by_layer else "" for n in chosen(model, parameters)}
+    ranks.agree(model=model, samples=inputs.sets, dtype=inputs.dtype, parameters=layers)
+    ranks.agree(options=(outputs, batch_statistics, diagonal, select, method, float(memory)))
     partners = 1 if diagonal else len(inputs.x2)
     pairing = Pairing(outputs == "full", diagonal, partners, int(WORKSPACE * memory), backend)
     _require_room(inputs, pairing, len(set(layers.values())))
@@ -178,10 +195,10 @@ def _kernels(
         if differentiable:
             kernels = _attached_kernels(function, layers, pairing, inputs, batch_statistics)
         elif batch_statistics:
-            coupling = Coupling(function, inputs.x, progress)
+            coupling = Coupling(function, inputs.x, ranks, progress)
             kernels = _coupled_kernels(coupling, layers, method, pairing, inputs, memory, progress)
         else:
-            gradients = Gradients(function, layers, method == "auto", pairing)
+            gradients = Gradients(function, layers, method == "auto", pairing, ranks)
             kernels = gradients.run(partial(_blocked_kernels, inputs, memory, progress))
 
     def shaped(kernel: Tensor) -> Tensor:
@@ -231,11 +248,13 @@ class BlockPlan:
             )
             chunk = int(min(chunk, *fitting, max(1, most_outputs)))
         capacity = int(room / max(s.holding(chunk) for s in surveys))
-        batch = int(workspace / max(s.making(chunk) for s in surveys))
-        most = _CACHED_BATCH if x.device.type == "cpu" else len(x) + len(x2)
-        return cls(
-            [range(k)[part] for part in even_slices(k, chunk)], capacity, min(max(1, batch), most)
-        )
+        each = max(s.making(chunk) for s in surveys)
+        if x.device.type == "cpu":
+            # Every pass reads all the weights, which a large model spreads over more samples.
+            weights = sum(p.nbytes for p in gradients.function.state.parameters.values())
+            workspace = min(workspace, max(_CACHED, 8 * weights, _FAIR_BATCH * each))
+        chunks = [range(k)[part] for part in even_slices(k, chunk)]
+        return cls(chunks, capacity, max(1, int(workspace / each)))
 
     @property
     def outputs(self) -> int:
@@ -247,21 +266,31 @@ class BlockPlan:
         return F.one_hot(chosen, self.outputs).to(dtype)
 
 
-def blocks_of(x: Samples, most: int) -> list[Block]:
-    return [Block(rows, x[rows]) for rows in even_slices(len(x), max(1, most))]
+def blocks_of(x: Samples, most: int, ranks: Ranks) -> list[Block]:
+    """The rows in blocks, each with this rank's part of their samples, which is at most `most`.
+
+    A rank whose part is empty takes the next sample, so that it has features of the right form.
+    """
+    blocks = []
+    for rows in even_slices(len(x), max(1, most) * ranks.size):
+        part = ranks.part(rows)
+        blocks.append(Block(rows, x[part.start : max(part.stop, part.start + 1)]))
+    return blocks
 
 
 def _blocked_kernels(
     inputs: Inputs, memory: float, progress: bool, gradients: Gradients
 ) -> dict[str, Tensor]:
     """Each layer's kernel, (n, r, n2, r), with n2 = 1 for the diagonal."""
-    x, x2 = inputs.x, inputs.x2
+    x, x2, ranks = inputs.x, inputs.x2, gradients.ranks
     pairing, dtype = gradients.pairing, gradients.function.dtype
-    count = len(x) if x2 is x else len(x) + len(x2)
+    visiting = ranks.size > 1  # another rank's part of a block, which is held beside our own two
+    count = math.ceil((sum(map(len, inputs.sets)) + visiting * len(x2)) / ranks.size)
     plan = BlockPlan.of(gradients, x, x2, memory, 1 if pairing.diagonal else count)
-    most = plan.capacity if plan.capacity >= count else plan.capacity // 2
-    rows = blocks_of(x, min(most, plan.batch) if pairing.diagonal else most)
-    columns = rows if x2 is x else blocks_of(x2, most)
+    most = plan.capacity if plan.capacity >= count else plan.capacity // (2 + visiting)
+    rows = blocks_of(x, min(most, plan.batch) if pairing.diagonal else most, ranks)
+    columns = rows if x2 is x else blocks_of(x2, most, ranks)
+    ranks.agree(**{"the plan of the work": (plan, len(rows), len(columns))})
     pairs = list(_pairs(rows, columns, pairing.diagonal))
 
     r = plan.outputs if pairing.full else 1
@@ -269,7 +298,7 @@ def _blocked_kernels(
     _require_room(inputs, pairing, (len(set(gradients.layers.values())) + (r > 1)) * r**2)
     shape = len(x), r, 1 if pairing.diagonal else len(x2), r
     kernels = {
-        layer: torch.zeros(shape, dtype=dtype, device=x.device)
+        layer: empty(shape, like=torch.empty(0, dtype=dtype, device=x.device)).zero_()
         for layer in dict.fromkeys(gradients.layers.values())
     }
     # Half of the bar is for making features, and half for their products.
@@ -278,14 +307,16 @@ def _blocked_kernels(
             directions, held = plan.directions(chunk, dtype, x.device), dict[Block, KeyedFeatures]()
             for pair in pairs:
                 held = {block: held[block] for block in pair if block in held}
-                for block in pair:
-                    if block not in held:
-                        held[block] = gradients.features(block, directions, plan.batch)
+                with gradients.in_step():
+                    for block in pair:
+                        if block not in held:
+                            held[block] = gradients.features(block, directions, plan.batch)
                 bar.update()
                 _add(kernels, gradients, pair, held)
                 bar.update()
-    if x2 is x and not pairing.diagonal:
-        for kernel in kernels.values():
+    for kernel in kernels.values():
+        ranks.sum_(kernel)
+        if x2 is x and not pairing.diagonal:
             mirror_(kernel.view(len(x) * r, -1))
     return kernels
 
@@ -308,11 +339,28 @@ def _add(
     pair: tuple[Block, Block],
     held: dict[Block, KeyedFeatures],
 ) -> None:
-    (left, right), pairing = pair, gradients.pairing
-    for key, feature in held[left].items():
-        kernel = kernels[gradients.layers[key[0]]][left.rows]
-        target = kernel if pairing.diagonal else kernel[:, :, right.rows]
-        accumulate(target, feature, held[right][key], pairing)
+    """Adds this rank's share of a pair of blocks: its own rows, against each rank's in turn."""
+    (left, right), pairing, ranks = pair, gradients.pairing, gradients.ranks
+    # Of a block with itself only the lower triangle is needed, which takes half a turn.
+    steps = 1 if pairing.diagonal else ranks.size // 2 + 1 if left is right else ranks.size
+    for key, step in itertools.product(sorted(held[left]), range(steps)):
+        rows, feature = ranks.part(left.rows), held[left][key]
+        columns, other = ranks.part(right.rows, step), passed_on(held[right][key], ranks, step)
+        is_upper = 0 < step < ranks.size - ranks.rank
+        if left is right and is_upper:
+            rows, feature, columns, other = columns, other, rows, feature
+        if left is right and 2 * step == ranks.size:  # two ranks face each other: each takes half
+            middle = (rows.stop - rows.start) // 2
+            half = slice(0, middle) if is_upper else slice(middle, rows.stop - rows.start)
+            rows, feature = (
+                slice(rows.start + half.start, rows.start + half.stop),
+                take(feature, half),
+            )
+        kernel = kernels[gradients.layers[key[0]]][rows]
+        target = kernel if pairing.diagonal else kernel[:, :, columns]
+        if target.numel():
+            accumulate(target, feature, other, pairing)
+        ranks.check_in()
 
 
 def _coupled_kernels(
@@ -354,9 +402,9 @@ def _attached_kernels(
     x, x2, function = inputs.x, inputs.x2, detached.variant(attached=True)
     if batch_statistics:
         detached = normalised_by(x, detached)
-        with sdpa_kernel(SDPBackend.MATH):
+        with twice_differentiable():
             function = normalised_by(x, function)
-    gradients = Gradients(detached, layers, False, pairing)  # which checks the model
+    gradients = Gradients(detached, layers, False, pairing, Ranks())  # which checks the model
     jacobians = Jacobians(function, list(layers))
 
     def of(samples: Samples) -> dict[str, Tensor]:
@@ -368,7 +416,7 @@ def _attached_kernels(
         whole = {name: torch.cat([part[name] for part in parts]) for name in function.leaves}
         return {name: j if pairing.full else j.view(len(j), 1, -1) for name, j in whole.items()}
 
-    with sdpa_kernel(SDPBackend.MATH):  # the fused kernels have no second derivative
+    with twice_differentiable():
         left = of(x)
         right = left if x2 is x else of(x2)
     formula = "irp,isp->irs" if pairing.diagonal else "irp,jsp->irjs"

@@ -9,6 +9,7 @@ Where σ or σ′ jumps, rounding now and then carries a pre-activation across t
 rare for a pilot to see and too large to ignore, so one such flip is always allowed for.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,7 +19,7 @@ from torch import Tensor
 
 from nnrmt.activations import Activation, ActivationLike, as_activation, calculus_of
 from nnrmt.errors import InputError
-from nnrmt.numerics.capacity import require_memory
+from nnrmt.numerics.capacity import require_memory, reuse_freed_memory
 from nnrmt.numerics.checks import flag, one_of, several, whole
 from nnrmt.numerics.products import (
     BACKENDS,
@@ -30,6 +31,7 @@ from nnrmt.numerics.products import (
     products_for,
 )
 from nnrmt.numerics.randomness import Entries, Neurons, as_entries
+from nnrmt.numerics.ranks import Group, Ranks
 from nnrmt.numerics.spectra import rough_norm
 from nnrmt.numerics.tensors import Rows, as_float64, as_rows, kernel_dtype
 
@@ -105,38 +107,45 @@ class Stream:
         precisions: Mapping[int, str],
         seed: int,
         advance: Callable[[int], object] = lambda neurons: None,
+        group: Group = None,
     ) -> Iterator[Kernels]:
         """The kernels at each width that is a key of `precisions`, from narrow to wide.
 
         The neurons that a width adds to the one before it are summed at that width's precision.
+        Each rank of a `group` takes its part of them.
         """
+        reuse_freed_memory()
         (n, dim), device = self.x.shape, self.device
         rows = as_float64(self.x if self.x2 is None else torch.cat([self.x, self.x2]))
         neurons = Neurons(dim, seed, self.entries, device)
         values = GramSum(len(rows), n, device)
         slopes = GramSum(len(rows), n, device) if self.ntk else None
-        overlaps = torch.cat([gram(rows[:n]), gram(rows[n:], rows[:n])]) if self.ntk else None
+        overlaps = torch.cat([gram(rows[:n]), gram(rows[n:], rows[:n])]) if self.ntk else 1
         backend = self.backend_for(max(precisions))
         arithmetic = {name: products_for(name, device, backend) for name in precisions.values()}
         inputs = {
             name: rows if name == "float64" else rows.float().to(device) for name in arithmetic
         }
 
-        start = 0
-        for width in sorted(precisions):
+        for start, width in itertools.pairwise([0, *sorted(precisions)]):
             precision = precisions[width]
             products = arithmetic[precision]
-            for w, a in neurons.blocks(start, width, self.block_size):
-                with torch.autocast(device.type, enabled=False):  # it would lower the precision
-                    y, s = self._features(inputs[precision], w, a, products)
-                    values.add(products.operand(y), products)
-                    if slopes is not None and s is not None:
-                        slopes.add(products.operand(s), products)
-                del y, s  # the next block then reuses their memory
-                advance(len(a))
-            start = width
-            psi = None if slopes is None or overlaps is None else slopes.mean(width).mul_(overlaps)
-            yield self._snapshot(width, values.mean(width), psi, precision)
+            with Ranks(group) as ranks:  # not around the yield, where the caller's code runs
+                part = ranks.part(slice(start, width))
+                for w, a in neurons.blocks(part.start, part.stop, self.block_size):
+                    with torch.autocast(device.type, enabled=False):  # it lowers the precision
+                        y, s = self._features(inputs[precision], w, a, products)
+                        values.add(products.operand(y), products)
+                        if slopes is not None and s is not None:
+                            slopes.add(products.operand(s), products)
+                    del y, s  # the next block then reuses their memory
+                    advance(len(a))
+                    ranks.check_in()
+                psi = None if slopes is None else ranks.sum_(slopes.mean(width)).mul_(overlaps)
+                kernels = self._snapshot(width, ranks.sum_(values.mean(width)), psi, precision)
+            del psi
+            yield kernels
+            del kernels
 
     def _features(
         self, inputs: Tensor, w: Tensor, a: Tensor, products: Products
@@ -194,6 +203,7 @@ def stream_kernels(
     precision: str | None = None,
     backend: str = "auto",
     block: int | None = None,
+    group: Group = None,
 ) -> Iterator[Kernels]:
     """The kernels of a two-layer network at many widths, in memory that does not grow with them.
 
@@ -214,6 +224,8 @@ def stream_kernels(
         backend: "torch" or "onednn", for float32 products on a CPU. "auto" takes the one that
             suits the processor, if the pass is long.
         block: how many neurons are multiplied at once. It changes the result only by rounding.
+        group: a `torch.distributed` process group whose ranks share the neurons. Each passes the
+            same arguments, and gets all the kernels.
 
     Examples:
         >>> import torch, nnrmt
@@ -221,30 +233,37 @@ def stream_kernels(
         >>> wide.width, float((wide.ck - torch.eye(3)).abs().max()) < 0.03
         (100000, True)
     """
-    x = as_rows(x).to(dtype=kernel_dtype(dtype))
-    x2 = None if x2 is None else as_rows(x2, "x2", x.shape[1]).to(x)
-    require_memory(
-        _bytes_of_kernels(x, x2, flag("ntk", ntk)),
-        f"A pass over n={len(x)} samples",
-        x.device,
-        "pass fewer samples, or use ck_operator or ntk_operator on a TwoLayerNet",
-    )
-    widths, seed = several("widths", widths, whole), whole("seed", seed, least=0)
-    stream = Stream(
-        as_activation(activation),
-        x,
-        x2,
-        ntk,
-        as_entries(weights),
-        one_of("backend", backend, BACKENDS),
-        None if block is None else whole("block", block),
-    )
-    if precision is None:
-        precision = "float64" if x.dtype == torch.float64 else "float32"
-    if one_of("precision", precision, ("auto", *PRECISIONS)) != "auto":
-        return stream.run(dict.fromkeys(widths, precision), seed)
-    plan = plan_precision(stream, widths, "auto", ("ck", "ntk") if ntk else ("ck",))
-    return stream.run(plan.precisions, seed)
+    with Ranks(group) as ranks:
+        x = as_rows(x).to(dtype=kernel_dtype(dtype))
+        x2 = None if x2 is None else as_rows(x2, "x2", x.shape[1]).to(x)
+        require_memory(
+            _bytes_of_kernels(x, x2, flag("ntk", ntk)),
+            f"A pass over n={len(x)} samples",
+            x.device,
+            "pass fewer samples, or use ck_operator or ntk_operator on a TwoLayerNet",
+        )
+        widths, seed = several("widths", widths, whole), whole("seed", seed, least=0)
+        stream = Stream(
+            as_activation(activation),
+            x,
+            x2,
+            ntk,
+            as_entries(weights),
+            one_of("backend", backend, BACKENDS),
+            None if block is None else whole("block", block),
+        )
+        if precision is None:
+            precision = "float64" if x.dtype == torch.float64 else "float32"
+        precisions = dict.fromkeys(widths, one_of("precision", precision, ("auto", *PRECISIONS)))
+        if ranks.size > 1:
+            ranks.agree(samples=(x, x2), options=(precisions, seed, ntk, stream.entries))
+            w = Neurons(x.shape[1], seed, stream.entries, x.device).draw(0, 16)[0]
+            ranks.agree_closely("the weights that their devices draw from one seed", w)
+            ranks.agree_closely("the activation", stream.activation(x @ w.to(x).T))
+        if precision == "auto":
+            plan = plan_precision(stream, widths, "auto", ("ck", "ntk") if ntk else ("ck",))
+            precisions = ranks.gather(plan.precisions)[0]
+    return stream.run(precisions, seed, group=group)
 
 
 @dataclass(frozen=True)

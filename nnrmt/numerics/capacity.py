@@ -1,5 +1,6 @@
 """How much more memory this process may take, and the refusal of work that needs more."""
 
+import functools
 import math
 import os
 import sys
@@ -47,6 +48,16 @@ def free_memory(device: torch.device) -> float:
         return installed
     mapped, resident = (page * int(pages) for pages in (_PROCESS / "statm").read_text().split()[:2])
     return max(min(min([installed, *_group_limits()]) - resident, _address_limit() - mapped), 0)
+
+
+@functools.cache
+def reuse_freed_memory() -> None:
+    """Spares a loop on the CPU the page faults of getting its temporaries anew in every turn.
+
+    glibc hands freed memory back to the system, but for twice the largest block that the process
+    has freed so far, of at most 32 MiB. So one such block is taken and freed, and never touched.
+    """
+    torch.empty(2**25 - 2**16, dtype=torch.uint8, device=_CPU)
 
 
 def _address_limit() -> float:

@@ -55,7 +55,7 @@ class Products:
 
 
 class OneDnnProducts(Products):
-    """float32 products by oneDNN, twice as fast as MKL on AMD processors with AVX-512."""
+    """float32 products by oneDNN, which outruns MKL on AMD processors: twice, with AVX-512."""
 
     def multiply(self, a: Operand, b: Operand) -> Tensor:
         return onednn_linear(a.values, b.values, "none")
@@ -132,13 +132,13 @@ def available_backends() -> tuple[str, ...]:
 
 @functools.cache
 def _favours_onednn() -> bool:
-    """Whether torch multiplies by MKL on an AMD processor with AVX-512, which MKL leaves unused.
+    """Whether torch multiplies by MKL on an AMD processor, whose vectors MKL uses only in part.
 
     The choice is never timed, so that a result's rounding does not depend on the machine's load.
     """
     is_amd = "AMD" in str(torch.cpu.get_capabilities().get("cpu_name"))
-    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return is_amd and has_avx512 and torch.backends.mkl.is_available()
+    has_avx = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return is_amd and has_avx and torch.backends.mkl.is_available()
 
 
 def lower_tiles(start: int, stop: int, leaf: int, panel: int = 64) -> Iterator[tuple[slice, slice]]:
@@ -157,7 +157,7 @@ def lower_tiles(start: int, stop: int, leaf: int, panel: int = 64) -> Iterator[t
 
 def mirror_(matrix: Tensor) -> Tensor:
     """Copy the lower triangle over the upper one, in strips that stay in cache."""
-    height = 2 * _leaf(matrix.device)
+    height = 2 * leaf_size(matrix.device)
     for top in range(0, len(matrix), height):
         strip = slice(top, top + height)
         square = matrix[strip, strip]
@@ -171,7 +171,7 @@ def gram(features: Tensor, others: Tensor | None = None) -> Tensor:
     if others is not None:
         return features @ others.T
     out = features.new_empty(len(features), len(features))
-    for rows, columns in lower_tiles(0, len(out), _leaf(out.device)):
+    for rows, columns in lower_tiles(0, len(out), leaf_size(out.device)):
         out[rows, columns].addmm_(features[rows], features[columns].T, beta=0)
     return mirror_(out)
 
@@ -186,7 +186,7 @@ class GramSum:
 
     def __init__(self, rows: int, n: int, device: torch.device) -> None:
         self._total = torch.zeros(rows, n, dtype=torch.float64, device=float64_device(device))
-        self._tiles = [*lower_tiles(0, n, _leaf(device)), (slice(n, rows), slice(0, n))]
+        self._tiles = [*lower_tiles(0, n, leaf_size(device)), (slice(n, rows), slice(0, n))]
         # In float32 the products are so fast that their number counts, and so does the layout
         # of what they are added to. Hence a few strips, each with a contiguous sum.
         self._recent = [
@@ -221,11 +221,11 @@ class GramSum:
 
 def _lower_strips(n: int, device: torch.device) -> Iterator[tuple[slice, slice]]:
     """At most 16 strips of columns, each from the diagonal down to the last row."""
-    breadth = max(_leaf(device), 128 * math.ceil(n / 2048))
+    breadth = max(leaf_size(device), 128 * math.ceil(n / 2048))
     for left in range(0, n, breadth):
         yield slice(left, None), slice(left, min(left + breadth, n))
 
 
-def _leaf(device: torch.device) -> int:
-    # Smaller tiles waste less above the diagonal; a GPU needs large ones to stay busy.
+def leaf_size(device: torch.device) -> int:
+    """The side of a diagonal tile. Small ones waste less, but a GPU needs large ones to be busy."""
     return 128 if device.type == "cpu" else 1024

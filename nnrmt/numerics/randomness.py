@@ -200,5 +200,5 @@ def _box_muller(out: np.ndarray, variance: float, bits: np.random.BitGenerator) 
 
 
 def _cut(start: int, stop: int, size: int) -> Iterator[tuple[int, int]]:
-    for multiple in range(start - start % size, stop, size):
+    for multiple in range(start - start % size, stop, size) if start < stop else ():
         yield max(multiple, start), min(multiple + size, stop)

@@ -8,6 +8,7 @@ The others thus learn of a failure within two such pieces, and no wait is long e
 
 import hashlib
 import heapq
+import pickle
 import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,7 +24,7 @@ from torch import Tensor, nn
 from nnrmt.errors import InputError, cause_of
 from nnrmt.numerics.randomness import gaussian
 from nnrmt.numerics.samples import Batch, Samples
-from nnrmt.numerics.tensors import CPU, as_float64
+from nnrmt.numerics.tensors import CPU, as_float64, empty
 
 if TYPE_CHECKING:  # some builds of torch have no process groups
     from torch.distributed import ProcessGroup
@@ -93,16 +94,19 @@ class Ranks:
     def agree_closely(self, name: str, values: Tensor) -> None:
         """Refuses ranks whose `values`, such as a model's outputs, differ by more than rounding."""
         if self.size > 1:
-            flat = as_float64(values.detach(), CPU).flatten().nan_to_num(0, 0, 0)
-            mixture = float(flat @ gaussian((len(flat),), 0, "ranks"))
-            found = self.gather((values.shape, mixture, float(flat.norm())))
+            matrix = as_float64(torch.atleast_2d(values.detach()).flatten(1)).nan_to_num(0, 0, 0)
+            weights = gaussian((sum(matrix.shape),), 0, "ranks").to(matrix.device)
+            mixture = float(weights[: len(matrix)] @ matrix @ weights[len(matrix) :])
+            found = self.gather((values.shape, mixture, float(matrix.norm())))
             shape, first, norm = found[0]
             slack = torch.finfo(values.dtype).eps ** 0.5 * norm
             _refuse_others(name, [s == shape and abs(m - first) <= slack for s, m, _ in found])
 
-    def part(self, n: int) -> slice:
-        """This rank's stretch of n rows. The stretches are in the order of the ranks."""
-        return slice(self.rank * n // self.size, (self.rank + 1) * n // self.size)
+    def part(self, rows: int | slice, step: int = 0) -> slice:
+        """This rank's stretch of the rows, or that of the rank `step` places after it."""
+        start, stop = (0, rows) if isinstance(rows, int) else (rows.start, rows.stop)
+        rank, count = (self.rank + step) % self.size, stop - start
+        return slice(start + rank * count // self.size, start + (rank + 1) * count // self.size)
 
     def share(self, pieces: Sequence[T], costs: Sequence[float] | None = None) -> list[T]:
         """This rank's pieces of work, in their order. The dearest go first to the least busy."""
@@ -125,7 +129,7 @@ class Ranks:
             if self._pending is not None and self._pending[0].is_completed():
                 self._hear(None)
             if self._pending is None:
-                self._answer(_WORKING, 0)
+                self._answer(_WORKING)
 
     def sum_(self, tensor: Tensor) -> Tensor:
         """Replaces the tensor by its sum over the ranks, which has the same bits on all."""
@@ -150,47 +154,65 @@ class Ranks:
         whole[self.part(n)] = rows
         return self.sum_(whole)
 
+    def shift(self, tensor: Tensor, step: int) -> Tensor:
+        """The tensor of the rank `step` places after this one, around the ring of the ranks."""
+        if step % self.size == 0:
+            return tensor
+        source, target = (self.rank + step) % self.size, (self.rank - step) % self.size
+        message = tensor.to(self._carrier(tensor.device)).contiguous().view(-1)
+        received = empty(self.gather(tensor.shape)[source], like=message)
+        coming, going = [0] * self.size, [0] * self.size
+        coming[source], going[target] = received.numel(), len(message)
+        with self._communicating():
+            dist.all_to_all_single(received.view(-1), message, coming, going, self._group)
+        return received.to(tensor.device)
+
     def gather(self, value: T) -> list[T]:
-        """Each rank's value, which is a small one that can be pickled."""
+        """Each rank's value, which must be one that can be pickled."""
         if self.size == 1:
             return [value]
-        self._meet("a gathering")
+        if self._meet("a gathering", content=pickle.dumps(value)):
+            return [value] * self.size
         with self._communicating():
             return self._gathered(value)
 
-    def _meet(self, step: object, error: Exception | None = None) -> None:
-        """Waits until all ranks have come to this step, or one has failed."""
-        mark = int(_digest(step)[:12], 16)
+    def _meet(self, step: object, error: Exception | None = None, content: bytes = b"") -> bool:
+        """Waits for all ranks to reach this step or fail, and says if their `content` is equal."""
+        marks = [int(_digest(thing)[:15], 16) for thing in (step, content)]
         with self._communicating():
             if self._pending is not None and self._hear(error)[0] == _FAILED:
-                return
+                return False
             state = _WORKING
             while state == _WORKING:
-                self._answer(_ARRIVED if error is None else _FAILED, mark)
-                state, largest, negated_least = self._hear(error)
-            if state == _ARRIVED and largest != -negated_least:
+                self._answer(_ARRIVED if error is None else _FAILED, *marks)
+                state, is_same_step, is_same_content = self._hear(error)
+            if state == _ARRIVED and not is_same_step:
                 steps = ", ".join(map(str, self._gathered(step)))
                 raise InputError(f"The ranks are at different steps: {steps}. {_SAME}")
+        return is_same_content
 
-    def _answer(self, state: int, mark: int) -> None:
-        answer = torch.tensor([state, mark, -mark], device=self._carrier(CPU))
+    def _answer(self, state: int, step: int = 0, content: int = 0) -> None:
+        answer = torch.tensor([state, step, -step, content, -content], device=self._carrier(CPU))
         work = dist.all_reduce(answer, dist.ReduceOp.MAX, self._group, async_op=True)
         self._pending, self._answered = (work, answer), time.monotonic()
 
-    def _hear(self, error: Exception | None) -> list[int]:
-        """The result of the roll call. A rank without an `error` of its own raises another's."""
+    def _hear(self, error: Exception | None) -> tuple[int, bool, bool]:
+        """The gravest state, and whether all ranks gave the same step, and the same content.
+
+        A rank without an `error` of its own raises that of another.
+        """
         assert self._pending is not None
         (work, answer), self._pending = self._pending, None
         work.wait()
-        result = answer.tolist()
-        if result[0] == _FAILED:
+        state, *extremes = answer.tolist()
+        if state == _FAILED:
             mine = None if error is None else (isinstance(error, InputError), cause_of(error))
             rank, (is_input, cause) = next(
                 (rank, found) for rank, found in enumerate(self._gathered(mine)) if found
             )
             if error is None:
                 raise (InputError if is_input else RuntimeError)(f"Rank {rank} failed. {cause}")
-        return result
+        return state, sum(extremes[:2]) == 0, sum(extremes[2:]) == 0
 
     def _gathered(self, value: Any) -> list[Any]:
         values = [None] * self.size
@@ -249,6 +271,8 @@ def _contents(thing: Any) -> Iterator[str | np.ndarray]:
         yield f"{len(thing)} items"
         for item in thing:
             yield from _contents(item)
+    elif isinstance(thing, bytes):
+        yield np.frombuffer(thing, np.uint8)
     elif isinstance(thing, np.ndarray):
         yield from _contents(torch.tensor(thing.copy(), device=CPU))
     else:

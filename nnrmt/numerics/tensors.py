@@ -1,7 +1,9 @@
 """The tensors that users pass in: their checks, their gradients, and float64 on any device."""
 
 import inspect
+import math
 import warnings
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -12,6 +14,7 @@ from nnrmt.errors import InputError
 
 Rows = Tensor | ArrayLike
 CPU = torch.device("cpu")
+_HUGE, _CACHE_LINE = 2**22, 64  # bytes
 
 
 def as_real(values: Rows, name: str) -> Tensor:
@@ -76,6 +79,19 @@ def kernel_dtype(dtype: torch.dtype | None) -> torch.dtype | None:
     if dtype not in (None, torch.float32, torch.float64):
         raise InputError(f"dtype must be torch.float32 or torch.float64, not {dtype!r}.")
     return dtype
+
+
+def empty(shape: Sequence[int], like: Tensor) -> Tensor:
+    """`like.new_empty(shape)`, whose first use is several times faster if it is large.
+
+    NumPy asks Linux for huge pages, whereas torch's memory costs a page fault for every 4 kB.
+    """
+    size = math.prod(shape) * like.itemsize
+    if not like.is_cpu or size < _HUGE:
+        return like.new_empty(tuple(shape))
+    memory = np.empty(size + _CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % _CACHE_LINE
+    return torch.frombuffer(memory[start : start + size], dtype=like.dtype).view(tuple(shape))
 
 
 def float64_device(device: torch.device) -> torch.device:

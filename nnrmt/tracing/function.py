@@ -14,6 +14,7 @@ from nnrmt.numerics.torch_internals import graph_of, is_reentrant_checkpoint, le
 from nnrmt.tracing.guard import REENTRANT, BatchStatistics, Guard, Listener, describe
 from nnrmt.tracing.inputs import Inputs
 from nnrmt.tracing.state import State
+from nnrmt.tracing.switches import mends_old_switch, without_tf32
 
 Select = Callable[..., Any] | str | int | None
 
@@ -93,6 +94,10 @@ class Function:
             if listener is None:
                 self._run(batch, values, lambda *_: None)  # this refusal names the layer at fault
             raise
+        except RuntimeError as error:
+            if not mends_old_switch(error):
+                raise
+        return self.run(batch, values, listener)
 
     def reached(self, output: Tensor) -> set[str]:
         """The names of the leaves on which the autograd graph of `output` depends."""
@@ -177,23 +182,9 @@ def plain_autograd(device: torch.device) -> Iterator[None]:
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.autocast(device.type, None, False),
-        _without_tf32() if device.type == "cuda" else nullcontext(),
+        without_tf32() if device.type == "cuda" else nullcontext(),
     ):
         yield
-
-
-@contextmanager
-def _without_tf32() -> Iterator[None]:
-    # Torch has an old switch and two new ones, and refuses to read the old one if they disagree.
-    cudnn: Any = torch.backends.cudnn
-    before = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
-    cudnn.allow_tf32 = False
-    cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
-    try:
-        yield
-    finally:
-        cudnn.allow_tf32 = "tf32" in before
-        cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = before
 
 
 def selected(output: Any, batch: Batch, select: Select) -> Any:

@@ -9,6 +9,7 @@ import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -38,7 +39,7 @@ class State:
             for name, p in self.originals.items()
         }
         keep = _once_each(self.copy, {id(p): p for p in self.originals.values()})
-        self._modules = [(vars(m), map_tensors(keep, vars(m))) for m in model.modules()]
+        self._modules = [(vars(m), map_tensors(keep, vars(m) | _alone(m))) for m in model.modules()]
         self._containers = _containers_of(model.modules())
 
     def copy(self, tensor: Tensor) -> Tensor:
@@ -88,6 +89,15 @@ def lent(model: nn.Module, device: torch.device, dtype: torch.dtype) -> Iterator
             undo.callback(_swap, parameter, parameter.data, parameter.grad)
             _swap(parameter, cast(parameter), None)
         yield
+
+
+def _alone(module: nn.Module) -> dict[str, Any]:
+    """For a layer that would wait for the other processes, a `forward` that does not."""
+    if isinstance(module, nn.parallel.DistributedDataParallel):
+        return {"forward": module.module}
+    if isinstance(module, nn.SyncBatchNorm):
+        return {"forward": partial(nn.BatchNorm2d.forward, module)}  # type: ignore[arg-type]
+    return {}
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype, device: torch.device | None = None) -> Tensor:

@@ -20,6 +20,7 @@ from datetime import timedelta
 import pytest
 
 _SECONDS = 120  # after which a rank is taken to hang
+_IMPORTED_ONCE = ["nnrmt.empirical.mean", "nnrmt.theory.limits.limit", "pytest", "torch._dynamo"]
 
 
 def on_ranks(case):
@@ -42,7 +43,7 @@ def on_ranks(case):
 @functools.cache
 def _processes():
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["nnrmt.empirical", "nnrmt.theory", "pytest"])
+    context.set_forkserver_preload(_IMPORTED_ONCE)
     folder, started = tempfile.TemporaryDirectory(), []
     atexit.register(folder.cleanup)
     for rank in range(3):

@@ -22,8 +22,8 @@ from nnrmt import (
     ntk_operator,
 )
 from nnrmt.empirical import factors
+from nnrmt.empirical.factors import Pairing
 from nnrmt.numerics import products, progress
-from nnrmt.tracing.function import plain_autograd
 from tests.empirical.oracle import (
     assert_matches,
     assert_same_gradients,
@@ -249,18 +249,6 @@ def test_a_deep_network_that_amplifies_rounding_is_not_taken_for_coupled(activat
     assert_matches(empirical_ntk(model, x), model.ntk(x), 1e-6)
 
 
-def test_tf32_convolutions_are_off_only_while_a_gpu_works():
-    def switches():
-        cudnn = torch.backends.cudnn
-        return cudnn.allow_tf32, cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
-
-    before = switches()
-    with pytest.raises(KeyError), plain_autograd(torch.device("cuda")):
-        assert switches() == (False, "ieee", "ieee") != before
-        raise KeyError
-    assert switches() == before
-
-
 @KERNELS
 @pytest.mark.parametrize("narrow", [torch.bfloat16, torch.float16])
 def test_a_narrow_model_has_a_float32_kernel(kernel, narrow):
@@ -347,3 +335,9 @@ def test_gradients_flow_through_a_differentiable_ntk(name):
         rows = jacobian(model, x, parameters, create_graph=True)
     exact = torch.einsum("icp,jcp->ij", rows, rows)
     assert_same_gradients(empirical_ntk(model, x, differentiable=True), exact, [x, *parameters])
+
+
+def test_a_gpu_takes_larger_tiles_than_a_cpu():
+    pairing = Pairing(False, False, 2048, 10**9, "torch")
+    for device, count in ("cpu", 31), ("meta", 3):
+        assert len(list(pairing.tiles(torch.empty(2048, 0, device=device), 1, 1, True))) == count

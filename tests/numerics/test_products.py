@@ -19,6 +19,7 @@ from nnrmt.numerics.products import (
     products_for,
     resolve_backend,
 )
+from nnrmt.numerics.tensors import empty
 
 CPU = torch.device("cpu")
 A, B = (np.random.default_rng(rows).standard_normal((rows, 50)) / 3 for rows in (37, 21))
@@ -75,7 +76,7 @@ def test_half_passes_on_what_is_not_finite():
     ("processor", "vectors", "has_mkl", "chosen"),
     [
         ("AMD EPYC 9654", "AVX512", True, "onednn"),
-        ("AMD EPYC 7763", "AVX2", True, "torch"),
+        ("AMD EPYC 7763", "AVX2", True, "onednn"),
         ("AMD EPYC 9654", "AVX512", False, "torch"),
         ("Intel Xeon Gold 6430", "AVX512", True, "torch"),
     ],
@@ -173,3 +174,8 @@ def test_the_error_of_a_float32_sum_does_not_grow_with_its_length():
     for _ in range(5000):
         total.add(block, products)
     assert float(total.mean(5000)) == pytest.approx(0.01, rel=16 * 2**-24)
+
+
+def test_a_large_empty_tensor_is_aligned_and_behaves_as_any_other():
+    tensor = empty((1025, 1024), like=torch.ones(1, dtype=torch.float64)).fill_(2)
+    assert tensor.data_ptr() % 64 == 0 and tensor.is_contiguous() and tensor.sum() == 2050 * 1024

@@ -5,6 +5,7 @@ of random signs, m Lanczos steps give an m-point Gauss rule for the eigenvalues,
 its squared overlap with that vector. The weights are 1/n on average.
 """
 
+import inspect
 import math
 import warnings
 from collections.abc import Callable
@@ -31,6 +32,9 @@ _SAMPLING = 1.36 * math.sqrt(2)
 
 _BLOCK, _MOST_BLOCKS = 16, 64  # of the probes of the Frobenius norm
 _NORM_ERROR = 0.005  # the relative standard error of the squared norm
+
+# ARPACK draws a new vector where its iteration breaks down, and SciPy 1.17 would not seed that.
+_SEEDED = {"rng": 0} if "rng" in inspect.signature(eigsh).parameters else {}
 
 
 @dataclass(frozen=True)
@@ -185,7 +189,7 @@ def _largest(
     n, count = known.shape
     start = gaussian((n,), 0, "arpack", count).numpy()
     operator = LinearOperator((n, n), deflated, dtype=float)
-    return eigsh(operator, k, which="LA", v0=start, tol=tolerance)
+    return eigsh(operator, k, which="LA", v0=start, tol=tolerance, **_SEEDED)
 
 
 def frobenius_norm(matrix: SymmetricMap) -> float:

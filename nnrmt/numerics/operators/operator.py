@@ -22,7 +22,7 @@ from nnrmt.numerics.operators.lanczos import (
     top_eigenpairs,
 )
 from nnrmt.numerics.operators.spectrum import Spectrum, exact_spectrum
-from nnrmt.numerics.spectra import eigenpairs, eigenvalues, resolution_of
+from nnrmt.numerics.spectra import can_diagonalise, eigenpairs, eigenvalues, resolution_of
 from nnrmt.numerics.tensors import Rows, as_float64, as_real, float64_device, warn_of_detaching
 
 _CHUNK = 2**22  # entries of a factor that are held in float64 at a time
@@ -335,7 +335,7 @@ class FactorOperator(Operator):
         self.factor, self._others = factor, factor if others is None else others
         shape = len(factor), len(self._others)
         super().__init__(shape, factor.dtype, factor.device, symmetric=others is None)
-        self.narrow = factor.shape[1] <= len(factor)
+        self.narrow = factor.shape[1] <= len(factor) and can_diagonalise(factor.shape[1])
         self._chunk_rows = max(_CHUNK // factor.shape[1], 1)
 
     def _multiply(self, block: Tensor) -> Tensor:
