@@ -14,14 +14,19 @@ from nnrmt.tracing.function import Function, Select, plain_autograd, selected
 from nnrmt.tracing.inputs import Inputs, layer_of
 
 _EXACT_OUTPUTS = 10  # the most outputs that each take a backward pass
-_GRADIENTS = 128  # the fewest random directions, over all the samples, in an estimate
+_GRADIENTS = 32  # the fewest, over all the samples, in an estimate
+_ENTRIES = 7e8  # of all the samples' gradients, beyond which only some samples are taken
 
 
 class Shares(NamedTuple):
-    """The share of each layer, and the largest standard error among them, which is 0 if exact."""
+    """The share of each layer, and the largest standard error among them, which is 0 if exact.
+
+    `samples` is the number of those that were taken.
+    """
 
     values: dict[str, float]
     error: float
+    samples: int
 
 
 def ntk_shares(
@@ -34,16 +39,21 @@ def ntk_shares(
 ) -> Shares:
     """The shares of the layers that own these parameters. `options` are those of `empirical_ntk`.
 
-    Of many outputs, each sample takes a random mixture of its own (Hutchinson, 1989).
+    Of many outputs, each sample takes a random mixture of its own (Hutchinson, 1989). A large model
+    takes only some of the samples, which under batch statistics are a batch of their own.
     """
     inputs = Inputs(model, x)
     with plain_autograd(inputs.device):
         uses_batch = options["batch_statistics"]
         function = Function(model, [], inputs.dtype, select, batch_statistics=uses_batch)
         outputs = function(inputs.x.probe()).shape[1]
-    n, (batch,) = len(x), x.parts
+    most = _ENTRIES / max(sum(parameter.numel() for parameter in model.parameters()), 1)
+    n = min(max(int(most**0.5 if uses_batch else most), _GRADIENTS), len(x))
+    if is_part := n < len(x):
+        x = x[gaussian((len(x),), seed, "samples").argsort()[:n].tolist()]
+    (batch,) = x.parts
     count, prefix = -(-_GRADIENTS // n), ""
-    if is_estimate := outputs > max(_EXACT_OUTPUTS, count):
+    if is_mixed := outputs > max(_EXACT_OUTPUTS, count):
         remedy = "pick fewer with select=, or leave ntk_share out of `quantities`"
         require_memory(24 * n * count * outputs, f"The NTK of {outputs:,} outputs", remedy=remedy)
         signs = gaussian((n, count, outputs), seed, "mixtures").sign().to(x.device, inputs.dtype)
@@ -60,7 +70,8 @@ def ntk_shares(
         by_sample[list(owners).index(owner_of[module])] += values.cpu()
     shares = by_sample.sum(1) / by_sample.sum()
     error = (by_sample - shares[:, None] * by_sample.sum(0)).norm(dim=1).max() / by_sample.sum()
-    return Shares(dict(zip(owners, shares.tolist(), strict=True)), is_estimate * float(error))
+    values = dict(zip(owners, shares.tolist(), strict=True))
+    return Shares(values, float(error) if is_part or is_mixed else 0.0, n)
 
 
 class _Mixed(nn.Module):

@@ -201,7 +201,8 @@ def _heat_map(axes: Axes, heat: HeatMap) -> None:
 def _name_ticks(axis: Axis, names: Sequence[str]) -> None:
     """Names at 0, 1, 2 and so on: only some if they are many, and slanted if they are long."""
     some = slice(None, None, math.ceil(len(names) / _MOST_NAMED) or 1)
-    is_crowded = axis.axis_name == "x" and sum(map(len, names[some])) > _LETTERS_IN_A_ROW
+    letters = len(names[some]) * max(map(len, names[some]), default=0)
+    is_crowded = axis.axis_name == "x" and letters > _LETTERS_IN_A_ROW
     slant: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
     axis.set_ticks(range(len(names))[some], names[some], **slant if is_crowded else {})
 

@@ -58,7 +58,7 @@ class Layout(NamedTuple):
     labels={
         "squared_norm": "mean square of a feature",
         "cosine": "cosine between samples",
-        "token_cosine": "cosine between a sample's positions",
+        "token_cosine": "cosine between tokens or pixels",
         "decay_exponent": "decay exponent of the spectrum",
         "loo_error": "linear probe's leave-one-out error",
         "ntk_share": "share of the NTK's trace",
@@ -182,10 +182,10 @@ def _shares(
         return {}
     if shares.error and seed == setup.seeds[0]:
         findings.note(
-            "The model has many outputs, so ntk_share takes a random mixture of them for each "
-            f"sample. Its standard error is at most {shares.error:.1g}."
+            f"ntk_share is estimated from {shares.samples} samples, with a random mixture of the "
+            f"outputs if they are many. Its standard error is at most {shares.error:.1g}."
         )
-    return shares.values
+    return {name: share for name, share in shares.values.items() if share or name != _REST}
 
 
 def _summary(
@@ -282,7 +282,7 @@ def _limits(
         return limit.by_layer(compute.memory)
 
     try:
-        require(not layout.is_padded, "it has no rule for sequences of unequal lengths")
+        require(not layout.is_padded, "there is no rule for sequences of unequal lengths")
         require("" not in layout.axes, "the model has no hidden layers")
         limits = read("ck")
     except (Refusal, InputError) as error:
@@ -359,4 +359,4 @@ def _shortened(names: list[str]) -> tuple[list[str], str]:
     """The names without a path that all but the first share, and the axis label that gives it."""
     paths = {re.sub(r"[^.#]*$", "", name) for name in names[1:]}
     path = paths.pop() if len(paths) == 1 and len(names) > 2 else ""
-    return [name.removeprefix(path) for name in names], f"layer ({path}…)" if path else "layer"
+    return [name.removeprefix(path) for name in names], f"layer ({path}*)" if path else "layer"
