@@ -157,3 +157,4 @@ LEARNING_CURVE_ROUNDING = 0.2  # the relative error that the kernel's rounding l
 FEW_INPUTS = 32  # the most inputs that take it, whatever the samples are
 FEW_INPUTS_BIAS = 2  # in its place, if the weights are Gaussian and only the bias is not
 GAUSSIAN_EXCESS = 0.13  # the largest excess kurtosis of a pre-activation that is taken for Gaussian
+GAUSSIAN_EXCESS_BIAS = 0.6  # in its place, for the part of it that comes from a small bias

@@ -6,6 +6,7 @@ layers           a file for each family of layers, with its rule and its reader
 schedule         the pairs of positions that each node must hold
 evaluation       the kernels of a graph and their gradients, tile by tile
 first_layer      the first layer's expectations, over the real law of its weights
+propagation      a graph network whose samples are the nodes of one graph, stage by stage
 tracing          from a module to its graph; `calls` has what the readers of layers see
 chains           from a row of dense layers to its graph, and the reverse
 initialisation   tests that the parameters are fresh and independent draws

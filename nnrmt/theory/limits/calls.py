@@ -21,15 +21,16 @@ from torch import Tensor
 from nnrmt.errors import InputError
 from nnrmt.numerics.randomness import generator
 from nnrmt.numerics.samples import tensors_in
-from nnrmt.theory.limits.graph import Node, NoRule
+from nnrmt.theory.limits.graph import Node, NoRule, Obstacle
 from nnrmt.theory.limits.initialisation import EntryLaw, PooledMoments
 from nnrmt.tracing.function import SHAPE_ERRORS
 
 Move = Callable[[Tensor], Tensor]
 PADDING = -1
 MIXES_SAMPLES = (
-    "mixes different samples, as a mean over the batch or a graph layer does, so a sample has no "
-    "kernel of its own. Keep the batch on the first axis, and its samples apart."
+    "mixes different samples, so a sample has no kernel of its own. Keep the batch on the first "
+    "axis, and its samples apart. If they are the nodes of a graph, keep the graph and its "
+    "features in the model, and pass the indices of the nodes."
 )
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -123,6 +124,7 @@ class Unreadable:
     """The result of a call that has no rule. That matters only if a kernel depends on it."""
 
     reason: str
+    is_obstacle: bool = False
     trains = False
 
 
@@ -136,11 +138,14 @@ class LabelField:
 
     shift: int
     bits: int
+    name: str
 
     def of(self, labels: Tensor) -> Tensor:
         return (labels >> self.shift) & (2**self.bits - 1)
 
     def put(self, values: Tensor) -> Tensor:
+        if values.numel() and values.max() >= 2**self.bits:
+            raise NoRule(f"has more than the {2**self.bits:,} {self.name} that can be traced.")
         return values << self.shift
 
     def cleared(self, labels: Tensor) -> Tensor:
@@ -148,15 +153,15 @@ class LabelField:
         return labels & (~((2**self.bits - 1) << self.shift) | (labels >> 63))
 
 
-FEATURE = LabelField(0, 24)
-POSITION = LabelField(24, 23)
-SAMPLE = LabelField(47, 5)
-PART = LabelField(52, 11)
+FEATURE = LabelField(0, 22, "features")
+POSITION = LabelField(22, 19, "positions")
+SAMPLE = LabelField(41, 15, "nodes")
+PART = LabelField(56, 7, "concatenated tensors")
 
 
 def with_features(sites: Tensor, count: int, axis: int = -1) -> Tensor:
     """The labels of a tensor that has `count` features at each site, along a new axis."""
-    return (sites[..., None] | torch.arange(count, device="cpu")).movedim(-1, axis)
+    return (sites[..., None] | FEATURE.put(torch.arange(count, device="cpu"))).movedim(-1, axis)
 
 
 def in_rows(labels: Tensor, axes: Sequence[int]) -> tuple[Tensor, torch.Size]:
@@ -224,6 +229,8 @@ class Trace:
         samples: How many samples are traced.
         sample_size: The number of entries of one sample, in all its tensors.
         pooling: The moments of the parameters over other draws, if there are any.
+        is_whole: Whether the samples are all the nodes of one graph, which the model may mix.
+        has_indices: Whether they hold integers, which may name the nodes of a graph in the model.
         preprocessing: For each leaf, the function that computes its data from all the samples.
         laws: The law of the entries of each weight and bias.
         uses: The parameters that a node uses.
@@ -232,13 +239,16 @@ class Trace:
         places: The module in which a node was made.
         refusals: Why a node has no rule.
         lines: The account of a node: its layer, its operation and the numbers that were read.
+        leak: The refusal of a value that left torch, and may have steered the pass.
         latest_input: The input of the last layer of weights that ran.
     """
 
     samples: int
     sample_size: int
     pooling: PooledMoments
-    preprocessing: dict[Node, Callable[[Sequence[Tensor], int], Tensor]] = field(
+    is_whole: bool = False
+    has_indices: bool = False
+    preprocessing: dict[Node, Callable[[Sequence[Tensor], int | None], Tensor]] = field(
         default_factory=dict
     )
     laws: dict[Node, EntryLaw] = field(default_factory=dict)
@@ -248,7 +258,13 @@ class Trace:
     places: dict[Node, Place] = field(default_factory=dict)
     refusals: dict[Node, str] = field(default_factory=dict)
     lines: dict[Node, tuple[str, str, str]] = field(default_factory=dict)
+    leak: str | None = None
     latest_input: Hidden | None = None
+
+    @property
+    def first_node(self) -> int:
+        """The number of a graph's first node among the samples, whose labels its nodes share."""
+        return 0 if self.is_whole else self.samples
 
 
 @dataclass
@@ -299,9 +315,9 @@ class TorchCall:
         """The value of an argument that must not depend on x."""
         value = self.value(arg)
         if not isinstance(value, Static):
-            raise NoRule(
-                f"calls {self.name} on two tensors that both depend on x, as attention does. That "
-                "has no deterministic limit here: use empirical_ck and empirical_ntk."
+            raise Obstacle(
+                f"calls {self.name} on two tensors that both depend on x, as attention does. With "
+                "finitely many heads, that has a random limit."
             )
         return value
 
@@ -313,7 +329,7 @@ class TorchCall:
     def unknown(self) -> NoRule:
         return NoRule(
             f"calls {self.name}, for which there is no infinite-width rule with these arguments. "
-            "Write the layer with operations that have one, or use empirical_ck and empirical_ntk."
+            "Write the layer with operations that have one."
         )
 
 

@@ -49,7 +49,7 @@ class Evaluation:
         some = next(iter(data.values()))
         self._count, self._device = some.shape[1], some.device
         self._roots = {term.node for term in terms.values()}
-        self._nodes = ancestry(self._roots)
+        self._nodes = ancestry(self._roots, data)
         self._measured = self._roots.union(*(node.measures for node in self._nodes))
         self._schedule = Schedule(self._nodes, self._roots, self._device, self._memory)
         _mark_kinks(self._nodes)
@@ -88,6 +88,10 @@ class Evaluation:
     def diagonal(self, node: Node) -> Tensor:
         """The diagonal of C for the node of a term, over all the samples."""
         return self._marginals.squares[node][0]
+
+    def survey(self) -> Marginals:
+        """The marginals of all the samples in one block, through which gradients pass."""
+        return self._survey_block(self._given, slice(None))
 
     def _kernels(self, n: int, columns: range, progress: bool, ranks: Ranks) -> dict[str, Tensor]:
         _keep_freed_memory()
@@ -168,7 +172,8 @@ class Evaluation:
         """Tiles of at most so many pairs, which cover a kernel, or its lower triangle."""
         least = -(-_LEAST_TILE // (self._schedule.breadth * len(columns)))
         height = min(max(math.isqrt(pairs), pairs // len(columns)), -(-n // shares))
-        if not columns.start:
+        # A first layer with a law of its own computes its neurons anew for each tile.
+        if not (columns.start or any(getattr(node, "law", None) for node in self._nodes)):
             height = min(height, max(n // _STRIPS, least))
         for rows in even_slices(n, height):
             width = pairs // (rows.stop - rows.start)

@@ -24,6 +24,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from nnrmt.activations.calculus import Calculus
+from nnrmt.numerics.products import gram
 from nnrmt.theory import thresholds
 from nnrmt.theory.entries import cubature
 from nnrmt.theory.gaussian import Integrals, Pairs, PairTile
@@ -32,10 +33,12 @@ from nnrmt.theory.limits.layers.activations import Entrywise
 from nnrmt.theory.limits.layers.arithmetic import Product, Scale, Shift, Sum
 from nnrmt.theory.limits.layers.inputs import Tokens, Vectors
 from nnrmt.theory.limits.layers.linear import Weights
+from nnrmt.theory.limits.layers.mixing import Mixing, Propagation
 from nnrmt.theory.limits.layers.pooling import Concatenation, Patches, Pooling
 
 _MOST_NEURONS, _LEAST_NEURONS = 2**14, 2**10
 _MOST_INPUTS = 2**10
+LARGE_BIAS = 0.25  # a variance that spreads the neurons over the bends of the usual activations
 _BLOCK = 2**16  # entries of the neurons' outputs, which stay in the cache
 
 
@@ -60,6 +63,8 @@ def design_of(node: Node, known: Marginals, rows: slice) -> Design:
     if isinstance(node, Tokens) and node.vocabulary <= _MOST_INPUTS:
         words = torch.arange(node.vocabulary, device=known.data[node].device)
         return Design((known.data[node][:, rows] == words).double() / math.sqrt(len(words)))
+    if isinstance(node, Propagation) and node.kurtoses:
+        return Design(known.data[node][:, rows, -len(node.kurtoses) :], node.kurtoses)
     if not node.inputs or (isinstance(node, Weights) and node.inputs[0].is_random):
         raise NoRule
     parts = sorted(node.inputs, key=lambda part: part.is_shared)
@@ -79,6 +84,8 @@ def design_of(node: Node, known: Marginals, rows: slice) -> Design:
             return Design(taps.permute(0, 2, 3, 1).flatten(2), kurtoses)
         case Pooling():
             return Design(node.mix(z), kurtoses)
+        case Mixing():
+            return Design(node.mix(z, known, rows), kurtoses)
         case Product() if parts[1].is_shared:
             return Design(z * others[0].inputs, kurtoses)
         case Sum() if parts[1].is_shared:
@@ -102,7 +109,7 @@ def choose_laws(nodes: Sequence[Node], data: dict[Node, Tensor]) -> None:
             weights = design.kurtoses[: max(len(design.kurtoses) - 1, 1)]  # the last may be a bias
             few = thresholds.FEW_INPUTS_BIAS if set(weights) == {3} else thresholds.FEW_INPUTS
             is_few = leeway * len(weights) <= few
-            if is_few or excess_kurtosis(design) > leeway * thresholds.GAUSSIAN_EXCESS:
+            if is_few or _is_far_from_gaussian(design, leeway):
                 node.law = law
 
 
@@ -114,16 +121,27 @@ def typical_design(u: Node, data: dict[Node, Tensor]) -> Design | None:
     try:
         with torch.no_grad():
             one, kurtoses = design_of(u, known, slice(1))
-            if set(kurtoses) == {3} or len(kurtoses) > _MOST_INPUTS:
+            if set(kurtoses) <= {3} or len(kurtoses) > _MOST_INPUTS:
                 return None
             return design_of(u, known, slice(0, None, 1 + some.shape[1] * one.numel() // 2**22))
     except NoRule:
         return None
 
 
+def _is_far_from_gaussian(design: Design, leeway: float) -> bool:
+    """Whether u has too large an excess kurtosis. A small bias, which rows share, counts less."""
+    z, kurtoses = design
+    is_bias = ((z == z[:1, :1]).all(0).all(0) & (z[0, 0].square() < LARGE_BIAS)).tolist()
+    others = tuple(3.0 if b else kurtosis for b, kurtosis in zip(is_bias, kurtoses, strict=True))
+    return (
+        excess_kurtosis(Design(z, others)) > leeway * thresholds.GAUSSIAN_EXCESS
+        or excess_kurtosis(design) > thresholds.GAUSSIAN_EXCESS_BIAS
+    )
+
+
 def excess_kurtosis(design: Design) -> float:
     """The median size of the excess kurtosis of u = Σ w·z, which is Σ (κ − 3)·z⁴/(Σ z²)²."""
-    squares = design.inputs.square()
+    squares = design.inputs.detach().square()
     shares = squares / squares.sum(2, keepdim=True)
     excess = shares.square() @ (squares.new_tensor(design.kurtoses) - 3)
     return float(excess.abs().nanmedian().nan_to_num(0))
@@ -186,14 +204,12 @@ class Kink(NamedTuple):
     def rounding(self, u: Tensor, width: Tensor) -> Tensor:
         """What the function gains near this place, if u is blurred by a Gaussian of this width."""
         offsets = u - self.place
-        scores = offsets * (math.sqrt(0.5) / width.clamp_min(1e-100))
+        scores = (offsets * (math.sqrt(0.5) / width.clamp_min(1e-100))).clamp(-6, 6)
         # The Gaussian distribution function less the unit step, which is 0 at the place itself.
         steps = torch.where(offsets > 0, -0.5, 0.5).double().add_(scores.erf(), alpha=0.5)
         if abs(self.bend) < 1e-6:
             return steps * (self.jump * (width > 0))
-        peaks = (-scores.square().clamp_max(700)).exp() * (
-            self.bend / math.sqrt(2 * math.pi) * width
-        )
+        peaks = (-scores.square()).exp() * (self.bend / math.sqrt(2 * math.pi) * width)
         return torch.addcmul(peaks, steps, self.jump * (width > 0) + self.bend * offsets)
 
 
@@ -268,5 +284,6 @@ def _products(tile: PairTile, left: Tensor, right: Tensor | None = None) -> Tens
     if len(tile.p) * 8 < positions**2:
         chunks = zip(tile.p.split(positions), tile.q.split(positions), strict=True)
         return torch.cat([left[p] @ other[q].mT for p, q in chunks])
-    products = left.flatten(0, 1) @ other.flatten(0, 1).T
+    is_symmetric = right is None and not left.requires_grad
+    products = gram(left.flatten(0, 1), None if is_symmetric else other.flatten(0, 1))
     return products.view(positions, count, positions, -1)[tile.p, :, tile.q]

@@ -10,12 +10,13 @@ inputs. The rules are in `layers`, and the CK, the NTK and the NNGP kernel are `
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from nnrmt.errors import InputError
 from nnrmt.theory.gaussian import PairTile, Parallel
 
 _SERIALS = itertools.count()
@@ -23,6 +24,18 @@ _SERIALS = itertools.count()
 
 class NoRule(Exception):
     """Raised for a call that has no rule. Its text goes on from the layer's name, as a sentence."""
+
+
+class Obstacle(NoRule):
+    """Raised for a layer that no other way of writing it would give a rule."""
+
+
+def no_limit(reason: str, options: str = "") -> InputError:
+    """The refusal of a model that has kernels, but no rules for them."""
+    return InputError(
+        f"{reason} nnrmt.mean_kernels(build, x{options}) needs no rules: it averages the kernels "
+        "of fresh models."
+    )
 
 
 class SecondMoments(NamedTuple):
@@ -98,10 +111,14 @@ class Node:
 
     Attributes:
         inputs: The nodes whose moments the rule takes, at the same pairs of positions.
+        needs_all_pairs: Whether it takes those at all the P² pairs instead, in the order of rows.
+            A `Gather` takes the pairs that it names.
         measures: The nodes whose `Marginals.squares` it takes.
         positions: The number of pixels or tokens.
         sources: The layers that give each feature its own randomness. Two tensors are independent
             if they have none in common.
+        borrowed: For some sources, the features of theirs that this node draws on, or None for
+            any. Of every other source, each feature draws on the one of its own number alone.
         centre: If the features are Gaussian, with one mean for all samples and positions and with
             gradients that do not depend on their values, that mean. Otherwise None.
         is_centred: Whether μ = 0.
@@ -111,13 +128,16 @@ class Node:
         nanoseconds: Roughly what one entry of a tile costs on a CPU.
     """
 
-    nanoseconds = 2.0
+    nanoseconds, needs_all_pairs = 2.0, False
 
     def __init__(self, *inputs: "Node") -> None:
         self.serial, self.inputs = next(_SERIALS), inputs
         self.measures: tuple[Node, ...] = ()
         self.positions: int = inputs[0].positions if inputs else 1
         self.sources: frozenset[object] = frozenset().union(*(node.sources for node in inputs))
+        self.borrowed: dict[object, Tensor | None] = {
+            source: features for node in inputs for source, features in node.borrowed.items()
+        }
         self.centre: float | None = None
         self.is_centred = False
         self.step: Step | None = None
@@ -167,12 +187,16 @@ class Endpoint:
     width: int
 
 
-def ancestry(nodes: Iterable[Node]) -> list[Node]:
-    """The nodes and all that they need, in an order in which they can be evaluated."""
+def ancestry(nodes: Iterable[Node], given: Container[Node] = ()) -> list[Node]:
+    """The nodes and all that they need, in an order in which they can be evaluated.
+
+    Those that are `given` need nothing.
+    """
     found = set(nodes)
     waiting = list(found)
     while waiting:
-        new = set(waiting.pop().needs()) - found
+        node = waiting.pop()
+        new = set() if node in given else set(node.needs()) - found
         found |= new
         waiting += new
     return sorted(found, key=lambda node: node.serial)

@@ -85,6 +85,7 @@ def constant_of(tensor: Tensor | float) -> float | None:
     """The value of every entry, if they are all equal."""
     if not isinstance(tensor, Tensor):
         return float(tensor)
+    tensor = tensor.to_dense()
     first = tensor.flatten()[0]
     return float(first.detach()) if (tensor == first).all() else None
 
@@ -100,7 +101,7 @@ def bias_law(bias: Tensor, pre_activations: Tensor, fan_in: int | None = None) -
             raise NoRule(
                 "has a bias that depends on the values to which it is added, as one does that was "
                 "trained or set from the data. The limit is that of an independent bias: pass the "
-                "model as it was drawn, or use empirical_ck and empirical_ntk."
+                "model as it was drawn."
             )
     return EntryLaw(
         mean, variance, _excess(kurtosis, len(b), bool(fan_in and _is_default(b, fan_in)))
@@ -135,15 +136,15 @@ def weight_law(weight: Tensor, inputs: Tensor | None = None) -> EntryLaw:
     if _has_repeated_rows(matrix):
         raise NoRule(
             "has neurons that are copies of each other, up to sign, as in a symmetric "
-            "initialisation. The limit is that of independent neurons: draw each one afresh, or "
-            "use empirical_ck and empirical_ntk."
+            "initialisation. The limit is that of independent neurons: draw each one afresh."
         )
     return EntryLaw(0.0, variance, _excess(kurtosis, w.numel(), _is_default(w, w[0].numel())))
 
 
 def looks_drawn(tensor: Tensor) -> bool:
     """Whether a matrix is large enough to tell, and has the spectrum of independent entries."""
-    if tensor.ndim < 2 or tensor.numel() < _LEAST_TO_TELL or not tensor.is_floating_point():
+    is_dense = tensor.layout is torch.strided and tensor.is_floating_point()
+    if not is_dense or tensor.ndim < 2 or tensor.numel() < _LEAST_TO_TELL:
         return False
     try:
         weight_law(tensor)
@@ -203,8 +204,8 @@ def _finite(tensor: Tensor) -> Tensor:
 def _not_fresh(evidence: str) -> NoRule:
     return NoRule(
         f"has weights that look trained or structured: {evidence}. The limit is that of "
-        "independent random weights, so pass the model as it was initialised, or use "
-        "empirical_ck and empirical_ntk."
+        "independent random weights, so pass the model as it was initialised. For a trained "
+        "model's own kernels, use empirical_ck and empirical_ntk."
     )
 
 

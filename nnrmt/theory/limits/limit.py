@@ -18,12 +18,12 @@ from nnrmt.numerics.samples import Batch, Samples, Source
 from nnrmt.numerics.tensors import as_float64
 from nnrmt.theory.chain import Chain
 from nnrmt.theory.limits.by_layer import LayerLimits, with_positions
-from nnrmt.theory.limits.calls import SAMPLE
 from nnrmt.theory.limits.chains import as_chain, chain_graph
 from nnrmt.theory.limits.evaluation import Evaluation, in_dtype
-from nnrmt.theory.limits.first_layer import choose_laws
-from nnrmt.theory.limits.graph import Node, Term, ancestry
+from nnrmt.theory.limits.graph import Node, Term, ancestry, no_limit
 from nnrmt.theory.limits.initialisation import PooledMoments
+from nnrmt.theory.limits.layers.mixing import Mixing
+from nnrmt.theory.limits.propagation import is_one_graph, stages
 from nnrmt.theory.limits.tracing import ForwardPass
 from nnrmt.theory.limits.validity import (
     caveats,
@@ -185,35 +185,34 @@ class Limit:
         trained = chosen(model, parameters) if trains and "ntk" in wanted else []
         with plain_autograd(inputs.device):
             samples = _joined(inputs) if differentiable else _joined(inputs).map(Tensor.detach)
-            probe, pooling, other = _probe(samples), PooledMoments(model, laws), None
+            pooling, other = PooledMoments(model, laws), None
             for draw in draws:
                 pooling.add(draw)
-                other = other or Limit(
-                    draw, Samples([probe]), None, layer, kernels=wanted, select=select
-                )
+                other = other or draw
             function = Function(model, trained, inputs.dtype, select)
-            capture = Capture(function, layer or "")
-            with refusing_a_fixed_batch(function, inputs.x):
-                forward = ForwardPass(function, probe, layer, pooling, layers or ())
-                self._read(forward, wanted, layers or {})
-                # This refuses what the calls cannot show, such as a division by the batch's size.
-                (capture if wanted == ("ck",) else Capture(function, ""))(probe)
+            read = partial(self._traced, function, layer, pooling, wanted, layers or {})
+            try:
+                forward = read(probe := _probe(samples))
+            except InputError:
+                if inputs.x2 is not inputs.x or not is_one_graph(function, samples):
+                    raise
+                forward = read(probe := samples.map(Tensor.detach), is_whole=True)
             trace, ends = forward.trace, [term.node for term in self._terms.values()]
-            nodes = ancestry([*ends, *self._layers.values()])
+            nodes = ancestry(roots := [*ends, *self._layers.values()])
             self._parameters = {n: [u.static.name for u in uses] for n, uses in trace.uses.items()}
-            self._data = {
-                leaf: as_float64(trace.preprocessing[leaf](samples.tensors, len(probe)))
+            batch = None if trace.is_whole else len(probe)
+            given = {
+                leaf: as_float64(trace.preprocessing[leaf](samples.tensors, batch))
                 for leaf in nodes
                 if leaf in trace.preprocessing
             }
-        if other and not _agree(self._data, other._data):
-            raise InputError(
-                "The model applies random numbers of its own to x before its first weights, so "
-                "each draw has another limit. Fix those numbers, or make them a layer's weights."
-            )
-        data = {leaf: values.detach() for leaf, values in self._data.items()}
-        choose_laws(nodes, data)
-        self.caveats = caveats(trace, nodes, data, forward.features if "ck" in wanted else None)
+            self._constants = _constants(nodes, given)
+            if other is not None:
+                again = Limit(other, Samples([probe]), None, layer, kernels=wanted, select=select)
+                _require_agreement(self._constants, again._constants)
+            steps = list(stages(roots, given))
+        self._data = steps[-1][1]
+        self.caveats = caveats(trace, nodes, steps, forward.features if "ck" in wanted else None)
         self.account = [trace.lines[node] for node in nodes if node in trace.lines]
 
     @classmethod
@@ -269,6 +268,26 @@ class Limit:
         data = {leaf: x if cross else x[:, : self._n] for leaf, x in self._data.items()}
         return Evaluation(self._terms, data, memory)
 
+    def _traced(
+        self,
+        function: Function,
+        layer: str | None,
+        pooling: PooledMoments,
+        wanted: Sequence[str],
+        layers: Mapping[str, int],
+        probe: Batch,
+        is_whole: bool = False,
+    ) -> ForwardPass:
+        """Reads a pass on some samples, or on the whole of a graph whose nodes they are."""
+        capture = Capture(function, layer or "")
+        with refusing_a_fixed_batch(function, self.inputs.x):
+            forward = ForwardPass(function, probe, layer, pooling, layers, is_whole)
+            self._read(forward, wanted, layers)
+            # This refuses what the calls cannot show, such as a division by the batch's size.
+            if not is_whole:
+                (capture if wanted == ("ck",) else Capture(function, ""))(probe)
+        return forward
+
     def _read(self, forward: ForwardPass, wanted: Sequence[str], layers: Mapping[str, int]) -> None:
         """Takes the wanted kernels from the traced graph, once the rules are shown to hold."""
         trace, terms = forward.trace, {}
@@ -300,7 +319,7 @@ def _probe(samples: Batch) -> Batch:
     """The samples to trace. Flat rows are cheap, and more of them show trained weights better."""
     is_flat = all(tensor.ndim <= 2 for tensor in samples.tensors)
     has_tokens = not all(tensor.is_floating_point() for tensor in samples.tensors)
-    count = 2 if not is_flat else 8 if has_tokens else min(max(len(samples), 8), 2**SAMPLE.bits)
+    count = 2 if not is_flat else 8 if has_tokens else min(max(len(samples), 8), 32)
     return samples[[row % len(samples) for row in range(count)]].map(Tensor.detach)
 
 
@@ -324,7 +343,17 @@ def _form(batch: Batch) -> tuple[object, ...]:
     return [tensor.shape[1:] for tensor in batch.tensors], rest.args, [*rest.kwargs.items()]
 
 
-def _agree(data: dict[Node, Tensor], other: dict[Node, Tensor]) -> bool:
-    """Whether the leaves of two graphs hold the same values for the first sample."""
-    mine, theirs = ([values[:, 0] for values in leaves.values()] for leaves in (data, other))
-    return len(mine) == len(theirs) and all(map(torch.equal, mine, theirs))
+def _constants(nodes: Sequence[Node], data: dict[Node, Tensor]) -> list[Tensor]:
+    """What all draws of a model must have in common: the first sample's data, and the matrices."""
+    matrices = [node.matrix for node in nodes if isinstance(node, Mixing)]
+    parts = [torch.from_numpy(part) for m in matrices for part in (m.indices, m.data)]
+    return [*(values[:, 0].detach() for values in data.values()), *parts]
+
+
+def _require_agreement(mine: list[Tensor], theirs: list[Tensor]) -> None:
+    if len(mine) != len(theirs) or not all(map(torch.equal, mine, theirs)):
+        raise no_limit(
+            "The model applies random numbers of its own to x before its first weights, or to its "
+            "positions, so each draw has another limit. Fix those numbers, or make them a layer's "
+            "weights."
+        )

@@ -121,6 +121,10 @@ class Schedule:
 
 def _request(node: Node, held: Tensor, memory: float) -> tuple[Tensor, Tensor | None]:
     """The codes that a node needs of its inputs, and their weights if it mixes them."""
+    if node.needs_all_pairs:
+        breadth = node.inputs[0].positions ** 2
+        _check_fits(8 * _TEMPORARIES * breadth, breadth, memory)
+        return torch.arange(breadth, device="cpu"), None
     if not isinstance(node, Gather):
         return held, None
     positions, terms = node.inputs[0].positions, len(held) * node.terms

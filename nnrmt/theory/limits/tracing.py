@@ -20,6 +20,7 @@ from nnrmt.theory.limits.calls import (
     FEATURE,
     PART,
     PRIMITIVES,
+    SAMPLE,
     Arrangement,
     Data,
     Expression,
@@ -32,12 +33,14 @@ from nnrmt.theory.limits.calls import (
     Value,
     require_no_padding,
 )
-from nnrmt.theory.limits.graph import Endpoint, NoRule
+from nnrmt.theory.limits.graph import Endpoint, NoRule, Obstacle, no_limit
 from nnrmt.theory.limits.initialisation import PooledMoments, constant_of, looks_drawn
 from nnrmt.theory.limits.layers.activations import entrywise, is_entrywise
 from nnrmt.theory.limits.layers.inputs import as_hidden
 from nnrmt.theory.limits.layers.linear import WEIGHTED
+from nnrmt.theory.limits.layers.mixing import held_features
 from nnrmt.theory.limits.layers.normalisation import require_features
+from nnrmt.theory.limits.layers.obstacles import OBSTACLES
 from nnrmt.theory.limits.layers.pooling import flattened
 from nnrmt.theory.limits.layers.reshapes import RESHAPES, SELECTIONS, is_copy, moved
 from nnrmt.tracing.capture import Readout, Taps
@@ -69,8 +72,11 @@ class ForwardPass:
         layer: str | None,
         pooling: PooledMoments,
         others: Iterable[str] = (),
+        is_whole: bool = False,
     ) -> None:
-        self.trace = Trace(len(probe), sum(tensor[0].numel() for tensor in probe.tensors), pooling)
+        size = sum(tensor[0].numel() for tensor in probe.tensors)
+        has_indices = not all(tensor.is_floating_point() for tensor in probe.tensors)
+        self.trace = Trace(len(probe), size, pooling, is_whole, has_indices)
         self._function, self._layer = function, layer
         self._reader = reader = Reader(self.trace, self._place)
         self._features: Value | None = None
@@ -84,7 +90,7 @@ class ForwardPass:
                 tensor, Static(frozenset([id(tensor)]), Arrangement(tensor.shape), name, rate)
             )
         self._readout = Readout(function)
-        with reader, self._readout:
+        with _pointing_to_batch_statistics(), reader, self._readout:
             self._output = function.run(probe, listener=self._listen)
         if layer == "" and (first := first_tensor(self._output)) is not None:
             self._features = reader.value(first)
@@ -121,8 +127,10 @@ class ForwardPass:
         return as_hidden(self.trace, value, -1)
 
     def _end(self, value: Value, subject: str) -> Endpoint:
-        if isinstance(value, Unreadable):
+        if isinstance(value, Unreadable) and (value.is_obstacle or not self.trace.leak):
             raise InputError(value.reason)
+        if isinstance(value, Unreadable) or self.trace.leak:
+            raise InputError(self.trace.leak)
         if isinstance(value, Static):
             raise InputError(
                 f"{subject} does not depend on x, or does so only through TorchScript or an "
@@ -132,6 +140,7 @@ class ForwardPass:
             h = as_hidden(self.trace, value, -1)
             require_features(h)
             require_no_padding(h)
+            _require_the_samples(self.trace, h)
             node, size = flattened(h, self.trace.samples)
         features = PART.put(PART.of(h.labels)) | FEATURE.of(h.labels)
         return Endpoint(node, size, len(torch.unique(features)))
@@ -171,7 +180,7 @@ class Reader(TorchFunctionMode):
         """
         if id(tensor) not in self._known:
             if unwrapped(tensor) is not tensor:
-                raise InputError(
+                raise no_limit(
                     f"{self._place().described} uses a transform of torch.func, whose work cannot "
                     "be followed. Write it with plain calls on the whole batch."
                 )
@@ -219,9 +228,10 @@ class Reader(TorchFunctionMode):
             found = values_of(call)
         except NoRule as refusal:
             call.result = func(*args, **kwargs)
-            found = [Unreadable(f"{call.place.described} {refusal}")] * len(call.results)
+            reason = str(no_limit(f"{call.place.described} {refusal}"))
+            found = [Unreadable(reason, isinstance(refusal, Obstacle))] * len(call.results)
         if not call.results:
-            _check_no_leak(call)
+            self._trace.leak = self._trace.leak or _leak(call)
         for tensor, value in zip(call.results, found, strict=True):
             self.bind(tensor, value)
         return call.result
@@ -246,13 +256,18 @@ def composite_for(call: TorchCall) -> Callable[..., Any] | None:
 
 def values_of(call: TorchCall) -> Sequence[Value]:
     """The value of each of the call's results, from the reader of its function."""
-    if unreadable := call.operands(Unreadable):
+    unreadable = sorted(call.operands(Unreadable), key=lambda value: not value.is_obstacle)
+    is_random = unreadable or call.operands(Hidden) or any(s.name for s in call.operands(Static))
+    if call.name in OBSTACLES and is_random and not any(v.is_obstacle for v in unreadable):
+        raise Obstacle(OBSTACLES[call.name])
+    if unreadable:
         return unreadable[:1] * len(call.results)
     if not torch.is_grad_enabled() and any(value.trains for value in call.values.values()):
         raise NoRule(
             "works on parameters that train under no_grad or in an autograd.Function, whose "
             "gradient cannot be seen. Freeze those parameters, or use plain torch calls."
         )
+    _find_held_features(call)
     if not _is_hidden(call):
         return of_data(call) if call.operands(Data) else of_static(call)
     rule = PRIMITIVES.get(call.name, entrywise if is_entrywise(call.name) else None)
@@ -260,6 +275,17 @@ def values_of(call: TorchCall) -> Sequence[Value]:
         raise call.unknown()
     found = call.through(rule, call)
     return found if isinstance(found, list) else [found]
+
+
+def _find_held_features(call: TorchCall) -> None:
+    """Takes a matrix that the model holds, if it meets weights, for the features of its nodes."""
+    if call.name != "matmul" or len(statics := call.operands(Static)) != 2:
+        return
+    is_first = not statics[0].name
+    features, weights = call.args[1 - is_first], statics[is_first]
+    is_held = weights.name and not statics[1 - is_first].name and features.ndim == 2
+    if is_held and (weights.rate or call.trace.has_indices):
+        call.values[id(features)] = held_features(call, features, -1 if is_first else 0)
 
 
 def _is_hidden(call: TorchCall) -> bool:
@@ -322,9 +348,8 @@ def _derived(call: TorchCall, index: int, result: Tensor) -> Static:
         return replace(lead, rate=lead.rate * factor**2)
     if lead.rate and call.name in WEIGHTED.split() and not all(s.name for _, s in operands):
         raise NoRule(
-            f"applies the weights {lead.name!r} to a tensor that is not seen to come from x, as a "
-            "graph network does to the features that it holds, or as happens after TorchScript. "
-            "No rule covers that: use empirical_ck and empirical_ntk."
+            f"applies the weights {lead.name!r} to a tensor that is not seen to come from x, as "
+            "happens after TorchScript, and that is no matrix with a row for each node of a graph."
         )
     if lead.rate:
         raise NoRule(
@@ -363,17 +388,32 @@ def _positional(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, dict[
     return (*args, *(kwargs[key] for key in named)), rest
 
 
-def _check_no_leak(call: TorchCall) -> None:
-    """Refuses a value that leaves torch, since it may steer the pass for these samples only."""
+def _leak(call: TorchCall) -> str | None:
+    """The refusal of a value that leaves torch, since it may steer the pass for a few samples."""
     for value in call.values.values():
         if isinstance(value, Unreadable):
-            raise InputError(value.reason)
+            return value.reason
         if not isinstance(value, Static):
-            raise InputError(
+            reason = (
                 f"{call.place.described} calls {call.name} on a tensor that depends on x, as an "
                 "`if`, .item() or .numpy() does, and what follows from that cannot be seen. Keep "
                 "the values in tensors, as with torch.where."
             )
+            return str(no_limit(reason))
+    return None
+
+
+def _require_the_samples(trace: Trace, h: Hidden) -> None:
+    """Refuses a tensor on the nodes of a graph, unless its rows are those of x."""
+    samples = SAMPLE.of(h.labels)
+    rows = torch.arange(len(samples), device="cpu").view(-1, *[1] * (samples.ndim - 1))
+    is_in_order = not trace.is_whole or samples.eq(rows).all()
+    if samples.max() >= trace.samples or not is_in_order:
+        raise NoRule(
+            "has rows that are not the samples: the nodes of a graph, or the results of "
+            "TorchScript, which cannot be followed. In a graph network, take the rows of the "
+            'samples before the head, or ask for kernels=["ntk", "nngp"].'
+        )
 
 
 @functools.cache
@@ -402,4 +442,20 @@ def _said_of(subject: str) -> Iterator[None]:
     try:
         yield
     except NoRule as refusal:
-        raise InputError(f"{subject} {refusal}") from None
+        raise no_limit(f"{subject} {refusal}") from None
+
+
+@contextmanager
+def _pointing_to_batch_statistics() -> Iterator[None]:
+    """Rewords the advice to pass an option that the limit does not have."""
+    try:
+        yield
+    except InputError as refusal:
+        if "batch_statistics=True" not in str(refusal):
+            raise
+        cause = str(refusal).partition(". ")[0]
+        raise no_limit(
+            f"{cause}. The limit needs model.eval(), in which fresh batch norm is only a gain: "
+            "the statistics of a batch have no rule.",
+            ", batch_statistics=True",
+        ) from None

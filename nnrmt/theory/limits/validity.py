@@ -1,41 +1,42 @@
 """What only the whole graph shows: that the rules do not hold, or hold only roughly."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+import torch
 from torch import Tensor
 
-from nnrmt.errors import InputError
 from nnrmt.theory.limits.calls import Trace, Use
-from nnrmt.theory.limits.first_layer import excess_kurtosis, typical_design
-from nnrmt.theory.limits.graph import Endpoint, Node, ancestry
+from nnrmt.theory.limits.first_layer import LARGE_BIAS, excess_kurtosis, typical_design
+from nnrmt.theory.limits.graph import Endpoint, Node, ancestry, no_limit
 from nnrmt.theory.limits.initialisation import correlated_pair, fits_the_default
 from nnrmt.theory.limits.layers.activations import Entrywise
 from nnrmt.theory.limits.layers.arithmetic import Product, Scale, Shift
 from nnrmt.theory.limits.layers.linear import Weights
 from nnrmt.theory.limits.layers.normalisation import Statistic
+from nnrmt.theory.limits.propagation import Stage
 
 _FEW = 16  # features: a mean over fewer is no limit
 _MOST_EXCESS = 0.25  # of the kurtosis of a first layer that a residual sum takes for Gaussian
-_LARGE_BIAS = 0.25  # a variance that spreads the neurons over the bends of the usual activations
 
 
 def require_rules(trace: Trace, nodes: Sequence[Node]) -> None:
     """Refuses a node that has no rule, and a tensor of weights that serves twice."""
-    first: dict[int, Use] = {}
+    earlier: dict[int, list[Use]] = defaultdict(list)
     for node in nodes:
         if node in trace.refusals:
-            raise InputError(trace.refusals[node])
+            raise no_limit(trace.refusals[node])
         for use in trace.uses.get(node, ()):
             for origin in use.static.origins:
-                if first.setdefault(origin, use) is not use:
+                if first := next((one for one in earlier[origin] if _overlap(one, use)), None):
                     name = repr(use.static.name) if use.static.name else "a tensor"
-                    raise InputError(
+                    raise no_limit(
                         f"{use.place.described} uses {name} for a second time, after "
-                        f"{first[origin].place.described.replace('Layer', 'layer', 1)}. Tied or "
-                        "reused weights are not independent: give each use its own, or use "
-                        "empirical_ck and empirical_ntk."
+                        f"{first.place.described.replace('Layer', 'layer', 1)}. Tied, reused or "
+                        "recurrent weights are not independent: give each use its own."
                     )
+                earlier[origin].append(use)
 
 
 def require_independence(trace: Trace, nodes: Sequence[Node]) -> None:
@@ -43,11 +44,11 @@ def require_independence(trace: Trace, nodes: Sequence[Node]) -> None:
     uses = list(dict.fromkeys(trace.uses[node][0] for node in nodes if _is_drawn(trace, node)))
     if pair := correlated_pair([use.tensor for use in uses]):
         first, second = (_named(uses[index]) for index in pair)
-        raise InputError(
+        raise no_limit(
             f"The entries of {second} are correlated with those of {first}, as those of a copy "
             "are, even if it is scaled, transposed or frozen. The limit is that of independent "
-            "parameters. Draw each layer afresh, as reset_parameters() does after copy.deepcopy, "
-            "or use empirical_ck and empirical_ntk. For f(x) − f₀(x), pass f, which has its NTK."
+            "parameters. Draw each layer afresh, as reset_parameters() does after copy.deepcopy. "
+            "For f(x) − f₀(x), pass f, which has its NTK."
         )
 
 
@@ -56,7 +57,7 @@ def require_linear_end(trace: Trace, output: Endpoint) -> None:
     for node in _after_the_read_out(output):
         if _is_nonlinear(node):
             subject = trace.places[node].described if node in trace.places else "The model"
-            raise InputError(
+            raise no_limit(
                 f"{subject} is not linear in the model's {output.width} random output(s), so the "
                 "NTK stays random at any width. End the model with its linear read-out, or ask "
                 'for kernels=["ck"].'
@@ -91,14 +92,21 @@ def settle_output_bias(trace: Trace, output: Endpoint) -> str | None:
 
 
 def caveats(
-    trace: Trace, nodes: Sequence[Node], data: dict[Node, Tensor], ck: Endpoint | None
+    trace: Trace, nodes: Sequence[Node], stages: Sequence[Stage], ck: Endpoint | None
 ) -> list[str]:
     """Sentences that say why the limit may describe this model only roughly."""
-    return [
-        *_bottlenecks(trace, nodes, ck),
-        *_taken_for_gaussian(trace, nodes, data),
-        *_unresolved(nodes, data),
-    ]
+    found = [*_bottlenecks(trace, nodes, ck)]
+    for stage in stages:
+        found += [*_taken_for_gaussian(trace, *stage), *_unresolved(*stage)]
+    return list(dict.fromkeys(found))
+
+
+def _overlap(first: Use, second: Use) -> bool:
+    """Whether two uses of one tensor may share entries, as all but disjoint slices of it do."""
+    a, b = first.static, second.static
+    if first is second or a.is_whole or b.is_whole or not a.name or a.name != b.name:
+        return first is not second
+    return bool(torch.isin(a.entries.indices(), b.entries.indices()).any())
 
 
 def _named(use: Use) -> str:
@@ -180,7 +188,7 @@ def _taken_for_gaussian(
         if node.serial not in sources or not trace.laws[node].excess:
             continue
         if isinstance(node, Shift):
-            cause = "a large bias that is" * (node.variance >= _LARGE_BIAS)
+            cause = "a large bias that is" * (node.variance >= LARGE_BIAS)
         else:
             design = typical_design(node, data)
             is_far = design is not None and excess_kurtosis(design) > _MOST_EXCESS

@@ -8,12 +8,14 @@ import pytest
 import torch
 
 from nnrmt import empirical_ck, empirical_ntk
-from nnrmt.theory.limits import Limit
+from nnrmt.theory.limits import Limit, propagation
 from nnrmt.theory.limits.calls import COMPOSITES
 from nnrmt.theory.limits.graph import SecondMoments
+from nnrmt.theory.limits.layers import linear
 from nnrmt.theory.limits.layers.arithmetic import Product, Shift, Sum
 from nnrmt.theory.limits.layers.inputs import Tokens
 from nnrmt.theory.limits.layers.linear import Weights
+from nnrmt.theory.limits.layers.mixing import Mixing
 from nnrmt.theory.limits.layers.normalisation import rms_norm
 from nnrmt.theory.limits.layers.pooling import Concatenation, Patches, Pooling
 from tests.theory.limits.zoo import CASES
@@ -108,6 +110,27 @@ def uncentred(input, shape, weight=None, bias=None, eps=1e-5):
     return rms_norm(input, shape, weight, eps) + bias
 
 
+def transposed_mixing(self, table, known, rows):
+    return torch.tensordot(torch.from_numpy(self.matrix.toarray()).T, table, 1)
+
+
+def first_graph_only(self, table, known, rows):
+    return torch.tensordot(known.data[self.given[0][1]][:, 0], table, 1)
+
+
+def reversed_edges(matrix, columns, device):
+    return torch.from_numpy(matrix.toarray()).T
+
+
+def first_group_only(call, input, whole, groups, right=linear._groups):
+    return right(call, input, whole, groups)[:1]
+
+
+def one_gate_for_itself(input, dim=-1):
+    values = input.chunk(2, dim)[0]
+    return values * values.sigmoid()
+
+
 WRONG = [
     ("a_different_activation_in_each_layer", *without(Weights, gain=1.5)),
     ("a_hidden_layer_and_frozen_weights", *without(Weights, rate=WIDE)),
@@ -121,6 +144,13 @@ WRONG = [
     ("circular_padding_and_global_pooling", Pooling, "old_pairs", equal_positions_only),
     ("embeddings_and_a_masked_mean", Tokens, "moments", no_padding_index),
     ("embeddings_and_a_masked_mean", *without(Shift, classes=None)),
+    ("graphs_with_one_sparse_adjacency", Mixing, "mix", transposed_mixing),
+    ("graphs_with_an_adjacency_each", Mixing, "mix", first_graph_only),
+    ("the_nodes_of_one_graph", propagation, "_tensor", reversed_edges),
+    ("grouped_convolutions", linear, "_groups", first_group_only),
+    ("a_depthwise_convolution_and_a_gate", Patches, "old_pairs", ignoring_the_padding),
+    ("transposed_convolutions", Patches, "old_pairs", ignoring_the_padding),
+    ("slices_of_one_layer_and_of_one_weight", COMPOSITES, "glu", one_gate_for_itself),
 ]
 
 

@@ -100,43 +100,6 @@ def test_a_scripted_model_is_refused_as_such():
             limit_kernels(model, ROWS)
 
 
-def neighbours(m, h):
-    source, target = m.edges
-    return h.index_add(0, target, h[source])
-
-
-@pytest.mark.parametrize("n", [8, 50])
-@pytest.mark.parametrize(
-    "spread",
-    [lambda m, h: m.adjacency @ h, lambda m, h: torch.sparse.mm(m.sparse, h), neighbours],
-    ids=["dense", "sparse", "edges"],
-)
-@pytest.mark.parametrize("is_first", [False, True])
-def test_a_graph_network_is_refused_as_such(n, spread, is_first):
-    def body(m, x):
-        h = m.first(spread(m, x)) if is_first else spread(m, m.first(x))
-        return m.head(h.relu())
-
-    adjacency = (torch.eye(n) + torch.eye(n).roll(1, 0)) / 2
-    graph = {
-        "adjacency": adjacency,
-        "sparse": adjacency.to_sparse(),
-        "edges": adjacency.nonzero().T,
-    }
-    model = Net(body, first=dense(6, 32), head=dense(32, 1), **graph)
-    with pytest.raises(InputError, match="graph"):
-        limit_kernels(model, torch.randn(n, 6))
-
-
-def test_a_graph_network_on_the_indices_of_its_nodes_is_refused_as_such():
-    def body(m, nodes):
-        return m.head((m.adjacency @ m.first(m.features)).relu()[nodes])
-
-    model = Net(body, first=dense(6, 32), head=dense(32, 1), features=ROWS, adjacency=torch.eye(5))
-    with pytest.raises(InputError, match="as a graph network does"):
-        limit_kernels(model, torch.arange(5))
-
-
 def test_a_gradient_is_not_dropped_in_silence():
     x = ROWS.clone().requires_grad_()
     with pytest.warns(UserWarning, match="x2 requires grad"):

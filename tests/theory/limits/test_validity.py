@@ -96,6 +96,18 @@ REFUSED = {
         lambda: between(lambda m, z: z + z.flip(1)),
         "depend on the same weights",
     ),
+    "slices that overlap": (
+        lambda: between(lambda m, z: z[:, :40] * z[:, 24:], head=dense(40, 1)),
+        "depend on the same weights",
+    ),
+    "a slice that a gate has used": (
+        lambda: between(lambda m, z: F.glu(z) * z[:, 32:], head=dense(32, 1)),
+        "depend on the same weights",
+    ),
+    "slices of a weight that overlap": (
+        lambda: between(lambda m, z: (z @ m.v[:W].T).relu() @ m.v[1:].T, v=normal(W + 1, W)),
+        "second time",
+    ),
     "an activation of a sum with one": (
         lambda: between(lambda m, z: (z.relu() + m.a(z)).tanh()),
         "applies tanh to a tensor that is not Gaussian",
@@ -164,7 +176,7 @@ def test_a_model_beyond_the_rules_is_refused(name):
     [
         ([nn.ReLU(), nn.MaxPool2d(2)], r"Layer '2' \(MaxPool2d\).*Use average pooling"),
         ([nn.ReLU(), nn.AvgPool2d(2), nn.Tanh()], "tanh to a tensor that is not Gaussian"),
-        ([nn.Conv2d(W, W, 1, groups=W)], "grouped convolution"),
+        ([nn.Conv2d(W, W, 1, groups=W), nn.ReLU()], "not Gaussian.*depthwise"),
         ([nn.Flatten(2), nn.Linear(12, 12)], "mixing along the positions"),
     ],
 )
@@ -175,11 +187,46 @@ def test_a_convolutional_model_beyond_the_rules_is_refused(layers, message):
         limit_kernels(model, IMAGES)
 
 
-def test_a_transformer_is_refused():
+def transformer():
     block = nn.TransformerEncoderLayer(W, 2, W, batch_first=True)
-    model = nn.Sequential(nn.Embedding(5, W), block, nn.Flatten(), nn.Linear(4 * W, 1)).eval()
-    with pytest.raises(InputError, match=r"'1\.self_attn'.*multi_head_attention"):
-        limit_kernels(model, TOKENS)
+    return nn.Sequential(nn.Embedding(5, W), block, nn.Flatten(), nn.Linear(4 * W, 1)).eval()
+
+
+def cached_attention(m, tokens):
+    """As in Hugging Face's models, a test of the mask and an empty cache come first."""
+    h = m.words(tokens)[:, None] if (tokens >= 0).all() else None
+    keys = torch.cat([torch.tensor([]), h], -2)
+    return m.head(F.scaled_dot_product_attention(h, keys, keys).mean((1, 2)))
+
+
+def recurrent():
+    layers = {"lstm": nn.LSTM(3, W, batch_first=True), "head": dense(W, 1)}
+    return Net(lambda m, x: m.head(m.lstm(x[:, 0])[0][:, -1]), **layers)
+
+
+@pytest.mark.parametrize("kernels", [["ck"], ["ntk"]])
+@pytest.mark.parametrize(
+    ("build", "x", "obstacle"),
+    [
+        (transformer, TOKENS, r"'1\.self_attn'.*is attention"),
+        (
+            lambda: Net(cached_attention, words=nn.Embedding(5, W), head=dense(W, 1)),
+            TOKENS,
+            "is att",
+        ),
+        (recurrent, IMAGES, "'lstm'.*is recurrent"),
+        (lambda: with_middle(nn.BatchNorm1d(W)), ROWS, "statistics of the batch"),
+    ],
+)
+def test_a_refusal_names_the_obstacle_and_the_sampled_mean(build, x, obstacle, kernels):
+    with pytest.raises(InputError, match=rf"{obstacle}.*nnrmt\.mean_kernels\(build, x"):
+        limit_kernels(build(), x, kernels=kernels)
+
+
+def test_some_features_of_the_data_do_not_stand_for_all():
+    parts = {"norm": nn.BatchNorm1d(6).eval(), "head": dense(3, 1)}
+    with pytest.raises(InputError, match="Slice x itself"):
+        limit_kernels(Net(lambda m, x: m.head(m.norm(x)[:, :3]), **parts), ROWS)
 
 
 def test_samples_that_the_model_could_not_take_are_refused():

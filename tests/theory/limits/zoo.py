@@ -56,6 +56,11 @@ LINES = torch.randn(4, 2, 7, generator=_source) + 0.3
 IMAGES = torch.randn(4, 2, 4, 3, generator=_source) + 0.3
 TOKENS = torch.randint(5, (5, 4), generator=_source)
 MASK = (torch.arange(4) < torch.tensor([4, 2, 3, 1, 4])[:, None]).float()
+GRAPH = torch.rand(5, 5, generator=_source).round() * torch.rand(
+    5, 1, generator=_source
+) + 0.3 * torch.eye(5)
+NODES = torch.randn(4, 5, 2, generator=_source) + 0.3
+GRAPHS = torch.rand(4, 5, 5, generator=_source).square()
 
 
 class Case(NamedTuple):
@@ -209,3 +214,77 @@ def embeddings_and_a_masked_mean(w):
 
     tables = {"words": nn.Embedding(5, w, padding_idx=0), "places": nn.Embedding(4, w)}
     return Net(body, **tables, hidden=dense(w, w), head=dense(w, 1, 30.0))
+
+
+@case(ROWS[:, :1])
+def uniform_weights_on_one_input(w):
+    return nn.Sequential(nn.Linear(1, w), nn.ReLU(), dense(w, w), nn.ReLU(), dense(w, 1))
+
+
+@case(NODES)
+def graphs_with_one_sparse_adjacency(w):
+    def body(m, x):
+        h = m.first(x).relu()
+        spread = torch.sparse.mm(m.graph, h.transpose(0, 1).flatten(1)).view(5, len(x), w)
+        return m.head(m.second(2 * h + spread.transpose(0, 1)).relu().flatten(1))
+
+    layers = {"first": dense(2, w), "second": dense(w, w), "head": dense(5 * w, 1)}
+    return Net(body, **layers, graph=GRAPH.to_sparse())
+
+
+@case((NODES, GRAPHS))
+def graphs_with_an_adjacency_each(w):
+    def body(m, x, graphs):
+        h = (graphs @ m.first(x)).relu()
+        return m.head(torch.einsum("bpf,bqp->bqf", m.second(h), graphs).relu().mean(1))
+
+    return Net(body, first=dense(2, w), second=dense(w, w), head=dense(w, 1))
+
+
+@case(torch.tensor([3, 0, 4, 1]))
+def the_nodes_of_one_graph(w):
+    def body(m, nodes):
+        h = (m.graph @ m.first(m.features)).relu()
+        h = m.second(m.graph @ h) + m.own(h)
+        return m.head((m.graph @ h.relu())[nodes] + 0.5)
+
+    layers = {"first": dense(6, w), "second": dense(w, w), "own": dense(w, w), "head": dense(w, 1)}
+    return Net(body, **layers, graph=GRAPH, features=ROWS)
+
+
+@case(LINES)
+def grouped_convolutions(w):
+    def body(m, x):
+        h = m.first(x).relu()
+        return m.head(m.last(m.second(torch.cat([h, 3 * m.other(x)], 1)).relu()).relu().flatten(1))
+
+    grouped = {"first": 2, "second": 2 * w, "last": w}
+    layers = {name: conv(size, w, 2, nn.Conv1d, groups=2) for name, size in grouped.items()}
+    return Net(body, **layers, other=conv(2, w, 2, nn.Conv1d), head=dense(4 * w, 1))
+
+
+@case(LINES)
+def a_depthwise_convolution_and_a_gate(w):
+    first = conv(2, 2 * w, 1, nn.Conv1d), conv(2 * w, 2 * w, 3, nn.Conv1d, groups=2 * w, padding=1)
+    halves = Net(lambda m, h: torch.mul(*h.chunk(2, 1)))
+    last = conv(w, w, 1, nn.Conv1d), nn.ReLU(), nn.Flatten(), dense(7 * w, 1)
+    return nn.Sequential(*first, halves, *last)
+
+
+@case(IMAGES[:, :, :2, :2])
+def transposed_convolutions(w):
+    first = conv(2, w, (3, 1), nn.ConvTranspose2d, stride=2, padding=(1, 0), output_padding=(1, 0))
+    nn.init.normal_(first.weight)
+    second = conv(w, w, (2, 1), nn.ConvTranspose2d, dilation=2)
+    return nn.Sequential(first, nn.ReLU(), second, nn.ReLU(), nn.Flatten(), dense(18 * w, 1))
+
+
+@case()
+def slices_of_one_layer_and_of_one_weight(w):
+    def body(m, x):
+        a, b, c = m.second(F.glu(m.first(x))).chunk(3, 1)
+        h, (u, v) = F.silu(a) * b + c, m.packed.chunk(2)
+        return m.head((h @ u.T).relu() + h @ v.T)
+
+    layers = {"first": dense(6, 2 * w), "second": dense(w, 3 * w), "head": dense(w, 1)}
+    return Net(body, **layers, packed=normal(2 * w, w, std=w**-0.5))

@@ -9,9 +9,19 @@ from nnrmt.theory.limits.layers import (
     arithmetic,
     inputs,
     linear,
+    mixing,
     normalisation,
     pooling,
     reshapes,
 )
 
-__all__ = ["activations", "arithmetic", "inputs", "linear", "normalisation", "pooling", "reshapes"]
+__all__ = [
+    "activations",
+    "arithmetic",
+    "inputs",
+    "linear",
+    "mixing",
+    "normalisation",
+    "pooling",
+    "reshapes",
+]

@@ -362,8 +362,9 @@ def _objection(step: Step, operands: list[Node]) -> str:
         )
     return (
         f"applies {step.name} to a tensor that is not Gaussian, such as a sum with an activation "
-        "or with x, a pooled activation, or a sum after a gain that trains. Put the activation "
-        "right after a linear layer or its norm, as pre-activation residual blocks do."
+        "or with x, a pooled activation, a depthwise convolution, or a sum after a gain that "
+        "trains. Put the activation right after a linear layer or its norm, as pre-activation "
+        "residual blocks do."
     )
 
 

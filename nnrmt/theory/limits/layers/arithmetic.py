@@ -42,6 +42,7 @@ from nnrmt.theory.limits.graph import (
 from nnrmt.theory.limits.initialisation import EntryLaw, bias_law, constant_of, weight_law
 from nnrmt.theory.limits.layers.activations import DEPENDENT, are_alike, joined
 from nnrmt.theory.limits.layers.inputs import as_hidden
+from nnrmt.theory.limits.layers.mixing import lies_along_positions, mix, sum_of_mixings
 from nnrmt.theory.limits.layers.pooling import at_positions
 
 
@@ -171,6 +172,10 @@ def arithmetic(call: TorchCall, input: Any, other: Any, alpha: float = 1) -> Hid
     if isinstance(call.value(second), Data | Hidden):
         return _of_branches(call, h, _spread(call, second, h))
     static = value if isinstance(value := call.value(second), Static) else None
+    if call.name == "mul" and static and (axis := _axis_of_positions(h, second, static)):
+        factors = second.movedim(axis, -1).flatten()[: second.shape[axis]].cpu()
+        places = torch.arange(len(factors), device="cpu").expand(2, -1)
+        return mix(call, h, axis, torch.sparse_coo_tensor(places, factors, check_invariants=False))
     if call.name == "mul":
         return Hidden(tuple(_scale(call, h, second, static)), h.labels)
     return Hidden(tuple(_shift(call, h, first, second, static)), h.labels)
@@ -229,6 +234,13 @@ def _spread(call: TorchCall, tensor: Tensor, partner: Any) -> Hidden:
         value = as_hidden(call.trace, value, axis if axis and -axis <= tensor.ndim else None)
     require_no_padding(value)
     return value if value.labels.shape == shape else Hidden(value.parts, value.labels.expand(shape))
+
+
+def _axis_of_positions(h: Hidden, gain: Tensor, static: Static) -> int | None:
+    """The axis, if a fixed gain varies along the positions alone, as a graph's degrees do."""
+    axes = [axis for axis in range(-gain.ndim, 0) if gain.diff(dim=axis).any()]
+    is_fixed = not static.name and len(axes) == 1
+    return axes[0] if is_fixed and lies_along_positions(h, axes[0]) else None
 
 
 def _scale(call: TorchCall, h: Hidden, gain: Any, static: Static | None) -> Iterator[Node]:
@@ -351,15 +363,15 @@ def _of_branches(call: TorchCall, a: Hidden, b: Hidden) -> Hidden:
             tuple(_combined(call, *pair) for pair in zip(a.parts, b.parts, strict=True)), a.labels
         )
     for lead, other in [(a, b), (b, a)]:
+        entries = [*_by_part(lead, other.labels)]
         partners = [
-            _partner(p, *found, other)
-            for p, found in zip(lead.parts, _by_part(lead, other.labels), strict=True)
+            _partner(p, *found, other) for p, found in zip(lead.parts, entries, strict=True)
         ]
         if all(partners):
-            pairs = [(p, q) for p, q in zip(lead.parts, partners, strict=True) if q]
-            if any(p.sources & q.sources for p, q in pairs):
-                raise NoRule(DEPENDENT)
-            return Hidden(tuple(_combined(call, *pair) for pair in pairs), lead.labels)
+            triples = zip(lead.parts, partners, entries, strict=True)
+            return Hidden(
+                tuple(_of_slices(call, p, q, *e) for p, q, e in triples if q), lead.labels
+            )
     raise NoRule(
         f"calls {call.name} on tensors whose samples or features do not match one to one. Give "
         "both branches the same features."
@@ -384,10 +396,39 @@ def _partner(part: Node, labels: Tensor, met: Tensor, other: Hidden) -> Node | N
     )
 
 
+def _of_slices(call: TorchCall, a: Node, b: Node, *labels: Tensor) -> Node:
+    """The sum or product of two nodes, of which the entries with these labels meet.
+
+    Different features of one layer are independent, so slices that do not overlap are too.
+    """
+    if b.is_shared:
+        return _combined(call, a, b)
+    features = [FEATURE.of(some) for some in labels]
+    if features[0].equal(features[1]) and not a.sources & b.sources:
+        return _combined(call, a, b)
+    mine, theirs = (
+        {source: node.borrowed.get(source, own.unique()) for source in node.sources}
+        for node, own in zip((a, b), features, strict=True)
+    )
+    for source in a.sources & b.sources:
+        first, second = mine[source], theirs[source]
+        if source == "data" or first is None or second is None or torch.isin(first, second).any():
+            raise NoRule(DEPENDENT)
+        theirs[source] = torch.cat([first, second])
+    node = _of_independent(call, a, b)
+    node.borrowed = a.borrowed | theirs
+    return node
+
+
 def _combined(call: TorchCall, a: Node, b: Node) -> Node:
     function: Callable[..., Tensor] = torch.add if call.name == "add" else torch.mul
-    if a.sources & b.sources or (a.is_shared and b.is_shared):
-        return joined(call, Step(call.name, function, (a, b)))
+    if not (a.sources & b.sources or (a.is_shared and b.is_shared)):
+        return _of_independent(call, a, b)
+    mixing = sum_of_mixings(a, b) if call.name == "add" else None
+    return mixing or joined(call, Step(call.name, function, (a, b)))
+
+
+def _of_independent(call: TorchCall, a: Node, b: Node) -> Node:
     node = Sum(a, b) if call.name == "add" else Product(a, b)
     if not (a.is_shared or b.is_shared):
         call.note(node, "sum of branches" if call.name == "add" else "product of branches")

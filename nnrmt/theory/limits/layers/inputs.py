@@ -96,10 +96,15 @@ class Preprocessing:
     vocabulary: int | None = None
     padding_index: int | None = None
 
-    def __call__(self, tensors: Sequence[Tensor], batch: int) -> Tensor:
-        """The data as (positions, samples, features), in the dtype that the model gave them."""
+    def __call__(self, tensors: Sequence[Tensor], batch: int | None) -> Tensor:
+        """The data as (positions, samples, features), in the dtype that the model gave them.
+
+        They are computed on batches of this size, or with None on all the nodes of a graph at once.
+        """
         if self.origin.function is None:
             flat = tensors[self.origin.index].reshape(len(tensors[0]), -1)
+        elif batch is None:
+            flat = _evaluate(self.origin, list(tensors), {}).reshape(len(tensors[0]), -1)
         else:
             flat = self._redone(tensors, batch)
         if not self.entries.flatten().equal(torch.arange(flat.shape[1], device="cpu")):

@@ -168,17 +168,6 @@ def resample(call: TorchCall, input: Tensor, *args: Any, **kwargs: Any) -> Hidde
     return pool(call, hidden(call, input, 1), range(-count, 0), matrix)
 
 
-@primitive(
-    """max_pool1d max_pool2d max_pool3d adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d
-    amax amin"""
-)
-def maximum(call: TorchCall, *args: Any, **kwargs: Any) -> Hidden:
-    raise NoRule(
-        f"calls {call.name}, and max pooling has no rule for its kernel. Use average pooling or a "
-        "strided convolution."
-    )
-
-
 def pool(call: TorchCall, h: Hidden, axes: Sequence[int], matrix: Tensor) -> Hidden:
     found = pooled(h, axes, matrix)
     call.note(found.parts[0], call.name, f"{matrix.shape[1]} positions to {len(matrix)}")
