@@ -23,6 +23,7 @@ SECTIONS = {
     "modules": ("module_ntk", ("neural-tangents",)),
     "limits": ("limits", ("neural-tangents",)),
     "operators": ("operators", ()),
+    "distributed": ("distributed", ()),
     "finite_width": ("finite_width", ()),
     "predicting": ("predicting", ()),
     "tables": ("tables", ()),

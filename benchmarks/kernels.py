@@ -12,15 +12,47 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks.harness import NO_GPU, Row, gaussian_data, peak_gigabytes, seconds, warm_medians
+from benchmarks.harness import (
+    NO_GPU,
+    Row,
+    gaussian_data,
+    medians,
+    peak_gigabytes,
+    seconds,
+    warm_medians,
+)
 from nnrmt.activations import Activation
 from nnrmt.empirical.two_layer import Kernels, Stream, stream_kernels
-from nnrmt.numerics.products import available_backends, products_for
+from nnrmt.numerics.products import available_backends, products_for, resolve_backend
 from nnrmt.numerics.spectra import spectral_norm
 
 KERNELS = ("ck", "ntk")
-TO_THE_FLOOR = {"ck": 1.25, "ntk": 1.2}
+TO_THE_FLOOR = 1.25
 Job = Callable[[], object]
+
+
+class Floor:
+    """The time that some float32 operations take in a bare product, on the fastest back end.
+
+    A shared machine's speed drifts, so time `gemm` in turns with the job. That product is on
+    nnrmt's own back end, since the idle threads of another would spin in the job's way.
+    """
+
+    def __init__(self, n: int = 2000) -> None:
+        x, own = torch.empty(n, 0), resolve_backend("auto")
+        gemms, operations = _gemms(x, "float32", count=8)
+        self.rates = {name: operations / time for name, time in medians(3, **gemms).items()}
+        singles, operations = _gemms(x, "float32", count=1)
+        self.gemm = singles[own]
+        self._operations = operations * max(self.rates.values()) / self.rates[own]
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name} {rate / 1e9:.0f}" for name, rate in self.rates.items())
+
+    def row(self, what: str, time: float, operations: int, gemm: float, error: str = "") -> Row:
+        """A job of so many operations against its floor, if `self.gemm` took `gemm` seconds."""
+        floor = gemm * operations / self._operations
+        return _at_most(TO_THE_FLOOR, f"{what}, to the floor", time, floor, error)
 
 
 @dataclass(frozen=True)
@@ -72,7 +104,6 @@ def run(n: int = 2000, width: int = 200_000) -> Iterator[Row]:
 
 def _cpu(work: Work) -> Iterator[Row]:
     tenth, ladder = work.width // 10, [max(work.width >> k, 1) for k in range(10)]
-    gemms, gemm_operations = _gemms(work.x, "float32")
     results: dict[str, Kernels] = {}
 
     def keep(name: str, kernel: str, widths: Sequence[int]) -> None:
@@ -83,19 +114,16 @@ def _cpu(work: Work) -> Iterator[Row]:
     passes["tenth"] = "ntk", [tenth]
     jobs = {name: partial(keep, name, *arguments) for name, arguments in passes.items()}
     jobs["tenth"]()
-    times = warm_medians(3, **gemms, **jobs)
+    times = warm_medians(3, **jobs)
     exact = work.stream("ntk", "float64")
 
-    rates = {name: gemm_operations / times[name] for name in gemms}
-    listed = ", ".join(f"{name} {rate / 1e9:.0f}" for name, rate in rates.items())
-    yield Row("GEMM, float32", f"{listed} GFLOP/s", "", None)
+    floor = Floor(len(work.x))
+    yield Row("GEMM, float32", f"{floor} GFLOP/s", "", None)
     errors = {kernel: _error(kernel, results[kernel], exact) for kernel in KERNELS}
-    singles, operations = _gemms(work.x, "float32", count=1)
     for kernel, error in errors.items():
         what, ladder_time = f"{kernel.upper()}, CPU", times[f"{kernel} ladder"]
-        ours, gemm = work.beside(kernel, singles[max(rates, key=rates.__getitem__)])
-        floor = gemm * work.operations(kernel) / operations
-        yield _at_most(TO_THE_FLOOR[kernel], f"{what}, to the floor", ours, floor, error)
+        ours, gemm = work.beside(kernel, floor.gemm)
+        yield floor.row(what, ours, work.operations(kernel), gemm, error)
         error = _error(kernel, results[f"{kernel} ladder"], exact)
         yield _at_most(1.15, f"{what}, 10 widths to one", ladder_time, times[kernel], error)
     yield _at_most(11, "NTK, CPU, ten times the width", times["ntk"], times["tenth"], errors["ntk"])

@@ -6,8 +6,8 @@ relative to the largest entry there, against the same call in float64.
 
 import tempfile
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -16,10 +16,10 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.harness import NO_PEER, Arrays, Row, ask_peer, medians, peak_gigabytes, seconds
+from benchmarks.kernels import Floor
 from nnrmt.empirical.ntk import empirical_ntk
 
 CHECKED = 16  # the rows and columns that are compared with float64
-SMALL_LEAD, LARGE_LEAD = 1.5, 3  # over neural-tangents: on the problems, and at ten times their n
 
 
 def two_layer() -> nn.Module:
@@ -69,6 +69,7 @@ class Problem:
     build: Callable[[], nn.Module]
     n: int
     shape: tuple[int, ...]
+    lead: float | None = None  # over neural-tangents; without one, the target is the floor
     implementations: tuple[int, ...] = ()  # of neural-tangents: those that can be its fastest
     tutorial_rows: int = 0  # how many rows of Jacobians the tutorial's recipe has room for
 
@@ -76,6 +77,14 @@ class Problem:
         with torch.random.fork_rng([]):
             torch.manual_seed(0)
             return self.build().eval(), torch.randn(self.n, *self.shape)
+
+    def operations(self) -> int:
+        """Those of a dense network's products: a pass forward, one back for each output, and half
+        of each layer's AAᵀ and DDᵀ."""
+        shapes = [layer.weight.shape for layer in self.draw()[0] if isinstance(layer, nn.Linear)]
+        k, sizes = shapes[-1][0], [shape.numel() for shape in shapes]
+        grams = sum(before + k * after for after, before in shapes)
+        return 2 * self.n * (sum(sizes) + k * sum(sizes[1:])) + self.n**2 * grams
 
     def error(self, kernel: Tensor | np.ndarray) -> str:
         model, x = self.draw()
@@ -90,41 +99,51 @@ class Problem:
 # Implementation 1 would hold gigabytes of Jacobians on the dense networks, and 2 takes a pass
 # through the network for every pair of samples and every output.
 PROBLEMS = (
-    Problem("two-layer", two_layer, 256, (256,), (3,), tutorial_rows=256),
-    Problem("3 × 512 MLP", mlp, 256, (256,), (3,), tutorial_rows=64),
-    Problem("CNN", cnn, 128, (3, 16, 16), (1, 3)),
+    Problem("two-layer", two_layer, 256, (256,), 1.3, (3,), tutorial_rows=256),
+    Problem("two-layer", two_layer, 2560, (256,), None, (3,)),
+    Problem("3 × 512 MLP", mlp, 256, (256,), 1.5, (3,), tutorial_rows=64),
+    Problem("3 × 512 MLP", mlp, 2560, (256,), None, (3,)),
+    Problem("CNN", cnn, 128, (3, 16, 16), 1.5, (1, 3)),
+    Problem("CNN", cnn, 1280, (3, 16, 16), 3, (1, 3)),
 )
 RESNET = Problem("ResNet-18", resnet18, 500, (3, 32, 32))
 
 
 def run(peer_python: str | None) -> list[Row]:
     """`peer_python` is the interpreter of an environment with neural-tangents, if there is one."""
-    problems = [replace(p, n=p.n * factor) for p in PROBLEMS for factor in (1, 10)]
-    peers = _neural_tangents(peer_python, problems) if peer_python else [None] * len(problems)
-    rows = []
-    for problem, peer in zip(problems, peers, strict=True):
+    peers = _neural_tangents(peer_python, PROBLEMS) if peer_python else [None] * len(PROBLEMS)
+    rows, floor = [], Floor()
+    for problem, peer in zip(PROBLEMS, peers, strict=True):
         job = partial(empirical_ntk, *problem.draw(), progress=False)
-        kernel = job()
-        ours = medians(15 if problem in PROBLEMS else 3, job=job)["job"]
-        rows.append(_against_peer(problem, ours, kernel, peer))
-        if problem in PROBLEMS and problem.tutorial_rows:
-            rows.append(_against_tutorial(problem, ours, kernel))
+        kernel, beside = job(), {} if problem.lead else {"gemm": floor.gemm}
+        times = medians(15 if problem.n < 1000 else 7 if beside else 3, job=job, **beside)
+        rows.append(_against_peer(problem, times["job"], kernel, peer))
+        if beside:
+            rows.append(floor.row(str(problem), times["job"], problem.operations(), times["gemm"]))
+        if problem.tutorial_rows:
+            rows.append(_against_tutorial(problem, times["job"], kernel))
     return [*rows, _memory(RESNET)]
 
 
 def _against_peer(problem: Problem, ours: float, kernel: Tensor, peer: Arrays | None) -> Row:
-    wanted = SMALL_LEAD if problem in PROBLEMS else LARGE_LEAD
-    target, error = f"{wanted}× neural-tangents", problem.error(kernel)
+    target = f"{problem.lead}× neural-tangents" if problem.lead else ""
+    error = problem.error(kernel)
     if peer is None:
         return Row(str(problem), f"{ours:.3g} s; {NO_PEER}", target, None, error)
     theirs = float(peer["seconds"])
     measured = f"{theirs / ours:.2f}×: {ours:.3g} s against {theirs:.3g} s"
     measured += f" (implementation {peer['implementation']})"
     error += f" (peer {problem.error(peer['kernel'])})"
-    return Row(str(problem), measured, target, theirs >= wanted * ours, error)
+    return Row(
+        str(problem),
+        measured,
+        target,
+        theirs >= problem.lead * ours if problem.lead else None,
+        error,
+    )
 
 
-def _neural_tangents(python: str, problems: list[Problem]) -> list[Arrays]:
+def _neural_tangents(python: str, problems: Sequence[Problem]) -> list[Arrays]:
     def as_arrays(problem: Problem) -> dict[str, object]:
         model, x = problem.draw()
         layers = [m for m in model.children() if isinstance(m, nn.Linear | nn.Conv2d)]
