@@ -137,12 +137,14 @@ SAMPLED_BIAS_WEIGHT = 2.0  # as an edge's bias falls as 1/√draws, where the ja
 MEAN_FIELD_TARGET = 0.02  # the relative error of the limit's integral, down to which it adds points
 MEAN_FIELD_ERROR = 0.05  # that error in any one value, or the absolute one of a share
 STABLE_RATE = 1.15  # a factor on the rate that training must bear, as draws differ in sharpness
+STABLE_LEAP = 0.25  # the share of the loss by which a draw may leap from the limit in one step
+BURST = 0.02  # what either may exceed its bound by, over the initial loss, for all but that loss
 TRAINED_LOSS = 0.1  # the share of the training error that the noise of the finite width adds
 TRAINED_TEST_ERROR = 0.25  # that share of the test error
 TRAINED_ACCURACY = 0.1  # the change that this noise makes to an accuracy
 TRAINED_FEEDBACK = 0.3  # the relative noise in the sum of the residuals, for any spectrum
 TRAINED_SHARE = 0.025  # that noise times the change that the width makes to the labels' share
-TRAINED_RIDGE = 1.6  # the read-out's part of a ridge's variance, amplified, over √(error·E y²)
+TRAINED_RIDGE = 3.2  # the read-out's share of a ridge's error, amplified, times E y²/error
 TRAINED_IMBALANCE = 0.14  # the variance's share of that error, times that of the neurons' weights
 TRAINED_DIMENSION = 0.25  # the ridge's effective dimension, over the points in half of the integral
 

@@ -135,7 +135,8 @@ class TrainedNetwork:
         labels = descent.test_labels if is_test else descent.labels
         require(len(labels) > 0, "there are no test rows")
         require(all(step in half.outputs for half in field.halves), _DIVERGES)
-        require(step < self._stable_steps, _UNSTABLE)
+        is_loss = score is not accuracy and not is_test  # which may be tiny itself
+        require(self._bursts[step] < (1e-6 if is_loss else thresholds.BURST), _UNSTABLE)
         one, other = (half.outputs[step][rows] for half in field.halves)
         mean = (one + other) / 2
         value = score(mean, labels)
@@ -183,11 +184,12 @@ class TrainedNetwork:
         read_out, weights = moments.samples["read_out"], moments.samples["ck"] @ (vectors @ fit)
         along = read_out @ (torch.linalg.pinv(read_out) @ weights)
         trained = float(along.square().sum() / (weights.square().sum() + 1e-300))
-        depth = math.sqrt(float(descent.labels.square().mean()) / error)
-        require(share * trained * depth / freedom < thresholds.TRAINED_RIDGE, _OWN_NOISE)
+        gain = float(descent.labels.square().mean()) / error
+        require(share * trained * gain / freedom < thresholds.TRAINED_RIDGE, _OWN_NOISE)
         return error
 
     def _rank(self, name: str, step: int) -> RankedKernel:
+        require(self._bursts[: max(step, 1)][-1] < thresholds.BURST, _UNSTABLE)
         feedback = self._feedback(step)
         evidence = f"it is {feedback:.0%} of what drives the features"
         require(feedback < thresholds.TRAINED_FEEDBACK, _OWN_NOISE, evidence)
@@ -201,23 +203,33 @@ class TrainedNetwork:
         return float(noises.norm() / (drive.norm() * math.sqrt(len(noises)) + 1e-300))
 
     def _noises(self, step: int, read: Callable[[Path], Tensor]) -> list[Tensor]:
-        """How far a few finite systems are from the limit, scaled to this width."""
-        field, size = self._field, self._size
-        systems = [field.finite(size, index) for index in range(min(_SYSTEMS // size, 8))]
-        require(all(step in path.outputs for path in systems), _UNSTABLE)
-        mean = (read(field.halves[0]) + read(field.halves[1])) / 2
-        return [(read(path) - mean) * math.sqrt(size / self._width) for path in systems]
+        """How far the finite systems are from the limit, scaled to this width."""
+        require(all(step in path.outputs for path in self._systems), _UNSTABLE)
+        mean = (read(self._field.halves[0]) + read(self._field.halves[1])) / 2
+        return [(read(path) - mean) * math.sqrt(self._size / self._width) for path in self._systems]
+
+    @property
+    def _systems(self) -> list[Path]:
+        count = min(_SYSTEMS // self._size, 8)
+        return [self._field.finite(self._size, index) for index in range(count)]
 
     @functools.cached_property
-    def _stable_steps(self) -> int:
-        """For how many steps a finite system's loss is not doubled by a slightly higher rate."""
-        field, steps = self._field, self._field.checkpoints
-        losses = field.finite(self._size, 0).losses
-        faster = field.finite(self._size, 0, thresholds.STABLE_RATE).losses
+    def _bursts(self) -> np.ndarray:
+        """By step, the largest burst of a finite system's loss so far, over the initial loss.
+
+        One is a loss that a slightly higher rate more than doubles. Another is a loss that leaps up
+        away from the limit's, after which the draws no longer keep step with one another.
+        """
+        field, steps, losses = self._field, self._field.checkpoints, self._systems[0].losses
         # A loss may oscillate, so it counts as its highest value in the later half of the steps.
         highest = [losses[step // 2 : step + 1].max() for step in steps]
-        usual = np.fmax(np.interp(np.arange(len(losses)), steps, highest), losses)
-        return int(np.argmin(np.r_[faster <= 2 * usual + 1e-6 * losses[0], False]))
+        usual = np.maximum(np.interp(np.arange(len(losses)), steps, highest), losses)
+        bursts = [field.finite(self._size, 0, thresholds.STABLE_RATE).losses - 2 * usual]
+        limit = field.halves[0].losses
+        for path in self._systems:
+            gaps = np.abs(np.diff(path.losses - limit, prepend=path.losses[0] - limit[0]))
+            bursts.append(gaps - thresholds.STABLE_LEAP * np.maximum(limit, path.losses))
+        return np.maximum.accumulate(np.max(bursts, axis=0)) / (losses[0] + 1e-300)
 
     def _by_rank(self, name: str, function: Callable[[int, int], float]) -> np.ndarray:
         def at(step: int, rank: int) -> float:
