@@ -257,10 +257,11 @@ class Architecture(ABC):
                 "without the matrices, test rows cannot be normalised by the training batch's "
                 "statistics: choose an n for which they fit, or fit the batch norm's running ones."
             )
-        compute, rows = self.compute, (network.x_test, network.x) if test else (network.x, None)
+        compute = self.compute
+        x, x2 = (network.x_test, network.x) if test else (network.x, None)
         how: dict[str, Any] = {"dtype": compute.dtype, "memory": compute.memory}
         how["progress"] = compute.progress
         if name == "ck":
-            return ck_operator(network.module, *rows, **network.ck_options, **how)
+            return ck_operator(network.module, x, x2, **network.ck_options, **how)
         how |= {"parameters": ["W"] if name == "psi" else None, "backend": compute.backend}
-        return ntk_operator(network.module, *rows, **network.ntk_options, **how)
+        return ntk_operator(network.module, x, x2, **network.ntk_options, **how)

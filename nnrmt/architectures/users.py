@@ -228,6 +228,7 @@ def _dense_row(network: Network) -> list[str]:
     There are none if the model has any other matrix, or runs a layer twice or at many positions.
     """
     module, calls = network.module, list[tuple[nn.Module, Tensor, Tensor]]()
+    names: dict[nn.Module, str]
     names = {each: name for name, each in module.named_modules() if isinstance(each, nn.Linear)}
     if len(names) != sum(t.ndim > 1 for t in [*module.parameters(), *module.buffers()]):
         return []

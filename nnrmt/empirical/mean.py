@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from nnrmt.empirical.batch_norm import normalisation_layers
 from nnrmt.empirical.ck import empirical_ck
+from nnrmt.empirical.features import Pool
 from nnrmt.empirical.monitor import evaluating
 from nnrmt.empirical.ntk import Method, Outputs, empirical_ntk
 from nnrmt.errors import AccuracyWarning, InputError, cause_of
@@ -69,6 +70,8 @@ def mean_kernels(
     seed: int = 0,
     kernels: Sequence[str] = KERNELS,
     layer: str | None = None,
+    pool: Pool = "flatten",
+    mask: bool = True,
     outputs: Outputs = "sum",
     batch_statistics: bool | None = None,
     diagonal: bool = False,
@@ -85,8 +88,8 @@ def mean_kernels(
     """The CK, the NTK and the NNGP kernel of any model, as a mean over its initialisations.
 
     It draws models until the standard error of the CK and of the NTK is at most `tolerance` of the
-    kernel, in Frobenius norm, and holds one model at a time. Dropout is off. The arguments that are
-    not listed here are those of `empirical_ntk`.
+    kernel, in Frobenius norm, and holds one model at a time. Dropout is off. The other arguments
+    are those of `empirical_ck` and `empirical_ntk`.
 
     Args:
         build: Takes no arguments, and returns a model with fresh random weights.
@@ -138,14 +141,15 @@ def mean_kernels(
             inputs.warn_of_detaching("Pass differentiable=True.")
         how = {"dtype": inputs.dtype, "memory": memory, "progress": False}
         how["batch_statistics"] = _uses_batch_statistics(first[0], inputs.x, batch_statistics)
-        of_ntk = {"outputs": outputs, "method": method, "backend": backend}
-        of_ntk["parameters"] = parameters
-        ranks.agree(model=first[0], samples=inputs.sets, options=(how, of_ntk, layer, select))
-        ranks.agree(options=(names, tolerance, most, diagonal))
+        of_ck: dict[str, Any] = {"layer": layer, "pool": pool, "mask": mask}
+        of_ntk: dict[str, Any] = {"outputs": outputs, "parameters": parameters, "select": select}
+        of_ntk |= {"diagonal": diagonal, "method": method, "backend": backend}
+        options = names, tolerance, most, how, of_ck, of_ntk
+        ranks.agree(model=first[0], samples=inputs.sets, options=options)
         read_out = None
         if "nngp" in names or group is not None:
             read_out = _read_out(first[0], inputs, select, bool(how["batch_statistics"]), ranks)
-        measure = _Measurement(names, layer, select, diagonal, read_out, how, of_ntk)
+        measure = _Measurement(names, read_out, how, of_ck, of_ntk)
 
         def draw(index: int) -> Kernels:
             model = first.pop() if first and index == 0 else _drawn(build, seed, index)
@@ -198,33 +202,30 @@ class _Measurement:
     """
 
     names: Sequence[str]
-    layer: str | None
-    select: Select
-    diagonal: bool
     read_out: str | None
     how: Mapping[str, Any]
+    of_ck: Mapping[str, Any]
     of_ntk: Mapping[str, Any]
 
     def __call__(self, model: nn.Module, sets: Sequence[Samples], attach: bool = False) -> Kernels:
         how, found = {**self.how, "differentiable": attach}, {}
 
-        def ck(layer: str | None) -> Tensor:
-            select = self.select if layer == "" else None
-            kernel = empirical_ck(model, *sets, layer=layer, select=select, **how)
-            return kernel.diagonal() if self.diagonal else kernel
+        def ck(layer: str | None, **pooling: Any) -> Tensor:
+            select = self.of_ntk["select"] if layer == "" else None
+            kernel = empirical_ck(model, sets[0], sets[-1], layer, select=select, **pooling, **how)
+            return kernel.diagonal() if self.of_ntk["diagonal"] else kernel
 
         with evaluating(model, how["batch_statistics"]):
             if "ck" in self.names:
-                found["ck"] = ck(self.layer)
+                found["ck"] = ck(**self.of_ck)
             if "ntk" in self.names:
-                how_ntk = {**how, **self.of_ntk, "diagonal": self.diagonal, "select": self.select}
-                found["ntk"] = empirical_ntk(model, *sets, **how_ntk)
+                found["ntk"] = empirical_ntk(model, sets[0], sets[-1], **self.of_ntk, **how)
             if "nngp" in self.names:
-                found["nngp"] = ck("")
+                found["nngp"] = ck("", mask=self.of_ck["mask"])
             if "nngp" in self.names and self.read_out is not None:
                 last: Any = model.get_submodule(self.read_out)
                 squares = [float(as_float64(p.detach()).square().mean()) for p in last.parameters()]
-                inner = found["ck"] if "ck" in found and self.layer is None else ck(None)
+                inner = found["ck"] if "ck" in found and self.of_ck["layer"] is None else ck(None)
                 found["conditional"] = last.in_features * squares[0] * inner + sum(squares[1:])
                 found["gap"] = found["nngp"] - found["conditional"]
         return found
@@ -236,7 +237,7 @@ def _judged(names: Iterable[str]) -> list[str]:
 
 
 def _estimates_differ(mean: RunningMean) -> bool:
-    return mean.error("gap") < 1 / _DEVIATIONS
+    return mean.error("gap") < 1 / _DEVIATIONS and bool(mean.means["gap"].any())
 
 
 def _drawn(build: Callable[[], nn.Module], seed: int, index: int) -> nn.Module:
@@ -315,8 +316,8 @@ def _gradients(
     for index in range(count):
         with torch.enable_grad():
             kernels = measure(drawn(index), sets, attach=True)
-            scalar = sum((as_float64(kernels[key]) * used[key]).sum() for key in used)
-        gradients = torch.autograd.grad(scalar, leaves, materialize_grads=True)
+            scalars = [(as_float64(kernels[key]) * used[key]).sum() for key in used]
+        gradients = torch.autograd.grad(scalars, leaves, materialize_grads=True)
         mean.add({str(place): gradient for place, gradient in enumerate(gradients)})
     return [each.to(leaf) for each, leaf in zip(mean.means.values(), leaves, strict=True)]
 

@@ -189,7 +189,7 @@ class Theory:
         if not self.is_sampled(width):
             return np.asarray(quantity(self))
         value, *replicas = map(quantity, self._on_sample(width))
-        return steady(value, replicas)
+        return steady(value, np.asarray(replicas))
 
     def mean(self, kernel: str, width: int) -> Tensor:
         """One kernel at infinite width, on the training rows."""
