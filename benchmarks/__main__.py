@@ -26,6 +26,7 @@ SECTIONS = {
     "distributed": ("distributed", ()),
     "finite_width": ("finite_width", ()),
     "predicting": ("predicting", ()),
+    "training": ("training", ()),
     "tables": ("tables", ()),
     "studies": ("studies", ()),
     "accuracy": ("accuracy", ()),

@@ -45,12 +45,16 @@ def panel_changes(given: Any, overridden: Collection[str]) -> list[Config]:
 
 @dataclass(frozen=True)
 class Trend:
-    """A quantity against the column `x`, on one pair of axes for each value of `split`."""
+    """A quantity against the column `x`, on one pair of axes for each value of `split`.
+
+    `where` keeps only the rows that have these values, or one of a list, in those columns.
+    """
 
     quantity: str
     x: str = "width"
     series: Sequence[str] = ("kernel", "ridge")
     split: str | None = None
+    where: Config | None = None
     x_label: str | None = None
     log_x: bool = True
     log_y: bool = True
@@ -64,6 +68,8 @@ class Trend:
             value = getattr(trend, key)
             if not isinstance(value, str) and (value is not None or key in ("quantity", "x")):
                 raise InputError(f"figure.trends.{key}={value} is not allowed: give a name.")
+        if not isinstance(trend.where, dict | None):
+            raise InputError(f"figure.trends.where={trend.where} is not allowed: give {{rank: 1}}.")
         for key in ("log_x", "log_y"):
             flag(f"figure.trends.{key}", getattr(trend, key))
         if (ends := trend.y_range) is not None:
@@ -76,6 +82,9 @@ class Trend:
 
     def panels(self, table: pd.DataFrame) -> list[Panel]:
         rows = table[table.quantity == self.quantity]
+        for key, values in (self.where or {}).items():
+            kept = values if isinstance(values, list) else [values]
+            rows = rows[rows[key].isin(kept)] if key in rows else rows[:0]
         if rows.empty or not {self.x, *self.series, self.split or "study"} <= set(rows):
             return []  # an override has taken away what it shows
         parts = rows.groupby(self.split, sort=False) if self.split else [(None, rows)]

@@ -1,6 +1,7 @@
 """What a study returns: each measurement beside what was expected of it."""
 
 import contextlib
+import itertools
 import math
 import time
 from collections import defaultdict
@@ -99,7 +100,7 @@ class Findings:
         """Keeps the method that filled a cell, or the cause that left it empty."""
         kernel, quantity, column = question[:3]
         if isinstance(answer, Refusal):
-            cell = _Cell(kernel, quantity, column, question.ridge, question.centring)
+            cell = _Cell(kernel, quantity, column, question.ridge, question.centring, question.rank)
             self._refusals.setdefault(cell, {}).setdefault(width, answer)
             return
         methods = self.methods.setdefault(f"{kernel}/{quantity}/{column}", [])
@@ -216,6 +217,7 @@ class _Cell(NamedTuple):
     column: str
     ridge: float | None
     centring: str
+    rank: int | None
 
 
 def _refusal_notes(refusals: Mapping[_Cell, Mapping[int, Refusal]], has_width: bool) -> list[str]:
@@ -231,7 +233,10 @@ def _refusal_notes(refusals: Mapping[_Cell, Mapping[int, Refusal]], has_width: b
             else:
                 by_cause[refusal.cause].append(width)
         for widths in by_cause.values():
-            groups[cell.column, str(by_width[widths[-1]]), tuple(widths)].append(cell)
+            refusal = by_width[widths[-1]]  # ranks share a note, and so give no evidence
+            groups[cell.column, refusal.cause if cell.rank else str(refusal), tuple(widths)].append(
+                cell
+            )
 
     notes = []
     for cause, columns in whole.values():
@@ -245,6 +250,8 @@ def _refusal_notes(refusals: Mapping[_Cell, Mapping[int, Refusal]], has_width: b
         what = ", or of ".join(f"{_listed(owners)} {names}" for names, owners in kernels.items())
         ridges = [f"{cell.ridge:g}" for cell in cells if cell.ridge is not None]
         what += f" with ridge {_listed(ridges)}" * (len(ridges) == len(cells))
+        if all(ranks := [cell.rank or 0 for cell in cells]):
+            what += f" at rank {_ranges(ranks)}" + "," * has_width
         what += f" at width {', '.join(map(str, at))}" * has_width
         notes.append(
             f"No {'prediction' if column == 'predicted' else '`limit`'} of {what}: {cause}."
@@ -258,6 +265,13 @@ def _name_of(kernel: str) -> str:
 
 def _owner(kernel: str) -> str:
     return _name_of(kernel) + ("'" if kernel.endswith("s") else "'s")
+
+
+def _ranges(numbers: Iterable[int]) -> str:
+    """Whole numbers in words, as in "1 and 3 to 9"."""
+    runs = itertools.groupby(enumerate(sorted(set(numbers))), lambda pair: pair[1] - pair[0])
+    spans = ([number for _, number in run] for _, run in runs)
+    return _listed(f"{span[0]}" + f" to {span[-1]}" * (len(span) > 1) for span in spans)
 
 
 def _listed(items: Iterable[str]) -> str:

@@ -30,6 +30,7 @@ from nnrmt.tracing.function import plain_autograd
 
 _ADAMS_MOMENTUM = 0.9
 _LINEARISED = "linearised network (Lee et al., 2019)"
+_SHARES, _NOISE_OF_A_SHARE = ("label_share", "train_accuracy", "test_accuracy"), 0.07
 _OF_THE_OUTPUTS = ("loss", "test_error", "train_accuracy", "test_accuracy")
 
 
@@ -213,7 +214,7 @@ def _report(findings: Findings, course: Course, theory: dict[str, Curves], **whe
         keys = {key: getattr(series, key) for key in ("ridge", "rank")}
         keys = {key: value for key, value in keys.items() if value is not None}
         predicted, limit = (theory[column].get(series, {}) for column in ("predicted", "limit"))
-        rounding = 1e-12 * abs(curve.get(0, 0))
+        rounding = _NOISE_OF_A_SHARE if series.quantity in _SHARES else 1e-12 * abs(curve.get(0, 0))
         for step, value in curve.items():
             both = Prediction(predicted.get(step, math.nan), limit=limit.get(step, math.nan))
             add(*series[:2], value, both, resolution=rounding, step=step, **keys)

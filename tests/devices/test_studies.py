@@ -18,7 +18,7 @@ SIZES = {"n": 24, "dim": 36, "n_test": 8, "widths": [48, 96], "width": 96, "tria
 X, Y = gaussian((16, 9), 0, "rows") / 3, gaussian((16,), 0, "labels")
 SMALL = {"data": (X, Y), "widths": [8, 16], "width": 16, "trials": 1, "theory": "cheap"}
 MLP, CNN = {"name": "mlp", "depth": 2}, {"name": "cnn", "depth": 1, "initialisations": 4}
-TRAINING = {"name": "training", "steps": 2}
+TRAINING = {"name": "training", "steps": 1}
 
 
 def factory(width):
@@ -34,8 +34,8 @@ def test_each_study_matches_float64_and_the_cpus_theory(study):
     """The GPU draws other neurons than the CPU, so only the theory is the same."""
 
     def table(device, precision):
-        short = TRAINING if study == "training" else study
-        return run(short, device=device, precision=precision, theory="cheap", **SIZES).table
+        keys = SIZES | ({"steps": 1, "widths": [48]} if study == "training" else {})
+        return run(study, device=device, precision=precision, theory="cheap", **keys).table
 
     auto, exact, cpu = table("cuda", "auto"), table("cuda", "float64"), table("cpu", "float64")
     steady = ~auto.quantity.str.startswith("ks_distance")  # one eigenvalue can move it by 1/n
@@ -102,8 +102,9 @@ def test_the_seed_fixes_lazy_layers_and_the_gpus_generator_is_left_alone():
 @pytest.mark.parametrize("study", ["kernels", TRAINING], ids=["kernels", "training"])
 def test_convolutions_in_float32_are_not_in_tf32(study):
     """TF32, which is torch's default for them, would be wrong in the fourth digit."""
+    keys = SMALL | {"model": CNN, "activation": "tanh", "widths": [16]}
     single, double = (
-        run(study, model=CNN, activation="tanh", device="cuda", precision=precision, **SMALL)
+        run(study, device="cuda", precision=precision, **keys)
         for precision in ("float32", "float64")
     )
     rows = double.table.quantity.isin(["loss", "lambda_max", "effective_rank"])

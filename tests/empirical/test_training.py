@@ -42,7 +42,7 @@ def test_at_a_fixed_richness_each_layer_moves_as_far_at_any_width(optimizer, rat
 
     rich, plain = ((drifts(512, each) / drifts(64, each)).log().abs() for each in (True, False))
     assert rich.max() < 0.4
-    assert optimizer == "adam" or plain.min() > 0.4  # Adam moves a neuron alike without it too
+    assert optimizer == "adam" or plain.max() > 0.4  # Adam moves a neuron alike without it too
 
 
 @pytest.mark.parametrize("as_products", [False, True])

@@ -8,9 +8,11 @@ from nnrmt.reporting.events import _series
 from nnrmt.reporting.figures import draw
 from nnrmt.reporting.report import _headline_rows
 from nnrmt.reporting.results import as_stored, to_csv
+from nnrmt.running.presets import Trend
 from nnrmt.studies.charts import HeatMap, Panel
 from nnrmt.studies.findings import Findings
 from nnrmt.sweeps.summary import _panel
+from nnrmt.theory.answers import Question, Refusal
 
 LAYERS = ["1.9", "1.10", "1.1", "0"]
 
@@ -45,3 +47,16 @@ def test_figures_keep_the_layers_in_their_order(table):
     for panel in (_panel(table[table.quantity == "size"], "size"), heat):
         draw(axes := Canvas().add_subplot(), panel)
         assert [label.get_text() for label in axes.get_xticklabels()] == LAYERS
+
+
+def test_ranks_that_are_refused_for_one_cause_share_a_note():
+    findings = Findings("study", ())
+    for rank in (1, 3, 4, 5):
+        findings.record(Question("ck", "eigenvalue", rank=rank), 8, Refusal("why", str(rank)))
+    expected = "No prediction of the CK's eigenvalue at rank 1 and 3 to 5, at width 8: why."
+    assert findings.notes == [expected]
+
+
+def test_a_presets_trend_keeps_the_rows_that_it_names(table):
+    trend = Trend.of({"quantity": "eigenvalue", "where": {"rank": [1, 2], "kernel": "ck"}})
+    assert list(trend.panels(table)[0].items[0].y) == [0.75]

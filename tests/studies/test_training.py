@@ -105,7 +105,7 @@ def test_the_network_and_its_linearisation_follow_plain_loops(keys):
 )
 def test_a_built_in_network_has_an_output_for_each_class(model, width):
     keys = {"n": 50, "n_test": 50, "widths": [width], "trials": 1, "steps": 12, "every": 12}
-    keys |= {"loss": "cross_entropy", "richness": 1, "learning_rate": 8, "momentum": 0.5}
+    keys |= {"loss": "cross_entropy", "richness": 1, "learning_rate": 2, "momentum": 0.5}
     report = run("training", model=model, data="digits", **keys)
     loss, right = (means(report, name, "ntk", "step") for name in ("loss", "test_accuracy"))
     assert loss.measured[0] == pytest.approx(np.log(10)) and right.measured[12] > 0.3
