@@ -35,9 +35,11 @@ def in_torch(layers: Layers, x: Tensor) -> nn.Module:
     with seeded_globals(0), torch.no_grad():
         model = _serial(layers, x.ndim - 2).to(x.dtype)
         model(x[:1])  # which gives the lazy layers their sizes
-        for parameter in model.parameters():
-            variance = GAIN / parameter[0].numel() if parameter.ndim > 1 else BIAS
-            parameter.normal_().mul_((variance / parameter.square().mean()).sqrt())
+        for layer in model.modules():
+            for parameter in layer.parameters(recurse=False):
+                outputs = parameter.shape[getattr(layer, "transposed", False) % parameter.ndim]
+                variance = GAIN * outputs / parameter.numel() if parameter.ndim > 1 else BIAS
+                parameter.normal_().mul_((variance / parameter.square().mean()).sqrt())
     return model
 
 
@@ -66,6 +68,14 @@ def _layer(layer: Sequence[Any], axes: int) -> nn.Module:
             margin = 0 if padding == "VALID" else size // 2
             kind = nn.LazyConv1d if axes == 1 else nn.LazyConv2d
             return kind(width, size, stride, margin, padding_mode=mode)
+        case ["conv_transpose", width, size, stride]:
+            kind = nn.LazyConvTranspose1d if axes == 1 else nn.LazyConvTranspose2d
+            return kind(width, size, stride)
+        case ["aggregate", matrix]:
+            return Apply(lambda h: h[0] @ h[0].new_tensor(matrix))
+        case ["gate", width]:
+            halves = Apply(lambda h: h[0][:, :width] * h[0][:, width:].erf())
+            return nn.Sequential(nn.LazyLinear(2 * width), halves)
         case ["sum", *branches]:
             return Apply(sum, *(_serial(branch, axes) for branch in branches))
         case ["concatenate", *branches]:

@@ -22,6 +22,16 @@ def layer(spec: list[Any], axes: int, law: dict[str, Any]) -> Any:
             return stax.Dense(width, **law)
         case ["conv", width, size, stride, padding]:
             return stax.Conv(width, (size,) * axes, (stride,) * axes, padding, **law)
+        case ["conv_transpose", width, size, stride]:
+            return stax.ConvTranspose(width, (size,) * axes, (stride,) * axes, "VALID", **law)
+        case ["aggregate", _]:
+            return stax.Aggregate(aggregate_axis=1, batch_axis=0, channel_axis=2)
+        case ["gate", width]:
+            halves = (
+                serial([["dense", width]], axes, law),
+                serial([["dense", width], ["erf"]], axes, law),
+            )
+            return stax.serial(stax.FanOut(2), stax.parallel(*halves), stax.FanInProd())
         case ["sum" | "concatenate" as kind, *branches]:
             parallel = stax.parallel(*(serial(branch, axes, law) for branch in branches))
             join = stax.FanInSum() if kind == "sum" else stax.FanInConcat()
@@ -46,7 +56,12 @@ def solve(problem: dict[str, np.ndarray]) -> dict[str, Any]:
         x, x2 = jax.device_put((problem["x"], problem.get("x2")))
         layers = json.loads(str(problem["layers"]))
         *_, kernel_fn = serial(layers, x.ndim - 2, stds | {"parameterization": "standard"})
-        both = jax.jit(lambda x, x2: jax.numpy.stack(kernel_fn(x, x2, ("nngp", "ntk"))))
+        graphs = {
+            "pattern": tuple(np.tile(spec[1], (len(side), 1, 1)) for side in (x, x2))
+            for spec in layers
+            if spec[0] == "aggregate"
+        }
+        both = jax.jit(lambda x, x2: jax.numpy.stack(kernel_fn(x, x2, ("nngp", "ntk"), **graphs)))
         compiled = both.lower(x, x2).compile()
         seconds, (nngp, ntk) = timed(lambda: compiled(x, x2))
     return {"seconds": seconds, "nngp": nngp, "ntk": ntk}

@@ -49,8 +49,21 @@ def cubature(kurtoses: tuple[float, ...], count: int) -> Tensor:
     """
     with torch.inference_mode(False), torch.device("cpu"):
         engine = SobolEngine(len(kurtoses), scramble=True, seed=derive(0, "cubature"))
-        normal = torch.special.ndtri(engine.draw(count, dtype=torch.float64) + 2.0**-31)
+        quantiles = engine.draw(count, dtype=torch.float64) + 2.0**-31
+        normal = torch.special.ndtri(_polar(quantiles) if len(kurtoses) == 2 else quantiles)
         points = torch.stack(list(map(with_kurtosis, normal.T, kurtoses)), dim=1)
         points -= points.mean(0)
         values, vectors = torch.linalg.eigh(points.T @ points / count)
         return points @ (vectors * values.rsqrt() @ vectors.T)
+
+
+def _polar(points: Tensor) -> Tensor:
+    """Maps the unit square to itself, keeping areas, so that the first coordinate sets the angle.
+
+    On one input, a neuron's angle is the place of its kink, and those are then evenly spaced.
+    """
+    turns = 4 * ((points[:, :1] * len(points)).floor() + 0.5) / len(points)
+    radii = points[:, 1:].sqrt()
+    corners = points.new_tensor([[1, 1], [-1, 1], [-1, -1], [1, -1], [1, 1]])
+    side = turns[:, 0].long()
+    return (1 + radii * corners[side].lerp(corners[side + 1], turns.frac())) / 2

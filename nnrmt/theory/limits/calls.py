@@ -21,7 +21,7 @@ from torch import Tensor
 from nnrmt.errors import InputError
 from nnrmt.numerics.randomness import generator
 from nnrmt.numerics.samples import tensors_in
-from nnrmt.theory.limits.graph import Node, NoRule, Obstacle
+from nnrmt.theory.limits.graph import Node, NoRule
 from nnrmt.theory.limits.initialisation import EntryLaw, PooledMoments
 from nnrmt.tracing.function import SHAPE_ERRORS
 
@@ -121,7 +121,10 @@ class Hidden:
 
 @dataclass(frozen=True, eq=False)
 class Unreadable:
-    """The result of a call that has no rule. That matters only if a kernel depends on it."""
+    """The result of a call that has no rule. That matters only if a kernel depends on it.
+
+    Of several reasons, one that `is_obstacle` is given first: no rewriting would remove it.
+    """
 
     reason: str
     is_obstacle: bool = False
@@ -178,7 +181,8 @@ def distinct_rows(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """
     # Sorting one random hash a row is many times faster than comparing the rows.
     factors = torch.randint(2**62, matrix.shape[1:], generator=generator(0, "rows"), device="cpu")
-    hashes = ((matrix ^ (matrix >> 24)) * (2 * factors + 1)).sum(1)
+    natural = matrix - PADDING  # for the shift below would make one of −1 and 0
+    hashes = ((natural ^ (natural >> 22)) * (2 * factors + 1)).sum(1)
     _, firsts, kinds = np.unique(hashes.numpy(), return_index=True, return_inverse=True)
     rows, places = torch.from_numpy(firsts[kinds]).unique(return_inverse=True)
     return matrix[rows], places
@@ -259,7 +263,7 @@ class Trace:
     refusals: dict[Node, str] = field(default_factory=dict)
     lines: dict[Node, tuple[str, str, str]] = field(default_factory=dict)
     leak: str | None = None
-    latest_input: Hidden | None = None
+    latest_input: Hidden | Unreadable | None = None
 
     @property
     def first_node(self) -> int:
@@ -315,9 +319,9 @@ class TorchCall:
         """The value of an argument that must not depend on x."""
         value = self.value(arg)
         if not isinstance(value, Static):
-            raise Obstacle(
-                f"calls {self.name} on two tensors that both depend on x, as attention does. With "
-                "finitely many heads, that has a random limit."
+            raise NoRule(
+                f"calls {self.name} on two tensors that both depend on x, as attention does. Only "
+                "entrywise products of independent branches have a rule."
             )
         return value
 

@@ -177,7 +177,7 @@ class FirstLayer:
         kinks = Kink.all_of(sigma, derivative, largest)
         # The blur is about the angle between neighbouring neurons.
         spacing = self.neurons ** (-1 / max(len(self.kurtoses) - 1, 1))
-        blur = min(max(spacing, 16 / self.neurons), 0.03) if kinks else 0.0
+        blur = min(max(spacing, 32 / self.neurons), 0.03) if kinks else 0.0
         function = partial(_slope, sigma) if derivative else sigma.value
         return Cubature(self, function, kinks, blur, gaussian, known)
 

@@ -26,10 +26,6 @@ class NoRule(Exception):
     """Raised for a call that has no rule. Its text goes on from the layer's name, as a sentence."""
 
 
-class Obstacle(NoRule):
-    """Raised for a layer that no other way of writing it would give a rule."""
-
-
 def no_limit(reason: str, options: str = "") -> InputError:
     """The refusal of a model that has kernels, but no rules for them."""
     return InputError(

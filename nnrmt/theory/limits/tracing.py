@@ -33,14 +33,14 @@ from nnrmt.theory.limits.calls import (
     Value,
     require_no_padding,
 )
-from nnrmt.theory.limits.graph import Endpoint, NoRule, Obstacle, no_limit
+from nnrmt.theory.limits.graph import Endpoint, NoRule, no_limit
 from nnrmt.theory.limits.initialisation import PooledMoments, constant_of, looks_drawn
 from nnrmt.theory.limits.layers.activations import entrywise, is_entrywise
 from nnrmt.theory.limits.layers.inputs import as_hidden
 from nnrmt.theory.limits.layers.linear import WEIGHTED
 from nnrmt.theory.limits.layers.mixing import held_features
 from nnrmt.theory.limits.layers.normalisation import require_features
-from nnrmt.theory.limits.layers.obstacles import OBSTACLES
+from nnrmt.theory.limits.layers.obstacles import obstacle_of
 from nnrmt.theory.limits.layers.pooling import flattened
 from nnrmt.theory.limits.layers.reshapes import RESHAPES, SELECTIONS, is_copy, moved
 from nnrmt.tracing.capture import Readout, Taps
@@ -228,8 +228,7 @@ class Reader(TorchFunctionMode):
             found = values_of(call)
         except NoRule as refusal:
             call.result = func(*args, **kwargs)
-            reason = str(no_limit(f"{call.place.described} {refusal}"))
-            found = [Unreadable(reason, isinstance(refusal, Obstacle))] * len(call.results)
+            found = [_unreadable(call, str(refusal))] * len(call.results)
         if not call.results:
             self._trace.leak = self._trace.leak or _leak(call)
         for tensor, value in zip(call.results, found, strict=True):
@@ -257,10 +256,11 @@ def composite_for(call: TorchCall) -> Callable[..., Any] | None:
 def values_of(call: TorchCall) -> Sequence[Value]:
     """The value of each of the call's results, from the reader of its function."""
     unreadable = sorted(call.operands(Unreadable), key=lambda value: not value.is_obstacle)
-    is_random = unreadable or call.operands(Hidden) or any(s.name for s in call.operands(Static))
-    if call.name in OBSTACLES and is_random and not any(v.is_obstacle for v in unreadable):
-        raise Obstacle(OBSTACLES[call.name])
+    if not any(value.is_obstacle for value in unreadable) and (reason := obstacle_of(call)):
+        return [_unreadable(call, reason, is_obstacle=True)] * len(call.results)
     if unreadable:
+        if call.name in WEIGHTED.split():
+            call.trace.latest_input = unreadable[0]
         return unreadable[:1] * len(call.results)
     if not torch.is_grad_enabled() and any(value.trains for value in call.values.values()):
         raise NoRule(
@@ -275,6 +275,10 @@ def values_of(call: TorchCall) -> Sequence[Value]:
         raise call.unknown()
     found = call.through(rule, call)
     return found if isinstance(found, list) else [found]
+
+
+def _unreadable(call: TorchCall, reason: str, is_obstacle: bool = False) -> Unreadable:
+    return Unreadable(str(no_limit(f"{call.place.described} {reason}")), is_obstacle)
 
 
 def _find_held_features(call: TorchCall) -> None:

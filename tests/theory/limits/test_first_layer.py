@@ -74,7 +74,7 @@ def test_a_step_keeps_its_cusp_and_its_gradient():
     found = limit_kernels(model, x, kernels=["ck"], differentiable=True).ck
     assert_eigenvalues_agree(found, exact, 0.1)
     gradients = (torch.autograd.grad(kernel[0].sum(), x)[0] for kernel in (found, exact))
-    torch.testing.assert_close(*gradients, rtol=0.25, atol=0)
+    torch.testing.assert_close(*gradients, rtol=0.1, atol=0)
 
 
 def test_a_norm_before_the_activation_is_followed():

@@ -208,11 +208,11 @@ def recurrent():
 @pytest.mark.parametrize(
     ("build", "x", "obstacle"),
     [
-        (transformer, TOKENS, r"'1\.self_attn'.*is attention"),
+        (transformer, TOKENS, r"'1\.self_attn'.*as attention does"),
         (
             lambda: Net(cached_attention, words=nn.Embedding(5, W), head=dense(W, 1)),
             TOKENS,
-            "is att",
+            "as attention does",
         ),
         (recurrent, IMAGES, "'lstm'.*is recurrent"),
         (lambda: with_middle(nn.BatchNorm1d(W)), ROWS, "statistics of the batch"),

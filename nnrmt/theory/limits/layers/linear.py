@@ -82,7 +82,7 @@ def matmul(call: TorchCall, input: Tensor, other: Tensor) -> Hidden:
         raise call.unknown()
     matrix = torch.atleast_2d(weight if is_on_left else weight.t())
     node, sites, width = _inputs(call, hidden(call, h, axis), axis)
-    law = weight_law(matrix, h.movedim(axis, -1).reshape(-1, h.shape[axis]))
+    law = weight_law(matrix, h.to_dense().movedim(axis, -1).reshape(-1, h.shape[axis]))
     layer = _layer(call, "linear", node, _use(call, weight), law, h.shape[axis], width)
     return Hidden((layer,), with_features(sites, len(matrix), axis).reshape(call.result.shape))
 
