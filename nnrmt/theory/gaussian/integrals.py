@@ -109,6 +109,10 @@ class HalfLines(Integrals):
         at_zero = float(f.function(z.new_zeros(1)))
         return cls(constant, step, (up + down) / 2, (up - down) / 2, at_zero)
 
+    def suited_to(self, scales: Tensor) -> "HalfLines":
+        """The same function, less a value of its own at 0 if no scale is 0 to meet that."""
+        return replace(self, at_zero=self.constant) if scales.all() else self
+
     def _means(self, scales: Tensor) -> Tensor:
         return torch.where(scales > 0, self.constant + self.fold * _MEAN_ABS * scales, self.at_zero)
 
@@ -130,7 +134,7 @@ class HalfLines(Integrals):
             if self.constant:
                 total.add_(torch.add(*pairs.sides), alpha=self.constant * self.fold * _MEAN_ABS)
                 total.add_(self.constant**2)
-        if self.at_zero != self.constant and not pairs.are_all_random():
+        if self.at_zero != self.constant:
             s, t = pairs.sides
             total = torch.where((s > 0) & (t > 0), total, self._means(s) * self._means(t))
         return total

@@ -1,12 +1,15 @@
 """The scales and angles of a tile of pairs of centred Gaussian variables."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from numpy.polynomial import chebyshev
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from nnrmt.numerics.products import gram
 
@@ -14,6 +17,11 @@ from nnrmt.numerics.products import gram
 # would grow from layer to layer. A cosine this near to ±1 is therefore taken for it.
 _ROUNDING = 6 * torch.finfo(torch.float64).eps
 _NEARLY_PARALLEL = 1 - 1e-7
+# θ/sin θ for an acute angle θ, as a polynomial in 2·cos θ − 1 that is right to rounding.
+_ARC_BY_SINE = chebyshev.cheb2poly(
+    chebyshev.chebinterpolate(lambda y: 1 / np.sinc(np.arccos((y + 1) / 2) / np.pi), 19)
+).tolist()
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -40,18 +48,20 @@ class PairTile:
 
         Entries below `least`, if that is given, are raised to it.
         """
-        if self.columns and len(self.p) == len(table) ** 2:
-            # These are all the pairs of positions, in order, so broadcasting needs no gather.
-            rows, columns = table[:, self.rows, None], table[:, None, self.columns]
-            left, right = (side.movedim(3, 0) for side in torch.broadcast_tensors(rows, columns))
-            left, right = left.contiguous()[:, :, None], right.contiguous()[:, None]
-        else:
-            left, right = (side.movedim(3, 0) for side in self.sides(table))
+        left, right = (table[:, side] for side in (self.rows, self.columns or self.rows))
         if least is not None:
             left, right = left.clamp_min(least), right.clamp_min(least)
-        products = left[0] * right[0]
-        for feature in range(1, len(left)):
-            products.addcmul_(left[feature], right[feature])
+        left, right = left.unsqueeze(2), right.unsqueeze(1 if self.columns else 2)
+        if self.p.shape[0] == table.shape[0] ** 2 > 1 and not is_compiling():
+            # These are all the pairs of positions, in order, so broadcasting needs no gather. Sides
+            # that are written out for every pair of samples make its inner loop long.
+            left, right = (side.contiguous() for side in torch.broadcast_tensors(left, right))
+            left, right = left[:, None], right[None]
+        else:
+            left, right = left.index_select(0, self.p), right.index_select(0, self.q)
+        products = left[..., 0] * right[..., 0]
+        for feature in range(1, table.shape[2]):
+            products.addcmul_(left[..., feature], right[..., feature])
         return products.flatten(0, -3)
 
 
@@ -87,6 +97,17 @@ def _refine_parallel_(products: Tensor, x: Tensor, x2: Tensor) -> Parallel:
     return Parallel((torch.zeros_like(rows), rows, columns), sines)
 
 
+class _Cached(Generic[T]):
+    """`functools.cached_property` without its lock, which `torch.compile` cannot follow."""
+
+    def __init__(self, method: Callable[[Any], T]) -> None:
+        self._method, self._name = method, method.__name__
+
+    def __get__(self, instance: Any, owner: type | None = None) -> T:
+        setattr(instance, self._name, value := self._method(instance))
+        return value
+
+
 class Pairs:
     """The pairs (u, v) of a tile, from their covariances and a (positions, samples) table of
     standard deviations. What several functions of one pair need is computed once.
@@ -100,16 +121,17 @@ class Pairs:
         self.covariances, self.scales, self.tile = covariances, scales, tile
         self._parallel = parallel
         self.products = tile.products(scales.detach()[:, :, None], least=1e-150)
-        zero = covariances.new_zeros(())
-        ratios = zero.addcdiv(covariances.detach(), self.products, value=1 + _ROUNDING)
+        # Compiled steps round otherwise than those that gave the scales.
+        zero, rounding = covariances.new_zeros(()), _ROUNDING * (4 if is_compiling() else 1)
+        ratios = zero.addcdiv(covariances.detach(), self.products, value=1 + rounding)
         self.cosines = ratios.clamp_(-1, 1)
 
-    @cached_property
+    @_Cached
     def sides(self) -> tuple[Tensor, Tensor]:
         """The standard deviations of u and of v."""
         return self.tile.sides(self.scales.detach())
 
-    @cached_property
+    @_Cached
     def cosecants(self) -> Tensor:
         """The reciprocals of the sines, which torch finds faster than the sines themselves."""
         one = self.cosines.new_ones(())
@@ -118,26 +140,23 @@ class Pairs:
             cosecants[self._parallel.where] = 1 / self._parallel.sines
         return cosecants
 
-    @cached_property
+    @_Cached
     def arcsines(self) -> Tensor:
         """The arcsines of the cosines: π/2 less the angles."""
-        arcsines = arcsin(self.cosines)
+        arcsines = (
+            _arcsines(self.cosines, self.cosecants) if is_compiling() else _asin(self.cosines)
+        )
         if self._parallel is not None:
             index, sines = self._parallel
             arcsines[index] = self.cosines[index].sign() * sines.acos()
         return arcsines
 
-    @cached_property
+    @_Cached
     def identical(self) -> tuple[Tensor, ...]:
         """The pairs that are one variable twice: the diagonal, and duplicate rows."""
         index = (self.cosines == 1).nonzero(as_tuple=True)
         s, t = self.scales_at(index)
         return tuple(axis[(s - t).abs() <= _ROUNDING * s] for axis in index)
-
-    def are_all_random(self) -> bool:
-        """Whether no variable has the variance 0."""
-        sides = self.tile.rows, self.tile.columns or self.tile.rows
-        return all(self.scales[:, side].detach().min() > 0 for side in sides)
 
     def scales_at(self, index: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
         s, t = (side.expand_as(self.cosines)[index] for side in self.sides)
@@ -154,6 +173,16 @@ class Pairs:
         return Pairs(covariances, scales, self.tile, self._parallel)
 
 
-def arcsin(values: Tensor) -> Tensor:
-    """On a CPU torch leaves this to MKL, which on AMD processors is far slower than NumPy."""
+def _asin(values: Tensor) -> Tensor:
+    """The arcsine. On a CPU torch leaves it to MKL, which on AMD is far slower than NumPy."""
     return torch.from_numpy(np.arcsin(values.numpy())) if values.is_cpu else values.asin()
+
+
+def _arcsines(cosines: Tensor, cosecants: Tensor) -> Tensor:
+    """The arcsines by Estrin's scheme, which when compiled is faster than torch's function."""
+    power, terms = 2 * cosines.abs() - 1, [cosines.new_full((), c) for c in _ARC_BY_SINE]
+    while len(terms) > 1:
+        joined = [torch.addcmul(a, b, power) for a, b in zip(terms[::2], terms[1::2], strict=False)]
+        power, terms = power * power, joined + terms[2 * len(joined) :]
+    arcsines = math.pi / 2 - terms[0] / cosecants
+    return torch.where(cosines < 0, -arcsines, arcsines)

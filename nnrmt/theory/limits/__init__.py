@@ -5,6 +5,7 @@ graph            the nodes, and what the rule of a node must give
 layers           a file for each family of layers, with its rule and its reader
 schedule         the pairs of positions that each node must hold
 evaluation       the kernels of a graph and their gradients, tile by tile
+fusion           the rules compiled, for long work
 first_layer      the first layer's expectations, over the real law of its weights
 propagation      a graph network whose samples are the nodes of one graph, stage by stage
 tracing          from a module to its graph; `calls` has what the readers of layers see

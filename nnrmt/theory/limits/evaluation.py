@@ -9,17 +9,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from nnrmt.errors import InputError
-from nnrmt.numerics.capacity import require_memory
+from nnrmt.numerics.capacity import require_memory, reuse_freed_memory
 from nnrmt.numerics.checks import positive
 from nnrmt.numerics.products import mirror_
 from nnrmt.numerics.progress import progress_bar
 from nnrmt.numerics.ranks import Ranks
 from nnrmt.numerics.samples import even_slices, is_finite
+from nnrmt.numerics.tensors import empty
+from nnrmt.theory.limits import fusion
 from nnrmt.theory.limits.graph import Marginals, Node, SecondMoments, Term, ancestry
 from nnrmt.theory.limits.layers.activations import Entrywise
 from nnrmt.theory.limits.schedule import Schedule
@@ -27,7 +28,8 @@ from nnrmt.theory.limits.schedule import Schedule
 Tile = tuple[slice, slice]  # the samples of its rows and of its columns
 
 _STRIPS = 16  # a symmetric kernel has at least so many, so that little above its diagonal is done
-_LEAST_TILE = 2**15  # entries, below which calling a rule takes longer than its work
+_LANES = 16  # compiled loops take the columns of a tile so many at a time
+_LEAST_TILE = 2**17  # entries, below which calling a rule takes longer than its work
 
 
 class Evaluation:
@@ -46,8 +48,8 @@ class Evaluation:
     ) -> None:
         self._terms, self._memory, self._tolerance = terms, positive("memory", memory), tolerance
         self._given, self._data = data, {leaf: x.detach() for leaf, x in data.items()}
-        some = next(iter(data.values()))
-        self._count, self._device = some.shape[1], some.device
+        self._like = next(iter(self._data.values()))
+        self._count, self._device = self._like.shape[1], self._like.device
         self._roots = {term.node for term in terms.values()}
         self._nodes = ancestry(self._roots, data)
         self._measured = self._roots.union(*(node.measures for node in self._nodes))
@@ -79,7 +81,7 @@ class Evaluation:
 
     def diagonals(self) -> dict[str, Tensor]:
         """The kernels of each sample with itself, over all the samples."""
-        diagonals = {name: self._empty(self._count, 1) for name in self._terms}
+        diagonals = {name: empty((self._count, 1), self._like) for name in self._terms}
         for rows in self._blocks(self._schedule):
             for name, values in self._on_tile(self._marginals, rows, None).items():
                 diagonals[name][rows] = values
@@ -94,8 +96,8 @@ class Evaluation:
         return self._survey_block(self._given, slice(None))
 
     def _kernels(self, n: int, columns: range, progress: bool, ranks: Ranks) -> dict[str, Tensor]:
-        _keep_freed_memory()
-        kernels = {name: self._empty(n, len(columns)) for name in self._terms}
+        reuse_freed_memory()
+        kernels = {name: empty((n, len(columns)), self._like) for name in self._terms}
         tiles = [*self._tiles(n, columns, self._schedule.pairs_at_once(self._memory), ranks.size)]
         if ranks.size > 1:
             # The diagonal shows what a digest cannot, such as another choice of parameters.
@@ -104,10 +106,11 @@ class Evaluation:
                 ranks.agree_closely(f"the diagonal of the {name}", diagonal)
             tiles = ranks.share(tiles, [_area(tile) for tile in tiles])
             kernels = {name: kernel.zero_() for name, kernel in kernels.items()}
+        rules = self._rules_for(tiles)
         is_shown = progress and not ranks.rank
         with progress_bar(len(tiles), "infinite-width kernels", "tiles", is_shown) as bar:
             for rows, others in tiles:
-                for name, values in self._on_tile(self._marginals, rows, others).items():
+                for name, values in rules(self._marginals, rows, others).items():
                     kernels[name][rows, _shifted(others, -columns.start)] = values
                 ranks.check_in()
                 bar.update()
@@ -168,26 +171,31 @@ class Evaluation:
         }
         return {name: term.of(found[term.node]) for name, term in self._terms.items()}
 
+    def _rules_for(self, tiles: list[Tile]) -> fusion.Rules:
+        """The rules as they are, or compiled if these tiles would take long."""
+        seconds = self._schedule.seconds_per_pair * sum(map(_area, tiles))
+        if seconds < fusion.LEAST_SECONDS or not fusion.can_fuse(self._nodes, self._marginals):
+            return self._on_tile
+        height, width = (max(s.stop - s.start for s in side) for side in zip(*tiles, strict=True))
+        return fusion.Fused(self._on_tile, (height, width))
+
     def _tiles(self, n: int, columns: range, pairs: int, shares: int = 1) -> Iterator[Tile]:
         """Tiles of at most so many pairs, which cover a kernel, or its lower triangle."""
         least = -(-_LEAST_TILE // (self._schedule.breadth * len(columns)))
-        height = min(max(math.isqrt(pairs), pairs // len(columns)), -(-n // shares))
-        # A first layer with a law of its own computes its neurons anew for each tile.
-        if not (columns.start or any(getattr(node, "law", None) for node in self._nodes)):
+        # A first layer with a law of its own computes its neurons anew for each row and column.
+        is_square = any(node.law for node in self._nodes if isinstance(node, Entrywise))
+        side = math.isqrt(pairs if is_square else pairs // 4)
+        height = min(max(side, pairs // len(columns), 1), -(-n // shares))
+        if not (columns.start or is_square):
             height = min(height, max(n // _STRIPS, least))
+        width = pairs // height
+        width -= width % _LANES if width > _LANES else 0
         for rows in even_slices(n, height):
-            width = pairs // (rows.stop - rows.start)
             for some in even_slices(len(columns) if columns.start else rows.stop, width):
                 yield rows, _shifted(some, columns.start)
 
     def _blocks(self, schedule: Schedule, gradient: bool = False) -> list[slice]:
         return even_slices(self._count, schedule.pairs_at_once(self._memory, gradient))
-
-    def _empty(self, *shape: int) -> Tensor:
-        """On a CPU NumPy allocates it, in huge pages, which are many times quicker to fill."""
-        if self._device.type == "cpu":
-            return torch.from_numpy(np.empty(shape))
-        return torch.empty(shape, dtype=torch.float64, device=self._device)
 
     @cached_property
     def _survey(self) -> Schedule:
@@ -255,15 +263,6 @@ def _weights(cotangent: Tensor, tile: Tile, start: int) -> Tensor:
         return cotangent[rows, _shifted(columns, -start)]
     diagonal = rows.start - columns.start
     return cotangent[rows, columns].tril(diagonal) + cotangent[columns, rows].T.tril(diagonal - 1)
-
-
-def _keep_freed_memory() -> None:
-    """Spares the tiles their page faults, which otherwise take a third of the time.
-
-    The C library on Linux hands freed memory back to the system once it exceeds twice the largest
-    block that was ever freed, counting blocks of up to 32 MB. This one is never touched.
-    """
-    np.empty(32_000_000, dtype=np.uint8)
 
 
 def _finite(kernel: Tensor) -> Tensor:

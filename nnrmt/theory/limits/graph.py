@@ -14,6 +14,7 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from nnrmt.errors import InputError
@@ -45,6 +46,42 @@ class SecondMoments(NamedTuple):
     parallel: Parallel | None = None
 
 
+class Affine(NamedTuple):
+    """The rule C′ = gain·C + offset and T′ = gain·T + rate·C + tangent_offset.
+
+    Weights, gains and biases all have this form, and so does any run of them.
+    """
+
+    gain: float = 1.0
+    rate: float = 0.0
+    offset: float = 0.0
+    tangent_offset: float = 0.0
+
+    def then(self, later: "Affine") -> "Affine":
+        return Affine(
+            later.gain * self.gain,
+            later.gain * self.rate + later.rate * self.gain,
+            later.gain * self.offset + later.offset,
+            later.gain * self.tangent_offset + later.rate * self.offset + later.tangent_offset,
+        )
+
+    def apply(self, moments: SecondMoments) -> SecondMoments:
+        c, t, parallel = moments
+        if t is not None:
+            t = _line(t, self.gain, self.tangent_offset, is_new=bool(self.rate))
+            t = t.add_(c, alpha=self.rate) if self.rate else t
+        elif self.rate or self.tangent_offset:
+            t = _line(c, self.rate, self.tangent_offset)
+        return SecondMoments(_line(c, self.gain, self.offset), t, None if self.offset else parallel)
+
+
+def _line(tensor: Tensor, slope: float, level: float, is_new: bool = False) -> Tensor:
+    """slope·tensor + level in one pass, or the tensor itself if that will do."""
+    if slope == 1 and not level and not is_new:
+        return tensor
+    return torch.add(tensor.new_full((), level), tensor, alpha=slope)
+
+
 @dataclass
 class Marginals:
     """What is known of each sample by itself, in tables of shape (positions, samples, ...).
@@ -53,6 +90,7 @@ class Marginals:
         data: The values at the leaves.
         means: μ, unless the node is centred.
         squares: The diagonal of C, for the nodes that another one `measures`.
+        scales: The standard deviations of the input of each activation.
         prepared: Whatever a node has worked out for these samples, and keeps for the next tile.
         tolerance: The error allowed in each Gaussian expectation, if not the rule's own choice.
     """
@@ -62,6 +100,15 @@ class Marginals:
     squares: dict["Node", Tensor] = field(default_factory=dict)
     prepared: dict["Node", Any] = field(default_factory=dict)
     tolerance: float | None = None
+    scales: dict["Node", Tensor] = field(default_factory=dict)
+
+    def of(self, samples: Tensor) -> "Marginals":
+        """The tables of some samples. What is `prepared` is shared, so it must suit any."""
+        data, means, squares, scales = (
+            {node: table.index_select(1, samples) for node, table in tables.items()}
+            for tables in (self.data, self.means, self.squares, self.scales)
+        )
+        return Marginals(data, means, squares, self.prepared, self.tolerance, scales)
 
     def mean(self, node: "Node") -> Tensor:
         if node.is_centred:
@@ -121,10 +168,10 @@ class Node:
         is_shared: Whether all features are equal, as those of a mask or a norm's scale are.
         trains: Whether T differs from 0.
         step: The entrywise call that made the node, if one did. A later one may extend it.
-        nanoseconds: Roughly what one entry of a tile costs on a CPU.
+        nanoseconds: Roughly what one entry of a tile costs one core.
     """
 
-    nanoseconds, needs_all_pairs = 2.0, False
+    nanoseconds, needs_all_pairs = 1.0, False
 
     def __init__(self, *inputs: "Node") -> None:
         self.serial, self.inputs = next(_SERIALS), inputs
@@ -153,6 +200,10 @@ class Node:
     ) -> SecondMoments:
         """C and T on the tile. The inputs may have other readers, and must be left as they are."""
         raise NotImplementedError
+
+    def affine(self) -> Affine | None:
+        """The rule, if it has that form. The schedule then joins it to such rules next to it."""
+        return None
 
     def needs(self) -> tuple["Node", ...]:
         """The nodes that must come before this one."""

@@ -5,7 +5,7 @@ only pooling parts them, by no more than its window. The schedule finds, backwar
 which pairs each node must hold, so a layer of P positions costs P where it can, and P² otherwise.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 from nnrmt.errors import InputError
 from nnrmt.numerics.capacity import require_memory
 from nnrmt.theory.gaussian import PairTile
-from nnrmt.theory.limits.graph import Marginals, Node, SecondMoments
+from nnrmt.theory.limits.graph import Affine, Marginals, Node, SecondMoments
 from nnrmt.theory.limits.layers.pooling import Gather, Pooling, RowSums
 
 _TEMPORARIES = 12  # the most tiles that a rule has at once, besides those that await a reader
@@ -48,6 +48,7 @@ class Schedule:
                 codes, weights = _request(node, self._held[node], memory)
                 for source in node.inputs:
                     asked[source].append((node, codes, weights))
+        self._affine = self._join_affine_rules()
         self.breadth = max(map(len, self._held.values()))
         self.bytes_per_pair = 8 * (_TEMPORARIES * self.breadth + 2 * self._most_waiting())
         saved = _SAVED * sum(map(len, self._held.values()))
@@ -80,8 +81,11 @@ class Schedule:
                 for source in set(node.inputs):
                     if self._last_reader[source] is node:
                         del waiting[source]
-                tile = PairTile(*self._pairs[node], rows, columns)
-                waiting[node] = node.moments(tile, known, inputs)
+                if node in self._affine:
+                    waiting[node] = self._affine[node].apply(inputs[0])
+                else:
+                    tile = PairTile(*self._pairs[node], rows, columns)
+                    waiting[node] = node.moments(tile, known, inputs)
             yield node, self._follow(node, node, waiting[node]) if node in self._roots else None
 
     def _follow(self, reader: Node, source: Node, moments: SecondMoments) -> SecondMoments:
@@ -107,6 +111,18 @@ class Schedule:
                 weights = torch.ones_like(codes)[:, None].double() if weights is None else weights
                 link = RowSums(rows.view_as(weights), weights, len(held), self._device)
                 self._links[reader, node] = link
+
+    def _join_affine_rules(self) -> dict[Node, Affine]:
+        """The affine rules. To spare passes, one that only another reads is left to that one."""
+        readers = Counter([*self._roots, *(source for n in self._held for source in n.inputs)])
+        rules: dict[Node, Affine] = {}
+        for node in reversed(self._held):
+            if (rule := node.affine()) is not None:
+                (source,) = node.inputs
+                if source in rules and readers[source] == 1:
+                    rule, rules[source] = rules[source].then(rule), Affine()
+                rules[node] = rule
+        return rules
 
     def _most_waiting(self) -> int:
         """The most pairs of positions that await a reader at one time."""

@@ -68,7 +68,6 @@ class Nonlinearity(NamedTuple):
 
 
 class _Prepared(NamedTuple):
-    scales: Tensor
     value: Integrals
     slope: Integrals | None
     responses: list[tuple[Integrals, Tensor | None]]
@@ -109,8 +108,13 @@ class Entrywise(Node):
         if self.law:
             return self.law.nanoseconds
         return (
-            15.0 if HalfLines.fit(calculus_of(self.nonlinearity.value).piecewise(), 1.0) else 300.0
+            8.0 if HalfLines.fit(calculus_of(self.nonlinearity.value).piecewise(), 1.0) else 300.0
         )
+
+    def has_closed_form(self, known: Marginals) -> bool:
+        value, slope, responses = self._prepared(known)
+        functions = value, slope or value, *(g for g, _ in responses)
+        return all(isinstance(f, HalfLines) for f in functions)
 
     def slope(self) -> "Entrywise":
         """A node whose C is E σ′(u)σ′(u′)."""
@@ -119,8 +123,7 @@ class Entrywise(Node):
         return node
 
     def mean(self, known: Marginals) -> Tensor:
-        prepared = self._prepared(known)
-        return prepared.value.means(prepared.scales)
+        return self._prepared(known).value.means(known.scales[self])
 
     def moments(
         self, tile: PairTile, known: Marginals, inputs: Sequence[SecondMoments]
@@ -128,7 +131,7 @@ class Entrywise(Node):
         ((c, t, parallel),), prepared = inputs, self._prepared(known)
         if centre := self.inputs[0].centre:
             c = c - centre**2
-        pairs = Pairs(c, prepared.scales, tile, parallel)
+        pairs = Pairs(c, known.scales[self], tile, parallel)
         if t is not None and prepared.slope:
             t = prepared.slope.pair_means(pairs).mul_(t)
         responses = (g.pair_means(pairs) * sharing(tile, by) for g, by in prepared.responses)
@@ -147,7 +150,7 @@ class Entrywise(Node):
                 "smaller weights or smaller data, and a norm's eps above 0."
             )
         (u,), sigma = self.inputs, calculus_of(self.nonlinearity.value)
-        scales = standard_deviations(squares - (u.centre or 0) ** 2)
+        known.scales[self] = scales = standard_deviations(squares - (u.centre or 0) ** 2)
         final = asked or (_BUILTIN_TOLERANCE if sigma.is_builtin else _CUSTOM_TOLERANCE)
         tolerance = _TOLERANCE_BEFORE_A_KINK if self.precedes_a_kink and not asked else final
 
@@ -158,7 +161,6 @@ class Entrywise(Node):
             )
 
         return _Prepared(
-            scales,
             integrals(sigma, self.derivative, tolerance),
             integrals(sigma, True, final) if u.trains else None,
             [
@@ -172,7 +174,9 @@ def _integrals(sigma: Calculus, derivative: bool, scales: Tensor, tolerance: flo
     """The Gaussian expectations of σ or σ′ for these standard deviations."""
     closed_form = _half_lines(sigma, derivative, math.frexp(float(scales.detach().max()))[1])
     piecewise = partial(sigma.piecewise, derivative=derivative)
-    return closed_form or integrals_of(piecewise, scales, tolerance)
+    return (
+        closed_form.suited_to(scales) if closed_form else integrals_of(piecewise, scales, tolerance)
+    )
 
 
 @functools.lru_cache(maxsize=256)

@@ -30,6 +30,7 @@ from nnrmt.theory.limits.calls import (
     require_no_padding,
 )
 from nnrmt.theory.limits.graph import (
+    Affine,
     Constant,
     Marginals,
     Node,
@@ -61,13 +62,15 @@ class Scale(Node):
     def mean(self, known: Marginals) -> Tensor:
         return self.factor * known.mean(self.inputs[0])
 
+    def affine(self) -> Affine | None:
+        return Affine(self.factor**2, self.rate) if self.classes is None else None
+
     def moments(
         self, tile: PairTile, known: Marginals, inputs: Sequence[SecondMoments]
     ) -> SecondMoments:
-        ((c, t, parallel),) = inputs
-        own = c if self.classes is None else c * sharing(tile, self.classes)
-        square = self.factor**2
-        return SecondMoments(scaled(c, square), tangent(t, square, own, self.rate), parallel)
+        c, t, parallel = Affine(self.factor**2).apply(inputs[0])
+        own = inputs[0].c * (self.rate * sharing(tile, self.classes))
+        return SecondMoments(c, total(t, own), parallel)
 
 
 class Shift(Node):
@@ -92,6 +95,11 @@ class Shift(Node):
 
     def mean(self, known: Marginals) -> Tensor:
         return known.mean(self.inputs[0]) + self.offset
+
+    def affine(self) -> Affine | None:
+        if self.classes is not None or (self.offset and not self.inputs[0].is_centred):
+            return None
+        return Affine(offset=self.offset**2 + self.variance, tangent_offset=self.rate)
 
     def moments(
         self, tile: PairTile, known: Marginals, inputs: Sequence[SecondMoments]
@@ -151,17 +159,6 @@ class Product(Node):
         first, second = inputs
         terms = (a.t * b.c for a, b in [(first, second), (second, first)] if a.t is not None)
         return SecondMoments(first.c * second.c, total(*terms))
-
-
-def scaled(tensor: Tensor, factor: float) -> Tensor:
-    return tensor if factor == 1 else tensor * factor
-
-
-def tangent(t: Tensor | None, gain: float, c: Tensor, rate: float) -> Tensor | None:
-    """The tangent kernel gain·T + rate·C, where None stands for 0."""
-    if t is None:
-        return scaled(c, rate) if rate else None
-    return (t * gain).add_(c, alpha=rate) if rate else scaled(t, gain)
 
 
 @primitive("add mul")

@@ -14,7 +14,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from nnrmt.numerics.samples import tensors_in
-from nnrmt.theory.gaussian import PairTile
 from nnrmt.theory.limits.calls import (
     FEATURE,
     PADDING,
@@ -30,9 +29,8 @@ from nnrmt.theory.limits.calls import (
     primitive,
     with_features,
 )
-from nnrmt.theory.limits.graph import Marginals, Node, NoRule, SecondMoments
+from nnrmt.theory.limits.graph import Affine, Node, NoRule
 from nnrmt.theory.limits.initialisation import EntryLaw, looks_drawn, weight_law
-from nnrmt.theory.limits.layers.arithmetic import scaled, tangent
 from nnrmt.theory.limits.layers.inputs import Preprocessing, Tokens, as_hidden, entries_of, hidden
 from nnrmt.theory.limits.layers.mixing import lies_along_positions, mix, mix_by_sample, transposed
 from nnrmt.theory.limits.layers.normalisation import affine, channelwise, require_features
@@ -61,11 +59,8 @@ class Weights(Node):
         self.sources, self.borrowed, self.is_shared = frozenset([self.serial]), {}, False
         self.centre, self.is_centred = 0.0, True
 
-    def moments(
-        self, tile: PairTile, known: Marginals, inputs: Sequence[SecondMoments]
-    ) -> SecondMoments:
-        ((c, t, parallel),) = inputs
-        return SecondMoments(scaled(c, self.gain), tangent(t, self.gain, c, self.rate), parallel)
+    def affine(self) -> Affine:
+        return Affine(self.gain, self.rate)
 
 
 @primitive("matmul")

@@ -33,6 +33,8 @@ from nnrmt.theory.limits.calls import (
 from nnrmt.theory.limits.graph import Marginals, Node, NoRule, SecondMoments, total
 from nnrmt.theory.limits.layers.inputs import hidden
 
+_MOST_UNROLLED = 27  # taps
+
 
 class Gather(Node):
     """Each new position s draws on the old positions `index[s]`, with the `weights[s]`.
@@ -40,7 +42,7 @@ class Gather(Node):
     Both have shape (positions, taps), and lie on the CPU. Zero padding has the weight 0.
     """
 
-    nanoseconds = 8.0
+    nanoseconds = 3.0
 
     def __init__(self, h: Node, index: Tensor, weights: Tensor) -> None:
         super().__init__(h)
@@ -124,20 +126,35 @@ class RowSums:
 
     def __init__(self, rows: Tensor, weights: Tensor, count: int, device: torch.device) -> None:
         self._matrix = _sparse(rows, weights, count) if device.type == "cpu" else None
-        if self._matrix is None:
-            self._rows, self._weights = rows.to(device), weights.to(device)
+        self._rows, self._weights = rows.to(device), weights.to(device)
 
     def __call__(self, tensor: Tensor) -> Tensor:
+        if torch.compiler.is_compiling():
+            return self._tap_by_tap(tensor)
         flat = tensor.flatten(1).contiguous()
         if self._matrix is not None and flat.requires_grad:
             sums = self._matrix @ flat
         elif self._matrix is not None:  # in this form, the result is not filled with 0 beforehand
-            sums = flat.new_empty(len(self._matrix), flat.shape[1])
+            sums = flat.new_empty(self._rows.shape[0], flat.shape[1])
             torch.addmm(sums, self._matrix, flat, beta=0, out=sums)
         else:
             sums = functional.embedding_bag(
                 self._rows, flat, mode="sum", per_sample_weights=self._weights
             )
+        return sums.view(-1, *tensor.shape[1:])
+
+    def _tap_by_tap(self, tensor: Tensor) -> Tensor:
+        """The sums in a form that a compiler can join to the steps that follow."""
+        rows, weights, size = self._rows, self._weights, tensor[0].numel()
+        # Strides make the compiler store the tensor. It would otherwise compute it for each tap.
+        flat = tensor.contiguous().as_strided((len(tensor), size), (size, 1))
+        if len(flat) <= 8 * rows.shape[1]:
+            sums = flat.new_zeros(len(rows), len(flat)).scatter_add_(1, rows, weights) @ flat
+        elif rows.shape[1] > _MOST_UNROLLED:
+            sums = weights[:, None] @ flat[rows]
+        else:
+            taps = [flat[rows[:, tap]] * weights[:, tap, None] for tap in range(rows.shape[1])]
+            sums = sum(taps[1:], start=taps[0])
         return sums.view(-1, *tensor.shape[1:])
 
 
