@@ -231,7 +231,7 @@ class _Recomputed(torch.autograd.Function):
         ctx.gradients = backward
         ctx.save_for_backward(*data)
         ctx.set_materialize_grads(False)
-        return tuple(forward().values())
+        return tuple(k.detach() for k in forward().values())  # a view could not be changed in place
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
