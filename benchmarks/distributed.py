@@ -62,20 +62,20 @@ def _jobs(scale: float) -> Iterator[tuple[str, Callable[[Group], Tensor]]]:
     model, x = cnn(), torch.randn(int(640 * scale), 3, 16, 16)
     yield f"NTK, CNN, n = {len(x)}", lambda g: nnrmt.empirical_ntk(model, x, group=g, **quiet)
 
-    model, x = mlp(), torch.randn(int(4000 * scale), 256)
+    model, x = mlp(), torch.randn(int(6000 * scale), 256)
     yield f"NTK, MLP, n = {len(x)}", lambda g: nnrmt.empirical_ntk(model, x, group=g, **quiet)
 
     def products(group: Group) -> Tensor:
         operator = nnrmt.ntk_operator(model, x, group=group, **quiet)
-        return sum(operator @ x[:, column] for column in range(20))
+        return sum(operator @ x[:, column] for column in range(3))
 
-    yield "its operator, with 20 products", products
+    yield "its operator, with three products", products
 
-    x, width = gaussian_data(int(1000 * scale)).float(), int(100_000 * scale)
+    x, width = gaussian_data(int(1000 * scale)).float(), int(80_000 * scale)
     stream = partial(nnrmt.stream_kernels, "tanh", x, [width], ntk=True)
     yield f"`stream_kernels`, n = {len(x)}, width {width:,}", lambda g: next(stream(group=g)).ntk
 
-    x = samples(int(120 * scale), 1, 8, 8)
+    x = samples(int(200 * scale), 1, 8, 8)
     limit = partial(nnrmt.limit_kernels, in_torch(POOLED, x), x)
     yield f"`limit_kernels`, pooled, {len(x)} images of 8 × 8", lambda g: limit(group=g).ntk
 

@@ -90,6 +90,7 @@ def empty(shape: Sequence[int], like: Tensor) -> Tensor:
     if not like.is_cpu or size < _HUGE:
         return like.new_empty(tuple(shape))
     memory = np.empty(size + _CACHE_LINE, np.uint8)
+    memory[:: _HUGE // 2] = 0  # now, before a virtual machine hands freed pages back to its host
     start = -memory.ctypes.data % _CACHE_LINE
     return torch.frombuffer(memory[start : start + size], dtype=like.dtype).view(tuple(shape))
 
