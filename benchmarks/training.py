@@ -15,7 +15,7 @@ from nnrmt.architectures import Network
 from nnrmt.empirical.training import Method, Trainer, shuffled_batches
 from nnrmt.numerics.randomness import gaussian
 
-STEPS = 30
+STEPS = 10
 COURSES = {
     "one step at γη = 50": {"steps": 1, "richness": 50, "learning_rate": 1},
     "60 steps at γ = 1": {"steps": 60, "richness": 1, "learning_rate": 0.5},
@@ -57,13 +57,18 @@ def step(n: int, width: int, method: Method, size: int | None) -> Row:
 
     def plain() -> None:
         kinds = {"sgd": partial(torch.optim.SGD, momentum=0.9), "adam": torch.optim.Adam}
-        optimiser = kinds[method.optimizer](net.parameters(), 0.01)
-        for rows in islice(batches(), STEPS):
+        optimiser, start = kinds[method.optimizer](net.parameters(), 0.01), None
+        for step, rows in enumerate(islice(batches(), STEPS + 1)):
             with torch.set_grad_enabled(not size):
-                (loss := functional.mse_loss(net(x), y[:, 0])).item()
-            optimiser.zero_grad()
-            (functional.mse_loss(net(x[rows]), y[rows, 0]) if size else loss).backward()
-            optimiser.step()
+                f = net(x)
+                if method.richness:
+                    start = f.detach() if start is None else start
+                    f = (f - start) / (method.richness * width**0.5)
+                (loss := functional.mse_loss(f, y[:, 0])).item()
+            if step < STEPS:
+                optimiser.zero_grad()
+                ((functional.mse_loss(net(x[rows]), y[rows, 0]) if size else loss) / 2).backward()
+                optimiser.step()
 
     times = medians(9, ours=ours, plain=plain)
     what = f"a step of {method.optimizer}, n = dim = {n}, width {width}"

@@ -85,7 +85,7 @@ class Course:
 
     labels: tuple[Tensor, Tensor]
     method: Method
-    parameters: tuple[str, ...]
+    parameters: Mapping[str, int]
     rate: float
     critical_rate: float
     real: Curves = field(default_factory=partial(defaultdict, dict))
@@ -134,7 +134,8 @@ class Run:
             initial = self._sharpness(0 * self.start if self.method.richness else self.start)
             critical = 2 * (1 + self.method.momentum) / initial if initial else math.inf
             rate = self.plan.rate or _SHARE_OF_CRITICAL * self._stable_rate(critical)
-        course = Course(self.labels, self.method, tuple(self.parameters), rate, critical)
+        sizes = {name: parameter.numel() for name, parameter in self.parameters.items()}
+        course = Course(self.labels, self.method, sizes, rate, critical)
         linear = Linearized(_Outputs(self.network))
         try:
             self._train_linearised(course, linear)

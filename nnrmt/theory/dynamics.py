@@ -43,7 +43,7 @@ class Descent:
         optimizer: "sgd" or "adam".
         momentum: For Adam it is β₁.
         rates: The factor on `rate` of each parameter, by name, where it is not 1.
-        parameters: The names of those that train, in the model's order.
+        parameters: The size of each one that trains, by name, in the model's order.
         batches: Starts the endless sequence of each step's rows. None stands for all the rows.
         ranks: How many of the top eigenvalues are asked for.
     """
@@ -58,7 +58,7 @@ class Descent:
     momentum: float = 0.0
     weight_decay: float = 0.0
     rates: Mapping[str, float] = field(default_factory=dict)
-    parameters: tuple[str, ...] = ()
+    parameters: Mapping[str, int] = field(default_factory=dict)
     batches: Callable[[], Iterator[Tensor]] | None = None
     ranks: int = 5
 
