@@ -57,6 +57,7 @@ nav:
       - regression.md
       - monitor.md
       - devices.md
+      - distributed.md
   - Studies:
       - python.md
       - configuration.md

@@ -113,7 +113,7 @@ class Ranks:
         if self.size == 1:
             return list(pieces)
         costs = [1.0] * len(pieces) if costs is None else costs
-        self.agree(**{"the plan of the work": list(costs)})
+        self.agree(**{"the plan of the work": np.asarray(costs, float)})
         loads, mine = [(0.0, rank) for rank in range(self.size)], []
         for index in sorted(range(len(pieces)), key=lambda index: -costs[index]):
             load, rank = loads[0]
