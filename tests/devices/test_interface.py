@@ -14,10 +14,13 @@ from torch.utils._pytree import tree_leaves
 
 import nnrmt
 from nnrmt.numerics.randomness import gaussian, seeded_globals
+from nnrmt.numerics.samples import map_tensors
+from tests.theory.limits.zoo import CASES
 
 X = (gaussian((12, 9), 0, "rows") / 3).float()
 CLASSES = torch.arange(12) % 3
 TOKENS = (torch.arange(36).reshape(12, 3) ** 2) % 7
+GRAPHS = "graphs_with_an_adjacency_each", "the_nodes_of_one_graph", "transposed_convolutions"
 
 
 class Pair(nn.Module):
@@ -98,6 +101,14 @@ def limits(x):
     return found.ck, found.ntk, found.nngp, leaf.grad
 
 
+def limits_of_graphs(x):
+    def ntk(build, given, _):
+        given = map_tensors(lambda tensor: tensor.to(x.device), given)
+        return nnrmt.limit_kernels(built(lambda: build(16), x), given, kernels=["ntk"]).ntk
+
+    return [ntk(*CASES[name]) for name in GRAPHS]
+
+
 def operators(x):
     def answers(op):
         spectral = op.top(2)[0], op.spectrum().quantile([0.5]), op.effective_rank()
@@ -152,6 +163,7 @@ def training(x):
 
 
 CALLS = [activation, laws, theory, expected, networks, empirical, several_inputs, limits]
+CALLS += [limits_of_graphs]
 CALLS += [mean, operators, regression, training, monitor]
 # The device of the data, and torch's default one.
 SETTINGS = [

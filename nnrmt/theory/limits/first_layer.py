@@ -12,9 +12,10 @@ rounds each neuron's kinks, and leaves G(ρ) − G((1 − ε²)ρ) of the Gaussi
 positive semi-definite too, and holds the cusp at ρ = 1.
 """
 
+import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -27,7 +28,7 @@ from nnrmt.activations.calculus import Calculus
 from nnrmt.numerics.products import gram
 from nnrmt.theory import thresholds
 from nnrmt.theory.entries import cubature
-from nnrmt.theory.gaussian import Integrals, Pairs, PairTile
+from nnrmt.theory.gaussian import Integrals, Pairs, PairTile, standard_deviations
 from nnrmt.theory.limits.graph import Marginals, Node, NoRule
 from nnrmt.theory.limits.layers.activations import Entrywise
 from nnrmt.theory.limits.layers.arithmetic import Product, Scale, Shift, Sum
@@ -37,9 +38,12 @@ from nnrmt.theory.limits.layers.mixing import Mixing, Propagation
 from nnrmt.theory.limits.layers.pooling import Concatenation, Patches, Pooling
 
 _MOST_NEURONS, _LEAST_NEURONS = 2**14, 2**10
-_MOST_INPUTS = 2**10
+MOST_INPUTS = 2**10
 LARGE_BIAS = 0.25  # a variance that spreads the neurons over the bends of the usual activations
+_NEGLIGIBLE = 1e-5  # a jump or a bend, as differences measure those
+_REMEMBERED = 16  # tiles
 _BLOCK = 2**16  # entries of the neurons' outputs, which stay in the cache
+_recent: dict[tuple[object, ...], Tensor] = {}
 
 
 class Design(NamedTuple):
@@ -60,7 +64,7 @@ def design_of(node: Node, known: Marginals, rows: slice) -> Design:
         return Design(known.mean(node)[:, rows, None].expand(node.positions, -1, 1))
     if isinstance(node, Vectors):
         return Design(known.data[node][:, rows] / math.sqrt(node.features))
-    if isinstance(node, Tokens) and node.vocabulary <= _MOST_INPUTS:
+    if isinstance(node, Tokens) and node.vocabulary <= MOST_INPUTS:
         words = torch.arange(node.vocabulary, device=known.data[node].device)
         return Design((known.data[node][:, rows] == words).double() / math.sqrt(len(words)))
     if isinstance(node, Propagation) and node.kurtoses:
@@ -109,7 +113,7 @@ def choose_laws(nodes: Sequence[Node], data: dict[Node, Tensor]) -> None:
             weights = design.kurtoses[: max(len(design.kurtoses) - 1, 1)]  # the last may be a bias
             few = thresholds.FEW_INPUTS_BIAS if set(weights) == {3} else thresholds.FEW_INPUTS
             is_few = leeway * len(weights) <= few
-            if is_few or _is_far_from_gaussian(design, leeway):
+            if is_few or (len(weights) < MOST_INPUTS and _is_far_from_gaussian(design, leeway)):
                 node.law = law
 
 
@@ -121,7 +125,7 @@ def typical_design(u: Node, data: dict[Node, Tensor]) -> Design | None:
     try:
         with torch.no_grad():
             one, kurtoses = design_of(u, known, slice(1))
-            if set(kurtoses) <= {3} or len(kurtoses) > _MOST_INPUTS:
+            if set(kurtoses) <= {3}:
                 return None
             return design_of(u, known, slice(0, None, 1 + some.shape[1] * one.numel() // 2**22))
     except NoRule:
@@ -178,8 +182,7 @@ class FirstLayer:
         # The blur is about the angle between neighbouring neurons.
         spacing = self.neurons ** (-1 / max(len(self.kurtoses) - 1, 1))
         blur = min(max(spacing, 32 / self.neurons), 0.03) if kinks else 0.0
-        function = partial(_slope, sigma) if derivative else sigma.value
-        return Cubature(self, function, kinks, blur, gaussian, known)
+        return Cubature(self, sigma, derivative, kinks, blur, gaussian, known)
 
 
 class Kink(NamedTuple):
@@ -197,44 +200,42 @@ class Kink(NamedTuple):
             points = place + step * f.breaks.new_tensor([-2, -1, 1, 2])
             a, b, c, d = f.function(points).tolist()
             jump, bend = (2 * c - d) - (2 * b - a), ((d - c) - (b - a)) / step
-            if abs(jump) + abs(bend) > 1e-4:
+            if max(abs(jump), abs(bend)) > _NEGLIGIBLE:
                 found.append(cls(place, jump, bend))
         return found
 
-    def rounding(self, u: Tensor, width: Tensor) -> Tensor:
-        """What the function gains near this place, if u is blurred by a Gaussian of this width."""
-        offsets = u - self.place
-        scores = (offsets * (math.sqrt(0.5) / width.clamp_min(1e-100))).clamp(-6, 6)
-        # The Gaussian distribution function less the unit step, which is 0 at the place itself.
-        steps = torch.where(offsets > 0, -0.5, 0.5).double().add_(scores.erf(), alpha=0.5)
-        if abs(self.bend) < 1e-6:
-            return steps * (self.jump * (width > 0))
-        peaks = (-scores.square()).exp() * (self.bend / math.sqrt(2 * math.pi) * width)
-        return torch.addcmul(peaks, steps, self.jump * (width > 0) + self.bend * offsets)
+    def rounded(self, values: Tensor, u: Tensor, widths: Tensor) -> Tensor:
+        """The values of the function at u, once u is blurred here by Gaussians of these widths."""
+        reciprocals = math.sqrt(0.5) * (widths > 0) / widths.where(widths > 0, 1)
+        scores = ((u - self.place if self.place else u) * reciprocals).clamp(-6, 6)
+        steps = scores.erf() - scores.sign()  # twice the blurred unit step less the sharp one
+        if abs(self.jump) > _NEGLIGIBLE:
+            values = values.add(steps, alpha=self.jump / 2)
+        if abs(self.bend) > _NEGLIGIBLE:
+            ramps = (scores * -scores).exp().addcmul(scores, steps, value=math.sqrt(math.pi))
+            values = values.addcmul(ramps, widths, value=self.bend / math.sqrt(2 * math.pi))
+        return values
 
 
 @dataclass(frozen=True)
 class Cubature:
-    """The `Integrals` of a function over a first layer's law. `blur` is ε."""
+    """The `Integrals` of σ, or of its `derivative`, over a first layer's law. `blur` is ε."""
 
     law: FirstLayer
-    function: Callable[[Tensor], Tensor]
+    sigma: Calculus
+    derivative: bool
     kinks: Sequence[Kink]
     blur: float
     gaussian: Integrals
     known: Marginals
 
     def means(self, scales: Tensor) -> Tensor:
-        inputs = self._inputs(slice(None))
-        return self._mean(lambda w, z: self._outputs(z, w).sum(2), inputs)
+        return self._mean(None, self._inputs(slice(None)))
 
     def pair_means(self, pairs: Pairs) -> Tensor:
         tile = pairs.tile
         sides = [tile.rows] if tile.columns in (None, tile.rows) else [tile.rows, tile.columns]
-        means = self._mean(
-            lambda w, *z: _products(tile, *(self._outputs(side, w) for side in z)),
-            *map(self._inputs, sides),
-        )
+        means = self._mean(tile, *map(self._inputs, sides))
         if not self.blur:
             return means
         kept = Pairs(pairs.covariances * (1 - self.blur**2), pairs.scales, tile)
@@ -243,28 +244,46 @@ class Cubature:
     def _inputs(self, rows: slice) -> Tensor:
         return design_of(self.law.u, self.known, rows).inputs
 
-    def _mean(self, summed: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        """The mean over the neurons, from their sums block by block. Autograd holds one block."""
+    def _mean(self, tile: PairTile | None, *inputs: Tensor) -> Tensor:
+        """The mean output, or the mean product of outputs on a tile.
+
+        The latest are remembered, since a network's first layer is the same at all its widths.
+        """
+        if inputs[0].requires_grad or not inputs[0].is_cpu or len(inputs[0]) > 1:
+            return self._integrated(tile, inputs)
+        digests = (hashlib.sha256(z.numpy().tobytes()).digest() for z in inputs)
+        what = self.sigma, self.derivative, self.law.kurtoses, self.law.neurons
+        key = *what, tile and tile.columns is None, *digests
+        found = _recent.pop(key) if key in _recent else self._integrated(tile, inputs)
+        _recent[key] = found
+        for old in list(_recent)[:-_REMEMBERED]:
+            _recent.pop(old, None)
+        return found.clone()
+
+    def _integrated(self, tile: PairTile | None, inputs: Sequence[Tensor]) -> Tensor:
+        """Sums over the neurons block by block. Autograd holds one block at a time."""
         points = cubature(self.law.kurtoses, self.law.neurons).to(inputs[0].device)
         size = max(_BLOCK // inputs[0].shape[:2].numel(), 64) if points.is_cpu else 2**10
-        is_attached = torch.is_grad_enabled() and any(z.requires_grad for z in inputs)
-        sums = (
-            checkpoint(summed, w, *inputs, use_reentrant=False, preserve_rng_state=False)
-            if is_attached
-            else summed(w, *inputs)
-            for w in points.split(size)
-        )
-        total = next(sums).clone()
-        for part in sums:
-            total += part
+        widths = [self.blur * standard_deviations(z.square().sum(2, keepdim=True)) for z in inputs]
+
+        def summed(weights: Tensor) -> Tensor:
+            outputs = [self._outputs(z @ weights.T, w) for z, w in zip(inputs, widths, strict=True)]
+            return _products(tile, *outputs) if tile else outputs[0].sum(2)
+
+        if inputs[0].requires_grad:
+            summed = partial(checkpoint, summed, use_reentrant=False, preserve_rng_state=False)
+        first, *others = (points * math.sqrt(1 - self.blur**2)).split(size)
+        total = summed(first).clone()
+        for weights in others:
+            total += summed(weights)
         return total / len(points)
 
-    def _outputs(self, inputs: Tensor, weights: Tensor) -> Tensor:
-        """The outputs of some neurons with their kinks rounded: (positions, samples, neurons)."""
-        u = inputs @ (weights.T * math.sqrt(1 - self.blur**2))
-        width = self.blur * inputs.square().sum(2, keepdim=True).clamp_min(1e-300).sqrt()
-        width = width * inputs.any(2, keepdim=True)
-        return sum((kink.rounding(u, width) for kink in self.kinks), self.function(u))
+    def _outputs(self, u: Tensor, widths: Tensor) -> Tensor:
+        """The function of u, with its kinks rounded."""
+        values = _slope(self.sigma, u) if self.derivative else self.sigma.value(u)
+        for kink in self.kinks:
+            values = kink.rounded(values, u, widths)
+        return values
 
 
 def _slope(sigma: Calculus, u: Tensor) -> Tensor:

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from nnrmt.theory.limits.calls import Trace, Use
-from nnrmt.theory.limits.first_layer import LARGE_BIAS, excess_kurtosis, typical_design
+from nnrmt.theory.limits.first_layer import LARGE_BIAS, MOST_INPUTS, excess_kurtosis, typical_design
 from nnrmt.theory.limits.graph import Endpoint, Node, ancestry, no_limit
 from nnrmt.theory.limits.initialisation import correlated_pair, fits_the_default
 from nnrmt.theory.limits.layers.activations import Entrywise
 from nnrmt.theory.limits.layers.arithmetic import Product, Scale, Shift
+from nnrmt.theory.limits.layers.inputs import Tokens
 from nnrmt.theory.limits.layers.linear import Weights
 from nnrmt.theory.limits.layers.normalisation import Statistic
 from nnrmt.theory.limits.propagation import Stage
@@ -181,9 +182,13 @@ def _bottlenecks(trace: Trace, nodes: Sequence[Node], ck: Endpoint | None) -> It
 def _taken_for_gaussian(
     trace: Trace, nodes: Sequence[Node], data: dict[Node, Tensor]
 ) -> Iterator[str]:
-    """The parameters that are far from Gaussian, and reach an activation beside a later layer."""
+    """The parameters that are far from Gaussian, and whose law no first layer takes."""
     bent = [node.inputs[0] for node in nodes if isinstance(node, Entrywise) and not node.law]
-    sources = frozenset().union(*(u.sources for u in bent if not typical_design(u, data)))
+    designs = {u: typical_design(u, data) for u in bent}
+    beyond = [
+        u for u, design in designs.items() if not design or len(design.kurtoses) > MOST_INPUTS
+    ]
+    sources = frozenset().union(*(u.sources for u in beyond))
     for node in nodes:
         if node.serial not in sources or not trace.laws[node].excess:
             continue
@@ -192,13 +197,14 @@ def _taken_for_gaussian(
         else:
             design = typical_design(node, data)
             is_far = design is not None and excess_kurtosis(design) > _MOST_EXCESS
+            is_far = is_far or isinstance(node.inputs[0], Tokens)
             cause = "few effective inputs, and weights that are" * is_far
         if cause:
             yield (
-                f"{trace.places[node].described} has {cause} not Gaussian. Where that meets a "
-                "later layer's output before an activation, the limit takes it for Gaussian. The "
-                "entries may be off by a few percent, and the smallest eigenvalues by far more: "
-                "draw these parameters with nn.init.normal_."
+                f"{trace.places[node].described} has {cause} not Gaussian. The limit takes them to "
+                f"be, since it has their real law only in a first layer of up to {MOST_INPUTS:,} "
+                "inputs that no later layer is added to. The entries may be off by a few percent, "
+                "and the smallest eigenvalues by far more: draw them with nn.init.normal_."
             )
 
 

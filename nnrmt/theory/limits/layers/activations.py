@@ -375,3 +375,9 @@ def _objection(step: Step, operands: list[Node]) -> str:
 @composite("prelu")
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
     return torch.where(input > 0, input, channelwise(input, weight, None))
+
+
+@composite("hardsigmoid")
+def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    """Written out, since torch's own has no second derivative."""
+    return (input + 3).clamp(0, 6) / 6

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy import sparse
 from torch import Tensor
 
 from nnrmt.theory.gaussian import PairTile
@@ -170,9 +171,8 @@ def arithmetic(call: TorchCall, input: Any, other: Any, alpha: float = 1) -> Hid
         return _of_branches(call, h, _spread(call, second, h))
     static = value if isinstance(value := call.value(second), Static) else None
     if call.name == "mul" and static and (axis := _axis_of_positions(h, second, static)):
-        factors = second.movedim(axis, -1).flatten()[: second.shape[axis]].cpu()
-        places = torch.arange(len(factors), device="cpu").expand(2, -1)
-        return mix(call, h, axis, torch.sparse_coo_tensor(places, factors, check_invariants=False))
+        factors = second.detach().movedim(axis, -1).flatten()[: second.shape[axis]]
+        return mix(call, h, axis, sparse.diags_array(factors.cpu().double().numpy()))
     if call.name == "mul":
         return Hidden(tuple(_scale(call, h, second, static)), h.labels)
     return Hidden(tuple(_shift(call, h, first, second, static)), h.labels)

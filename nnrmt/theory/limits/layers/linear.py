@@ -32,7 +32,13 @@ from nnrmt.theory.limits.calls import (
 from nnrmt.theory.limits.graph import Affine, Node, NoRule
 from nnrmt.theory.limits.initialisation import EntryLaw, looks_drawn, weight_law
 from nnrmt.theory.limits.layers.inputs import Preprocessing, Tokens, as_hidden, entries_of, hidden
-from nnrmt.theory.limits.layers.mixing import lies_along_positions, mix, mix_by_sample, transposed
+from nnrmt.theory.limits.layers.mixing import (
+    as_sparse,
+    lies_along_positions,
+    mix,
+    mix_by_sample,
+    transposed,
+)
 from nnrmt.theory.limits.layers.normalisation import affine, channelwise, require_features
 from nnrmt.theory.limits.layers.pooling import Patches, side_by_side
 
@@ -230,7 +236,7 @@ def _mixed(
             raise call.unknown()
         matrix = first
     matrix = matrix[None] if matrix.ndim == 1 else matrix if is_on_left else matrix.t()
-    return mix(call, h, axis, matrix)
+    return mix(call, h, axis, as_sparse(matrix))
 
 
 def _convolved(

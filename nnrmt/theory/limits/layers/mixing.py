@@ -120,25 +120,23 @@ def lies_along_positions(h: Hidden, axis: int) -> bool:
     return bool((features == features.narrow(axis, 0, 1)).all())
 
 
-def mix(call: TorchCall, h: Hidden, axis: int, matrix: Tensor) -> Hidden:
+def mix(call: TorchCall, h: Hidden, axis: int, matrix: sparse.sparray) -> Hidden:
     """Applies a fixed matrix, (new, old), to the positions or the nodes along an axis."""
     require_no_padding(h)
-    entries = matrix.detach().cpu().double().to_sparse_coo().coalesce()
-    fixed = sparse.csr_array((entries.values().numpy(), entries.indices().numpy()), matrix.shape)
     rows, shape = in_rows(h.labels, [axis])
-    samples, positions, count = SAMPLE.of(rows), POSITION.of(rows), len(matrix)
+    samples, positions, count = SAMPLE.of(rows), POSITION.of(rows), matrix.shape[0]
     new, kept = torch.arange(count, device="cpu"), POSITION.cleared(rows[:, :1])
     parts: list[Node]
     if samples.eq(samples[:, :1]).all():
         lines, places = positions.unique(dim=0, return_inverse=True)
         parts = [
-            _composed(Mixing, part, sparse.vstack([fixed @ _picks(line, part) for line in lines]))
+            _composed(Mixing, part, sparse.vstack([matrix @ _picks(line, part) for line in lines]))
             for part in h.parts
         ]
         labels = kept | POSITION.put(places[:, None] * count + new)
     else:
         nodes = _nodes(call, h, samples)
-        parts = [_composed(Propagation, part, fixed @ _picks(nodes)) for part in h.parts]
+        parts = [_composed(Propagation, part, matrix @ _picks(nodes)) for part in h.parts]
         labels = SAMPLE.cleared(kept) | SAMPLE.put(call.trace.first_node + new)
     call.note(parts[0], "mixing", f"{matrix.shape[1]} to {count}, by a fixed matrix")
     return Hidden(tuple(parts), labels.view(*shape, count).movedim(-1, axis))
@@ -206,6 +204,12 @@ def look_up(call: TorchCall, h: Hidden, indices: Data) -> Hidden:
     return Hidden(tuple(parts), sites.view(sites.shape + (1,) * (h.labels.ndim - 1)) | features[0])
 
 
+def as_sparse(matrix: Tensor) -> sparse.csr_array:
+    """A matrix of any layout, as `mix` takes it."""
+    entries = matrix.detach().cpu().double().to_sparse_coo().coalesce()
+    return sparse.csr_array((entries.values().numpy(), entries.indices().numpy()), matrix.shape)
+
+
 def transposed(data: Data) -> Data:
     """Data whose last two axes are swapped, to be read as a matrix."""
     return replace(data, entries=data.entries.moved(lambda indices: indices.mT))
@@ -221,7 +225,9 @@ def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, alpha: flo
     """Writes the sum of the messages along a graph's edges as a product with a sparse matrix."""
     places = torch.stack([index.long(), torch.arange(len(index), device=index.device)])
     shape, ones = (input.shape[dim], len(index)), source.new_ones(len(index))
-    matrix = torch.sparse_coo_tensor(places, ones, shape, check_invariants=False)
+    matrix = torch.sparse_coo_tensor(
+        places, ones, shape, device=ones.device, check_invariants=False
+    )
     messages = source.movedim(dim, 0)
     sums = (matrix @ messages.reshape(len(index), -1)).view(-1, *messages.shape[1:])
     return input + sums.movedim(0, dim) * alpha
