@@ -14,14 +14,15 @@ import torch
 from benchmarks.harness import ROOT, Row
 from nnrmt.numerics.products import resolve_backend
 
-PEERS = ("neural-tangents", "freealg")
+PEERS = ("neural-tangents", "freealg", "weightwatcher")
 # Each section's module, and the peers whose interpreters its `run` takes.
 SECTIONS = {
     "kernels": ("kernels", ()),
     "precision": ("precision", ()),
-    "theory": ("theory", PEERS),
+    "theory": ("theory", PEERS[:2]),
     "modules": ("module_ntk", ("neural-tangents",)),
     "limits": ("limits", ("neural-tangents",)),
+    "layers": ("layers", ("weightwatcher",)),
     "operators": ("operators", ()),
     "distributed": ("distributed", ()),
     "finite_width": ("finite_width", ()),

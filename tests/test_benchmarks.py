@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from benchmarks import __main__ as command
-from benchmarks import kernels, oracles, precision, theory
+from benchmarks import kernels, layers, oracles, precision, theory
 from benchmarks.harness import NO_GPU, NO_PEER, Row, gaussian_data
 from nnrmt import MarchenkoPastur
 
@@ -61,3 +61,9 @@ def test_the_oracles_against_closed_forms():
     assert found["ck"][0] == pytest.approx([0.5, phi])
     psi = np.cos(angle) * (np.pi - angle) / (2 * np.pi)
     assert found["ntk"][0] == pytest.approx([1, phi + psi])
+
+
+def test_layers(monkeypatch):
+    monkeypatch.setattr(layers, "resnet18", lambda: torch.nn.Sequential(torch.nn.Conv2d(3, 2, 3)))
+    monkeypatch.setattr(layers, "medians", lambda _, **jobs: dict.fromkeys(jobs, 1.0))
+    assert all(float(row.error.split()[0]) < 1e-5 for row in layers.passes(n=4, width=8))

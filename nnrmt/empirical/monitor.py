@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from nnrmt.empirical.batch_norm import normalisation_layers
-from nnrmt.empirical.ck import kernels_of
+from nnrmt.empirical.ck import empirical_ck, kernels_of
 from nnrmt.empirical.features import POOLS, LayerFeatures, Pool
 from nnrmt.empirical.measures import measures
 from nnrmt.empirical.ntk import empirical_ntk
@@ -134,7 +134,7 @@ class KernelMonitor:
             batch_statistics = bool(kernels) and _is_unfitted(model, self._x)
         self.batch_statistics = flag("batch_statistics", batch_statistics)
 
-        self._layers = layers = _named_layers(layer) if "ck" in kernels else {}
+        layers = _named_layers(layer) if "ck" in kernels else {}
         if matrix_free is None:
             held = len(layers) + max(len(layers) - 1, 0) + ("ntk" in kernels)
             matrix_free = _needs_operators(len(samples), held, device)
@@ -145,27 +145,25 @@ class KernelMonitor:
             "memory": memory,
         }
         free = flag("matrix_free", matrix_free)
+        ck, ntk = (ck_operator, ntk_operator) if free else (empirical_ck, empirical_ntk)
         of_layers = how | {"pool": one_of("pool", pool, POOLS), "mask": flag("mask", mask)}
-        # Each maker gives the kernels of its names.
-        self._makers: dict[tuple[str, ...], Callable[..., Any]] = {}
+        self._makers: dict[str, Callable[..., Tensor | Operator]] = {}
         for kernel in kernels:
             if kernel == "ntk":
                 names = None if parameters is None else chosen(model, parameters)
-                ntk = ntk_operator if free else empirical_ntk
-                self._makers["ntk",] = partial(ntk, parameters=names, select=select, **how)
-            elif free:
-                for name, at in layers.items():
-                    picked = select if at == "" else None
-                    self._makers[name,] = partial(ck_operator, layer=at, select=picked, **of_layers)
-            else:
-                picked = select if "" in layers.values() else None
-                dense = partial(_dense_cks, layers=list(layers.values()), select=picked)
-                self._makers[tuple(layers)] = partial(dense, **of_layers)
+                self._makers["ntk"] = partial(ntk, parameters=names, select=select, **how)
+                continue
+            for name, at in layers.items():
+                picked = select if at == "" else None
+                self._makers[name] = partial(ck, layer=at, select=picked, **of_layers)
+        self._together = {} if free or len(layers) < 2 else layers
+        self._of_layers = of_layers | {"select": select if "" in layers.values() else None}
 
         is_off = weights is False or weights is None
         names = [] if is_off else matrices(model, None if weights is True else weights)
         self._variances = {name: WeightSpectrum.of(model, name).variance for name in names}
-        self._initial = {k: v for names in self._makers for k, v in self._kernels(names).items()}
+        made = self._from_one_pass()
+        self._initial = {name: self._kernel(name, made) for name in self._makers}
         self.history: dict[int, dict[str, float]] = {}
         self.eigenvalues: dict[int, dict[str, np.ndarray]] = {}
         self.spectra: dict[int, dict[str, Spectrum]] = {}
@@ -205,16 +203,12 @@ class KernelMonitor:
         """
         labelled = ["alignment", "centred_alignment"] if self._y is not None else []
         quantities = ["lambda_min", "lambda_max", "effective_rank", *labelled, "drift"]
-        for names in self._makers:
-            kernels: dict[str, Operator] = {}
-            with contextlib.suppress(InputError):  # each layer is then tried alone
-                kernels = self._kernels(names) if len(names) > 1 else {}
-            for name in names:
-                try:
-                    kernel = (kernels or self._kernels(names, name)).pop(name)
-                    yield "kernels", name, *self._of_kernel(kernel, self._initial[name])
-                except InputError as error:
-                    yield "kernels", name, None, _unmeasured(name, quantities, error)
+        made = self._from_one_pass()
+        for name, initial in self._initial.items():
+            try:
+                yield "kernels", name, *self._of_kernel(self._kernel(name, made), initial)
+            except InputError as error:
+                yield "kernels", name, None, _unmeasured(name, quantities, error)
         for name, variance in self._variances.items():
             try:
                 yield "weights", name, *_of_weight(WeightSpectrum.of(self._model, name), variance)
@@ -222,16 +216,18 @@ class KernelMonitor:
                 lost = [*_OF_A_WEIGHT, "edge", "outliers"]
                 yield "weights", name, None, _unmeasured(name, lost, error)
 
-    def _kernels(self, names: tuple[str, ...], only: str | None = None) -> dict[str, Operator]:
-        make = self._makers[names]
-        if only and len(names) > 1:
-            names, make = (only,), partial(make, layers=[self._layers[only]])
+    def _from_one_pass(self) -> dict[str, Tensor]:
+        """The CKs of several layers. If that fails there are none, and each is then tried alone."""
+        with contextlib.suppress(InputError), evaluating(self._model, self.batch_statistics):
+            if layers := list(self._together.values()):
+                kernels = _dense_cks(self._model, self._x, layers, **self._of_layers)
+                return dict(zip(self._together, kernels, strict=True))
+        return {}
+
+    def _kernel(self, name: str, made: dict[str, Tensor]) -> Operator:
         with evaluating(self._model, self.batch_statistics), torch.no_grad():
-            made = make(self._model, self._x)
-        return {
-            name: DenseOperator(as_float64(kernel)) if isinstance(kernel, Tensor) else kernel
-            for name, kernel in zip(names, made if isinstance(made, list) else [made], strict=True)
-        }
+            kernel = made.pop(name) if name in made else self._makers[name](self._model, self._x)
+        return DenseOperator(as_float64(kernel)) if isinstance(kernel, Tensor) else kernel
 
     def _of_kernel(
         self, kernel: Operator, initial: Operator

@@ -11,7 +11,7 @@ for Gaussians u and u′ of that variance and correlation. The slope of the seco
 
 import math
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import torch
 from scipy.optimize import brentq
@@ -91,13 +91,11 @@ def criticality(
     return Criticality(q, c, chi, depth_scale, layer.critical_weight_std())
 
 
-@dataclass(frozen=True)
 class WideLayer:
     """An activation after biases of variance `bias`, and weights of variance gain/fan-in."""
 
-    activation: Activation
-    bias: float
-    q0: float = 1.0
+    def __init__(self, activation: Activation, bias: float, q0: float = 1.0) -> None:
+        self.bias, self.q0, self._piecewise = bias, q0, cache(calculus_of(activation).piecewise)
 
     def fixed_variance(self, gain: float) -> float:
         """The first fixed point in the direction in which q moves from `q0`."""
@@ -153,7 +151,7 @@ class WideLayer:
     def _mean_square(self, q: float, derivative: bool = False) -> float:
         """E σ(√q ξ)², or that of σ′."""
         scale = math.sqrt(q)
-        f = calculus_of(self.activation).piecewise(max(scale, 1.0), derivative)
+        f = self._piecewise(2.0 ** math.ceil(math.log2(max(scale, 1))), derivative)
         cuts = torch.cat([f.breaks / (scale or 1.0), f.breaks.new_zeros(1)])
         _, nodes, weights = gaussian_rule(cuts[None], f.radius)
         return float((weights * f.function(scale * nodes).square()).sum())
@@ -161,6 +159,6 @@ class WideLayer:
     def _mean_product(self, q: float, c: float, derivative: bool = False) -> float:
         """E σ(u)σ(u′), or that of σ′."""
         covariances = q * torch.tensor([[1.0, c]], dtype=torch.float64, device=CPU)
-        piecewise = partial(calculus_of(self.activation).piecewise, derivative=derivative)
+        piecewise = partial(self._piecewise, derivative=derivative)
         variances = covariances[0, :1].repeat(2)
         return float(pair_means(piecewise, covariances, variances, 1e-13)[0][0, 1])

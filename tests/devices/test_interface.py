@@ -95,6 +95,20 @@ def several_inputs(x):
     )
 
 
+class Masked(Pair):
+    def forward(self, tokens, attention_mask):
+        return self.head(self.embed(tokens).cumsum(1))
+
+
+def by_layer(x):
+    model, given = built(Masked, x), (TOKENS.to(x.device), (TOKENS.cumsum(1) < 5).to(x.device))
+    pools = "mean", "last", "flatten"
+    kernels = [nnrmt.layer_kernels(model, given, "*", pool) for pool in pools]
+    weights = nnrmt.weight_spectra(model)[["lambda_max", "edge"]].to_numpy()
+    edge = nnrmt.criticality("relu", 1.2, 0.1).q
+    return kernels, nnrmt.cka(*kernels[:2], unbiased=True).to_numpy(), weights, edge
+
+
 def limits(x):
     found, leaf = nnrmt.limit_kernels(dense(x), x), x[:3].clone().requires_grad_()
     nnrmt.limit_kernels(dense(x), leaf, differentiable=True).ntk.sum().backward()
@@ -164,7 +178,7 @@ def training(x):
 
 CALLS = [activation, laws, theory, expected, networks, empirical, several_inputs, limits]
 CALLS += [limits_of_graphs]
-CALLS += [mean, operators, regression, training, monitor]
+CALLS += [by_layer, mean, operators, regression, training, monitor]
 # The device of the data, and torch's default one.
 SETTINGS = [
     pytest.param("cuda", None, marks=pytest.mark.cuda),

@@ -167,3 +167,13 @@ def test_refusals(options, message):
 def test_a_statistic_of_the_batch_is_found():
     with pytest.raises(InputError, match="couples"):
         layer_kernels(chain(Net(lambda m, x: x - x.mean(0)), mlp()), samples(40, 4))
+
+
+def test_the_limit_is_refused_where_it_would_count_the_padding():
+    class Tagger(nn.Sequential):
+        def forward(self, ids, attention_mask):
+            return super().forward(ids)
+
+    model = Tagger(nn.Embedding(10, 64), nn.Tanh(), nn.Linear(64, 1))
+    with pytest.raises(InputError, match="padding"):
+        nnrmt.limit_kernels(model, padded())

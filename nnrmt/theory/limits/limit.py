@@ -20,7 +20,7 @@ from nnrmt.theory.chain import Chain
 from nnrmt.theory.limits.by_layer import LayerLimits, with_positions
 from nnrmt.theory.limits.chains import as_chain, chain_graph
 from nnrmt.theory.limits.evaluation import Evaluation, in_dtype
-from nnrmt.theory.limits.graph import Node, Term, ancestry, no_limit
+from nnrmt.theory.limits.graph import Endpoint, Node, Term, ancestry, no_limit
 from nnrmt.theory.limits.initialisation import PooledMoments
 from nnrmt.theory.limits.layers.mixing import Mixing
 from nnrmt.theory.limits.propagation import is_one_graph, stages
@@ -36,6 +36,7 @@ from nnrmt.tracing.capture import Capture
 from nnrmt.tracing.function import Function, Select, plain_autograd
 from nnrmt.tracing.independence import refusing_a_fixed_batch
 from nnrmt.tracing.inputs import Inputs, Selection, chosen
+from nnrmt.tracing.padding import Padding
 
 KERNELS = ("ck", "ntk", "nngp")
 
@@ -313,6 +314,15 @@ class Limit:
                 require_rules(trace, nodes := ancestry([forward.output.node]))
                 require_independence(trace, nodes)
             self._chain = partial(as_chain, forward.features, forward.output)
+
+
+def _refuse_padding(model: nn.Module, inputs: Inputs, features: Endpoint) -> None:
+    """`empirical_ck` leaves out the positions that a mask hides, and the limit would not."""
+    if features.size > features.width and Padding.of(model, inputs.sets):
+        raise InputError(
+            "The layer of the CK has a vector for each token, so its limit would count the padding. "
+            'Name a pooled layer with layer=, or ask for kernels=["ntk", "nngp"].'
+        )
 
 
 def _probe(samples: Batch) -> Batch:
