@@ -55,6 +55,7 @@ nav:
       - mean_kernels.md
       - operators.md
       - regression.md
+      - layers.md
       - monitor.md
       - devices.md
       - distributed.md

@@ -18,11 +18,12 @@ TUTORIALS = sorted(ROOT.glob("docs/tutorials/*.md"))
 SHRINK = ["scale=0.02", "trials=1", "theory=cheap", "figures=false"]
 # Commands that other tests run: the presets, the launchers, and --help.
 ELSEWHERE = re.compile(r"^nnrmt experiment=\w+$|hydra/launcher=|--help")
-# In place of the constants that a tutorial sets in its first block. The rest runs as it is written.
+# In place of the constants that a page sets in its first block. The rest runs as it is written.
 SMALL = {
     "first": {"N": 40, "TRIALS": 2},
     "own_network": {"N": 20, "WIDEST": 256, "TRIALS": 2},
     "fine_tuning": {"MODEL": "tiny_bert", "SUBJECTS": 1},
+    "layers": {"DEPTH": 2},
     "physics": {"POINTS": 24, "STEPS": 20},
     "sweep": {},
     "whole_data": {"ORIGINALS": 24, "WIDTH": 8},
@@ -90,7 +91,7 @@ def follow(command, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_code_on_a_page_runs(page, follow, users_files):
-    follow(page)
+    follow(page, **SMALL.get(page.stem, {}))
 
 
 @pytest.mark.parametrize("page", TUTORIALS, ids=lambda page: page.name)

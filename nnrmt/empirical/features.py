@@ -74,7 +74,8 @@ class Positions(NamedTuple):
             return (self.weights[:, None] @ values)[:, 0]
         if pool == "flatten":
             scaled = values * (length * self.weights[..., None]).sqrt()
-            return torch.nn.functional.pad(scaled, (0, 0, 0, length - values.shape[1])).flatten(1)
+            missing = max(length - values.shape[1], 0)
+            return torch.nn.functional.pad(scaled, (0, 0, 0, missing)).flatten(1)
         counts = tokens.cumsum(1)
         places = (counts < (1 if pool == "first" else counts[:, -1:])).sum(1)
         return values[torch.arange(len(values), device=values.device), places]
@@ -129,20 +130,20 @@ class LayerFeatures:
             self.axes = None
             if pool != "flatten" or self._padding or needs_positions:
                 self.axes = self._capture.feature_axes(probes[0])
-        self._masks: list[str | None] = [None] * len(layers)
-        self._is_exact, self._lengths = False, [0] * len(layers)
-        if self._padding:
-            self._learn_padding(self._padding, probes)
-
-        self.batch = _BATCHES[1]
+        self.batch, seen = _BATCHES[1], []
         for samples, probe in zip(inputs.sets, probes, strict=True):
             with refusing_a_fixed_batch(function, samples):
-                blocks = self._capture(probe)
+                seen.append(blocks := self._capture(probe))
                 each = max(function.guard.bytes_a_sample, sum(b[0].nbytes for b in blocks))
                 if not all(map(repeats, blocks, self._capture(probe))):
                     self._capture.one_by_one(probe)
             self.batch = max(min(self.batch, int(room / each)), _BATCHES[0])
-        pooled = self._pooled(self._positions(probe, blocks))
+
+        self._masks: list[str | None] = [None] * len(layers)
+        self._is_exact, self._lengths = False, [0] * len(layers)
+        if self._padding:
+            self._learn_padding(self._padding, probes, seen)
+        pooled = self._pooled(self._positions(probes[-1], seen[-1]))
         self.sizes, self.sample = [h.shape[1] for h in pooled], pooled[-1].detach()
 
     @classmethod
@@ -199,17 +200,21 @@ class LayerFeatures:
         for block, axis, mask in zip(blocks, self.axes, self._masks, strict=True):
             moved = block.movedim(axis if -axis < block.ndim else -1, -1)
             values = moved.reshape(len(batch), -1, moved.shape[-1])
-            every = torch.ones_like(values[..., 0], dtype=torch.bool) if mask else None
-            found.append(Positions(values, tokens.get(mask or "", every)))
+            own = tokens.get(mask or "")
+            if mask and (own is None or own.shape != values.shape[:2]):  # then nothing is padded
+                own = torch.ones_like(values[..., 0], dtype=torch.bool)
+            found.append(Positions(values, own))
         return found
 
     def _pooled(self, positions: list[Positions]) -> list[Tensor]:
         return [h.pooled(self._pool, n) for h, n in zip(positions, self._lengths, strict=True)]
 
-    def _learn_padding(self, padding: Padding, probes: list[Batch]) -> None:
+    def _learn_padding(
+        self, padding: Padding, probes: list[Batch], blocks: list[list[Tensor]]
+    ) -> None:
         """Finds the layers with a position for each token, and whether padding reaches them."""
-        batches = probes + [padding.trimmed(probe[[0]]) for probe in probes if self._is_trimmed]
-        blocks = list(map(self._capture, batches))
+        alone = [padding.trimmed(probe[[0]]) for probe in probes if self._is_trimmed]
+        batches, blocks = probes + alone, blocks + list(map(self._capture, alone))
         counts = [[h.values.shape[1] for h in hs] for hs in map(self._positions, batches, blocks)]
         for index, seen in enumerate(zip(*counts, strict=True)):
             for name in padding.marks:

@@ -58,9 +58,8 @@ class Layout(NamedTuple):
     labels={
         "squared_norm": "mean square of a feature",
         "cosine": "cosine between samples",
-        "token_cosine": "cosine between tokens or pixels",
-        "decay_exponent": "decay exponent of the spectrum",
-        "loo_error": "linear probe's leave-one-out error",
+        "token_cosine": "cosine between tokens",
+        "loo_error": "linear probe's error",
         "ntk_share": "share of the NTK's trace",
     },
 )

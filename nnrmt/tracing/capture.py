@@ -107,7 +107,7 @@ class Capture:
         if all(features.is_rowwise for features in found):
             return [features.values[:, None] for features in found]
         subsets = halves(n)
-        if not self._is_thorough and n > 4:
+        if not self._is_thorough:
             subsets = [subsets[1][-max(n // _SPOT_CHECK, 2) :]]
         again = zip(*(self._tensors(batch[rows]) for rows in subsets), strict=True)
         blocks = [_by_sample(f.values, n, subsets, a) for f, a in zip(found, again, strict=True)]

@@ -35,6 +35,7 @@ def test_each_study_matches_float64_and_the_cpus_theory(study):
 
     def table(device, precision):
         keys = SIZES | ({"steps": 1, "widths": [48]} if study == "training" else {})
+        keys |= {"hidden_layers": 3, "bias_stds": [0]} if study == "criticality" else {}
         return run(study, device=device, precision=precision, theory="cheap", **keys).table
 
     auto, exact, cpu = table("cuda", "auto"), table("cuda", "float64"), table("cpu", "float64")

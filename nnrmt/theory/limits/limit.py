@@ -284,6 +284,8 @@ class Limit:
         with refusing_a_fixed_batch(function, self.inputs.x):
             forward = ForwardPass(function, probe, layer, pooling, layers, is_whole)
             self._read(forward, wanted, layers)
+            if "ck" in wanted:
+                _refuse_padding(function.model, self.inputs, forward.features)
             # This refuses what the calls cannot show, such as a division by the batch's size.
             if not is_whole:
                 (capture if wanted == ("ck",) else Capture(function, ""))(probe)
@@ -320,7 +322,7 @@ def _refuse_padding(model: nn.Module, inputs: Inputs, features: Endpoint) -> Non
     """`empirical_ck` leaves out the positions that a mask hides, and the limit would not."""
     if features.size > features.width and Padding.of(model, inputs.sets):
         raise InputError(
-            "The layer of the CK has a vector for each token, so its limit would count the padding. "
+            "The layer of the CK has a vector for each token, and its limit would count padding. "
             'Name a pooled layer with layer=, or ask for kernels=["ntk", "nngp"].'
         )
 
