@@ -15,7 +15,7 @@ from nnrmt.architectures import Network
 from nnrmt.empirical.training import Method, Trainer, shuffled_batches
 from nnrmt.numerics.randomness import gaussian
 
-STEPS = 10
+
 COURSES = {
     "one step at γη = 50": {"steps": 1, "richness": 50, "learning_rate": 1},
     "60 steps at γ = 1": {"steps": 60, "richness": 1, "learning_rate": 0.5},
@@ -46,26 +46,26 @@ def run() -> Iterator[Row]:
 def step(n: int, width: int, method: Method, size: int | None) -> Row:
     """Both loops take the loss on all the rows at each step, as the study reports it."""
     x, net = gaussian_data(n), nnrmt.TwoLayerNet(n, width, "tanh").double()
-    y, parameters = x[:, :1].sign(), dict(net.named_parameters())
+    y, parameters, steps = x[:, :1].sign(), dict(net.named_parameters()), max(16_000 // width, 2)
 
     def batches() -> Iterator[Any]:
         return shuffled_batches(n, size, 0, 0) if size else repeat(None)
 
     def ours() -> None:
         trainer = Trainer(Network(net, x, x).outputs, parameters, y, method, 0.01, width)
-        list(trainer.descend(STEPS, batches() if size else None))
+        list(trainer.descend(steps, batches() if size else None))
 
     def plain() -> None:
         kinds = {"sgd": partial(torch.optim.SGD, momentum=0.9), "adam": torch.optim.Adam}
         optimiser, start = kinds[method.optimizer](net.parameters(), 0.01), None
-        for step, rows in enumerate(islice(batches(), STEPS + 1)):
+        for step, rows in enumerate(islice(batches(), steps + 1)):
             with torch.set_grad_enabled(not size):
                 f = net(x)
                 if method.richness:
                     start = f.detach() if start is None else start
                     f = (f - start) / (method.richness * width**0.5)
                 (loss := functional.mse_loss(f, y[:, 0])).item()
-            if step < STEPS:
+            if step < steps:
                 optimiser.zero_grad()
                 ((functional.mse_loss(net(x[rows]), y[rows, 0]) if size else loss) / 2).backward()
                 optimiser.step()
@@ -74,7 +74,7 @@ def step(n: int, width: int, method: Method, size: int | None) -> Row:
     what = f"a step of {method.optimizer}, n = dim = {n}, width {width}"
     what += ", with a richness" * bool(method.richness) + f", batches of {size}" * bool(size)
     ratio = times["ours"] / times["plain"]
-    measured = f"{1e3 * times['ours'] / STEPS:.2g} ms, {ratio:.2f}× a plain loop"
+    measured = f"{1e3 * times['ours'] / steps:.2g} ms, {ratio:.2f}× a plain loop"
     return Row(what, measured, "at most 1.2×", ratio <= 1.2)
 
 
