@@ -52,6 +52,7 @@ nav:
   - Kernels:
       - modules.md
       - limits.md
+      - limit_gradients.md
       - mean_kernels.md
       - operators.md
       - regression.md

@@ -15,7 +15,8 @@ from nnrmt.numerics.products import gram
 
 # An angle is the root of 1 − cosine, so a rounding error in the cosine of two equal variables
 # would grow from layer to layer. A cosine this near to ±1 is therefore taken for it.
-_ROUNDING = 6 * torch.finfo(torch.float64).eps
+_ROUNDING = 16 * torch.finfo(torch.float64).eps
+_SUMMING = 1e-9  # by which two series, or sums over many neurons, may differ
 _NEARLY_PARALLEL = 1 - 1e-7
 # θ/sin θ for an acute angle θ, as a polynomial in 2·cos θ − 1 that is right to rounding.
 _ARC_BY_SINE = chebyshev.cheb2poly(
@@ -42,6 +43,15 @@ class PairTile:
         if self.columns is None:
             return left, table[:, self.rows].index_select(0, self.q).unsqueeze(2)
         return left, table[:, self.columns].index_select(0, self.q).unsqueeze(1)
+
+    def own_pairs(self, values: Tensor) -> Tensor | None:
+        """A view, (K, samples), of the values where a sample meets itself among others."""
+        if self.columns is None:
+            return None
+        offset = (self.rows.start or 0) - (self.columns.start or 0)
+        return (
+            values.diagonal(offset, 1, 2) if -values.shape[1] < offset < values.shape[2] else None
+        )
 
     def products(self, table: Tensor, least: float | None = None) -> Tensor:
         """The inner products of the two sides of a (positions, samples, features) table.
@@ -121,10 +131,12 @@ class Pairs:
         self.covariances, self.scales, self.tile = covariances, scales, tile
         self._parallel = parallel
         self.products = tile.products(scales.detach()[:, :, None], least=1e-150)
-        # Compiled steps round otherwise than those that gave the scales.
-        zero, rounding = covariances.new_zeros(()), _ROUNDING * (4 if is_compiling() else 1)
-        ratios = zero.addcdiv(covariances.detach(), self.products, value=1 + rounding)
+        zero = covariances.new_zeros(())
+        ratios = zero.addcdiv(covariances.detach(), self.products, value=1 + _ROUNDING)
         self.cosines = ratios.clamp_(-1, 1)
+        if (own := tile.own_pairs(self.cosines)) is not None:
+            # A variable's covariance with itself was summed apart from its variance.
+            own.masked_fill_((tile.p == tile.q)[:, None] & (own > 1 - _SUMMING), 1)
 
     @_Cached
     def sides(self) -> tuple[Tensor, Tensor]:

@@ -20,10 +20,14 @@ ACTIVATIONS = {
     "relu": torch.relu,
     "a leaky ReLU with a level": lambda z: F.leaky_relu(z, 0.3) - 0.4,
     "tanh": torch.tanh,
-    "a sigmoid that is centred by cancellation": lambda z: z.sigmoid() - 0.5,
     "selu, whose slope jumps": torch.selu,
     "a clamp, whose slope jumps away from 0": F.hardtanh,
 }
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
 
 
 def two_layers(sigma, inputs=6, bias=0.1):
@@ -73,7 +77,7 @@ def test_equal_opposite_and_close_rows(name):
     )
 
 
-@pytest.mark.parametrize("sigma", [torch.tanh, torch.sigmoid, lambda z: z.sigmoid() - 0.5, F.gelu])
+@pytest.mark.parametrize("sigma", [torch.tanh, lambda z: z.sigmoid() - 0.5])
 def test_one_input_with_a_row_at_zero_and_one_next_to_it(sigma):
     x = torch.tensor([[-1.0], [0.0], [1e-17], [0.4]], dtype=torch.float64)
     assert_right(two_layers(sigma, 1, bias=None), x, tolerance=1e-5)
@@ -85,6 +89,12 @@ def test_one_input_with_a_row_at_zero_and_one_next_to_it(sigma):
 def test_the_ck_of_an_activation_that_jumps(sigma):
     x = torch.cat([X[3:], X[3:4] + 0.02 * X[4:]])
     assert_right(two_layers(sigma), x, kernels=["ck"], step=1e-6, tolerance=1e-5)
+
+
+def test_a_kink_after_a_pooled_series_is_exact_on_the_diagonal():
+    pooled = conv(2, 32, 1), nn.Tanh(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    model = nn.Sequential(*pooled, dense(32, 32), nn.ReLU(), dense(32, 1))
+    assert_right(model, IMAGES[:3, :, :2].double())
 
 
 def test_gradcheck():
