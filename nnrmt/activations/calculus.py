@@ -25,6 +25,7 @@ from nnrmt.numerics.randomness import gaussian
 from nnrmt.numerics.tensors import CPU
 
 Kind = tuple[torch.dtype, torch.device]
+_STEP = 1e-8  # of a one-sided difference in float64
 
 
 class Calculus:
@@ -63,6 +64,22 @@ class Calculus:
 
     def slope(self, z: Tensor) -> Tensor:
         return self.value_and_slope(z, z.new_ones(()))[1].contiguous()
+
+    def attached_slope(self, z: Tensor) -> Tensor:
+        """σ′(z), through which a gradient passes. Where either is not defined it is 0."""
+        return _Slope.apply(z, self)
+
+    def curvature(self, z: Tensor) -> Tensor:
+        """σ″(z) between the kinks. Where torch has none, as for hardsigmoid, it is a difference."""
+        with torch.enable_grad():
+            leaf = z.detach().requires_grad_()
+            try:
+                (slope,) = torch.autograd.grad(self.value(leaf).sum(), leaf, create_graph=True)
+                return torch.autograd.grad(slope.sum(), leaf)[0]
+            except RuntimeError:
+                below, at, above = (self.slope(z + step) for step in (-_STEP, 0, _STEP))
+        left, right = at - below, above - at
+        return torch.where(left.abs() < right.abs(), left, right) / _STEP  # the side with no kink
 
     def piecewise(self, norm: float = 1.0, derivative: bool = False) -> Piecewise:
         """σ or σ′, ready to be integrated over inputs of up to this norm."""
@@ -143,6 +160,20 @@ class Calculus:
                 f"activation={self.name} jumps near z = {where:g}, or autograd misses its slope "
                 "there, so E σ′² is infinite or wrong."
             )
+
+
+class _Slope(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, z: Tensor, sigma: Calculus) -> Tensor:
+        ctx.sigma = sigma
+        ctx.save_for_backward(z)
+        # A checkpoint around this call would otherwise take the slope's own graph for part of it.
+        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
+            return sigma.slope(z).nan_to_num_(0, 0, 0)
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None]:
+        return cotangent * ctx.sigma.curvature(*ctx.saved_tensors).nan_to_num(0, 0, 0), None
 
 
 class CustomFunction:

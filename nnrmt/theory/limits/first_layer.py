@@ -280,17 +280,10 @@ class Cubature:
 
     def _outputs(self, u: Tensor, widths: Tensor) -> Tensor:
         """The function of u, with its kinks rounded."""
-        values = _slope(self.sigma, u) if self.derivative else self.sigma.value(u)
+        values = self.sigma.attached_slope(u) if self.derivative else self.sigma.value(u)
         for kink in self.kinks:
             values = kink.rounded(values, u, widths)
         return values
-
-
-def _slope(sigma: Calculus, u: Tensor) -> Tensor:
-    """σ′(u), through which gradients pass. Where it is not defined it is 0."""
-    if not u.requires_grad:
-        return sigma.slope(u).nan_to_num_(0, 0, 0)
-    return torch.autograd.grad(sigma.value(u).sum(), u, create_graph=True)[0].nan_to_num(0, 0, 0)
 
 
 def _products(tile: PairTile, left: Tensor, right: Tensor | None = None) -> Tensor:

@@ -97,6 +97,12 @@ def test_a_kink_after_a_pooled_series_is_exact_on_the_diagonal():
     assert_right(model, IMAGES[:3, :, :2].double())
 
 
+@pytest.mark.parametrize("sigma", [nn.Hardsigmoid(), nn.GELU()])
+def test_a_first_layer_that_is_not_gaussian(sigma):
+    """Its NTK's gradient needs σ″, which torch has for one of these."""
+    assert_right(nn.Sequential(nn.Linear(2, 32), sigma, nn.Linear(32, 1)), 3 * X[:3, :2])
+
+
 def test_gradcheck():
     model = two_layers(torch.relu)
 
