@@ -20,7 +20,11 @@ from tests.theory.limits.zoo import CASES
 X = (gaussian((12, 9), 0, "rows") / 3).float()
 CLASSES = torch.arange(12) % 3
 TOKENS = (torch.arange(36).reshape(12, 3) ** 2) % 7
-GRAPHS = "graphs_with_an_adjacency_each", "the_nodes_of_one_graph", "transposed_convolutions"
+GRAPHS = (
+    "graphs_with_a_fixed_matrix_and_their_own",
+    "the_nodes_of_one_graph",
+    "transposed_convolutions",
+)
 
 
 class Pair(nn.Module):

@@ -70,7 +70,8 @@ class PooledMoments:
         """
         if name in self._known:
             ratio, kurtosis = self._known[name]
-            return law.variance * ratio, kurtosis
+            # Rounded, so that a first layer is the same to the last bit at all widths.
+            return float(f"{law.variance * ratio:.13g}"), kurtosis
         draws = self._moments.get(name, [])
         second, fourth = (sum(pair[order] for pair in draws) for order in (0, 1))
         if not second:

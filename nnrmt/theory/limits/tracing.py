@@ -124,6 +124,7 @@ class ForwardPass:
     def hidden(self, layer: str) -> Hidden:
         """The tensor of one of the `others` layers, if it has a kernel."""
         self._end(value := self._layers[layer], f"Layer {layer!r}")
+        assert isinstance(value, Data | Hidden)
         return as_hidden(self.trace, value, -1)
 
     def _end(self, value: Value, subject: str) -> Endpoint:

@@ -77,6 +77,16 @@ def test_a_step_keeps_its_cusp_and_its_gradient():
     torch.testing.assert_close(*gradients, rtol=0.1, atol=0)
 
 
+def test_the_gradient_through_kinks_is_that_of_the_kernel():
+    model = network(
+        lambda: nn.Linear(3, WIDTH), nn.Hardsigmoid(), nn.Linear(WIDTH, WIDTH), nn.ReLU()
+    )
+    x = (3 * gaussian((3, 3), 0)).requires_grad_()
+    assert torch.autograd.gradcheck(
+        lambda x: limit_kernels(model, x, differentiable=True).ntk.sum(), x, fast_mode=True
+    )
+
+
 def test_a_norm_before_the_activation_is_followed():
     model = network(lambda: nn.Linear(2, WIDTH), nn.LayerNorm(WIDTH, 0.0), nn.Tanh())
     (w, b), x = bounds(model[0]), gaussian((8, 2), 0)

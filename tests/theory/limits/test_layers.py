@@ -3,6 +3,7 @@
 import functools
 import math
 import statistics
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from nnrmt import empirical_ck, empirical_ntk
 from nnrmt.theory.limits import Limit, propagation
 from nnrmt.theory.limits.calls import COMPOSITES
 from nnrmt.theory.limits.graph import SecondMoments
-from nnrmt.theory.limits.layers import linear
+from nnrmt.theory.limits.layers import convolutions
 from nnrmt.theory.limits.layers.arithmetic import Product, Shift, Sum
 from nnrmt.theory.limits.layers.inputs import Tokens
 from nnrmt.theory.limits.layers.linear import Weights
@@ -110,19 +111,28 @@ def uncentred(input, shape, weight=None, bias=None, eps=1e-5):
     return rms_norm(input, shape, weight, eps) + bias
 
 
-def transposed_mixing(self, table, known, rows):
-    return torch.tensordot(torch.from_numpy(self.matrix.toarray()).T, table, 1)
+def without_the_fixed_matrix(self, table, known, rows, right=Mixing.mix):
+    return right(self, table, known, rows) if self.given else table
 
 
-def first_graph_only(self, table, known, rows):
-    return torch.tensordot(known.data[self.given[0][1]][:, 0], table, 1)
+def transposed_matrices(self, table, known, rows, right=Mixing.mix):
+    data = {leaf: known.data[leaf].transpose(0, 2) for _, leaf in self.given}
+    return right(self, table, replace(known, data=data), rows)
+
+
+def every_tap_meets_an_input(self, p, q):
+    return self.index[p], self.index[q], self.weights.amax(0).expand(len(p), -1)
 
 
 def reversed_edges(matrix, columns, device):
     return torch.from_numpy(matrix.toarray()).T
 
 
-def first_group_only(call, input, whole, groups, right=linear._groups):
+def every_channel_as_fan_in(call, kind, node, use, law, fan_in, width, right=convolutions.layer_of):
+    return right(call, kind, node, use, law, call.args[0].shape[1] * use.tensor.shape[2], width)
+
+
+def first_group_only(call, input, whole, groups, right=convolutions._groups):
     return right(call, input, whole, groups)[:1]
 
 
@@ -144,12 +154,12 @@ WRONG = [
     ("circular_padding_and_global_pooling", Pooling, "old_pairs", equal_positions_only),
     ("embeddings_and_a_masked_mean", Tokens, "moments", no_padding_index),
     ("embeddings_and_a_masked_mean", *without(Shift, classes=None)),
-    ("graphs_with_one_sparse_adjacency", Mixing, "mix", transposed_mixing),
-    ("graphs_with_an_adjacency_each", Mixing, "mix", first_graph_only),
+    ("graphs_with_a_fixed_matrix_and_their_own", Mixing, "mix", without_the_fixed_matrix),
+    ("graphs_with_a_fixed_matrix_and_their_own", Mixing, "mix", transposed_matrices),
     ("the_nodes_of_one_graph", propagation, "_tensor", reversed_edges),
-    ("grouped_convolutions", linear, "_groups", first_group_only),
-    ("a_depthwise_convolution_and_a_gate", Patches, "old_pairs", ignoring_the_padding),
-    ("transposed_convolutions", Patches, "old_pairs", ignoring_the_padding),
+    ("grouped_convolutions", convolutions, "_groups", first_group_only),
+    ("a_depthwise_convolution_and_a_gate", convolutions, "layer_of", every_channel_as_fan_in),
+    ("transposed_convolutions", Patches, "old_pairs", every_tap_meets_an_input),
     ("slices_of_one_layer_and_of_one_weight", COMPOSITES, "glu", one_gate_for_itself),
 ]
 

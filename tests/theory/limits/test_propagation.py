@@ -97,6 +97,12 @@ def test_the_samples_may_name_any_nodes(kernels):
         limit_kernels(network(by_index), torch.arange(N + 1))
 
 
+def test_the_samples_may_pick_rows_of_the_matrix():
+    before = network(lambda m, hidden, nodes: m.head(m.matrix[nodes] @ hidden(m.features)))
+    after = network(lambda m, hidden, nodes: m.head((m.matrix @ hidden(m.features))[nodes]))
+    assert_same(limit_kernels(before, NODES.flip(0)), limit_kernels(after, NODES.flip(0)))
+
+
 def test_uniform_weights_keep_their_law_through_the_graph():
     model = network(lambda m, _, nodes: m.head((m.matrix @ m.first(m.features)).cos()[nodes]))
     model.first, model.head = nn.Linear(3, 2**15).double(), dense(2**15, 1).double()

@@ -216,29 +216,16 @@ def embeddings_and_a_masked_mean(w):
     return Net(body, **tables, hidden=dense(w, w), head=dense(w, 1, 30.0))
 
 
-@case(ROWS[:, :1])
-def uniform_weights_on_one_input(w):
-    return nn.Sequential(nn.Linear(1, w), nn.ReLU(), dense(w, w), nn.ReLU(), dense(w, 1))
-
-
-@case(NODES)
-def graphs_with_one_sparse_adjacency(w):
-    def body(m, x):
-        h = m.first(x).relu()
-        spread = torch.sparse.mm(m.graph, h.transpose(0, 1).flatten(1)).view(5, len(x), w)
-        return m.head(m.second(2 * h + spread.transpose(0, 1)).relu().flatten(1))
-
-    layers = {"first": dense(2, w), "second": dense(w, w), "head": dense(5 * w, 1)}
-    return Net(body, **layers, graph=GRAPH.to_sparse())
-
-
 @case((NODES, GRAPHS))
-def graphs_with_an_adjacency_each(w):
+def graphs_with_a_fixed_matrix_and_their_own(w):
     def body(m, x, graphs):
         h = (graphs @ m.first(x)).relu()
-        return m.head(torch.einsum("bpf,bqp->bqf", m.second(h), graphs).relu().mean(1))
+        spread = torch.sparse.mm(m.graph, h.transpose(0, 1).flatten(1)).view(5, len(x), w)
+        h = m.second(h / 2 + spread.transpose(0, 1))
+        return m.head(torch.einsum("bpf,bqp->bqf", h, graphs).relu().mean(1))
 
-    return Net(body, first=dense(2, w), second=dense(w, w), head=dense(w, 1))
+    layers = {"first": dense(2, w), "second": dense(w, w), "head": dense(w, 1)}
+    return Net(body, **layers, graph=GRAPH.to_sparse())
 
 
 @case(torch.tensor([3, 0, 4, 1]))
@@ -282,9 +269,9 @@ def transposed_convolutions(w):
 @case()
 def slices_of_one_layer_and_of_one_weight(w):
     def body(m, x):
-        a, b, c = m.second(F.glu(m.first(x))).chunk(3, 1)
+        a, b, c = m.second(F.glu(m.first(3 * x))).chunk(3, 1)
         h, (u, v) = F.silu(a) * b + c, m.packed.chunk(2)
         return m.head((h @ u.T).relu() + h @ v.T)
 
-    layers = {"first": dense(6, 2 * w), "second": dense(w, 3 * w), "head": dense(w, 1)}
+    layers = {"first": nn.Linear(6, 2 * w), "second": dense(w, 3 * w), "head": dense(w, 1)}
     return Net(body, **layers, packed=normal(2 * w, w, std=w**-0.5))

@@ -7,6 +7,7 @@ The rules are those of Lee et al. (2018), Jacot et al. (2018), Novak et al. (201
 from nnrmt.theory.limits.layers import (
     activations,
     arithmetic,
+    convolutions,
     inputs,
     linear,
     mixing,
@@ -18,6 +19,7 @@ from nnrmt.theory.limits.layers import (
 __all__ = [
     "activations",
     "arithmetic",
+    "convolutions",
     "inputs",
     "linear",
     "mixing",

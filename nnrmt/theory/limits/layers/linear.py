@@ -1,24 +1,16 @@
-"""Layers of random weights: matrix products, convolutions and embeddings.
+"""Layers of random weights: matrix products and embeddings.
 
 Every fan-in keeps its real value, which is the standard parametrisation of Sohl-Dickstein et al.
 (2020). A bias is split off, and is read as a sum.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from nnrmt.numerics.samples import tensors_in
 from nnrmt.theory.limits.calls import (
-    FEATURE,
-    PADDING,
-    PART,
-    POSITION,
     Data,
     Hidden,
     Static,
@@ -31,22 +23,21 @@ from nnrmt.theory.limits.calls import (
 )
 from nnrmt.theory.limits.graph import Affine, Node, NoRule
 from nnrmt.theory.limits.initialisation import EntryLaw, looks_drawn, weight_law
-from nnrmt.theory.limits.layers.inputs import Preprocessing, Tokens, as_hidden, entries_of, hidden
+from nnrmt.theory.limits.layers.inputs import Preprocessing, Tokens, entries_of, hidden
 from nnrmt.theory.limits.layers.mixing import (
     as_sparse,
     lies_along_positions,
     mix,
     mix_by_sample,
+    rows_of_a_graph,
     transposed,
 )
-from nnrmt.theory.limits.layers.normalisation import affine, channelwise, require_features
-from nnrmt.theory.limits.layers.pooling import Patches, side_by_side
+from nnrmt.theory.limits.layers.normalisation import affine, require_features
+from nnrmt.theory.limits.layers.pooling import side_by_side
 
 # On data, these can be layers of weights even if those are frozen.
 WEIGHTED = """linear addmm matmul linalg_matmul mm mv bmm sparse_mm spmm einsum embedding
     conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d"""
-_WIDE_GROUP = 16  # features, whose weighted sum counts as Gaussian however many groups there are
-Sizes = int | Sequence[int]
 
 
 class Weights(Node):
@@ -82,57 +73,10 @@ def matmul(call: TorchCall, input: Tensor, other: Tensor) -> Hidden:
     if weight.ndim > 2 or weight.layout is not torch.strided:
         raise call.unknown()
     matrix = torch.atleast_2d(weight if is_on_left else weight.t())
-    node, sites, width = _inputs(call, hidden(call, h, axis), axis)
+    node, sites, width = inputs_along(call, hidden(call, h, axis), axis)
     law = weight_law(matrix, h.to_dense().movedim(axis, -1).reshape(-1, h.shape[axis]))
-    layer = _layer(call, "linear", node, _use(call, weight), law, h.shape[axis], width)
+    layer = layer_of(call, "linear", node, use_of(call, weight), law, h.shape[axis], width)
     return Hidden((layer,), with_features(sites, len(matrix), axis).reshape(call.result.shape))
-
-
-@primitive("conv1d conv2d conv3d")
-def convolution(
-    call: TorchCall,
-    input: Tensor,
-    weight: Tensor,
-    bias: None = None,
-    stride: Sizes = 1,
-    padding: Sizes | str = 0,
-    dilation: Sizes = 1,
-    groups: int = 1,
-) -> Hidden:
-    """Reads a convolution without a bias, as a linear layer on the patches under its kernel."""
-    kernel = weight.shape[2:]
-    return _convolved(
-        call, input, weight, groups, lambda s: _windows(s, kernel, stride, padding, dilation)
-    )
-
-
-@primitive("conv_transpose1d conv_transpose2d conv_transpose3d")
-def transposed_convolution(
-    call: TorchCall,
-    input: Tensor,
-    weight: Tensor,
-    bias: None = None,
-    stride: Sizes = 1,
-    padding: Sizes = 0,
-    output_padding: Sizes = 0,
-    groups: int = 1,
-    dilation: Sizes = 1,
-) -> Hidden:
-    """Reads a transposed convolution, as a convolution of its input spread out among zeros."""
-    kernel = weight.shape[2:]
-
-    def windows(sites: Tensor) -> Tensor:
-        steps, margins, gaps = (_each(sizes, len(kernel)) for sizes in (stride, padding, dilation))
-        for axis, (size, taps) in enumerate(zip(call.result.shape[2:], kernel, strict=True)):
-            places, tap = (torch.arange(count, device="cpu") for count in (size, taps))
-            offsets = places[:, None] + margins[axis] - gaps[axis] * tap
-            index, length = offsets // steps[axis], sites.shape[1 + axis]
-            is_met = (offsets % steps[axis] == 0) & (index >= 0) & (index < length)
-            padded = functional.pad(sites.movedim(1 + axis, -1), (0, 1), value=PADDING)
-            sites = padded[..., index.where(is_met, length)].movedim(-2, 1 + axis)
-        return sites
-
-    return _convolved(call, input, weight, groups, windows)
 
 
 @primitive("embedding")
@@ -151,7 +95,9 @@ def embedding(
     entries, sites = entries_of(call.trace, tokens, [])
     leaf = Tokens(len(entries), len(weight))
     call.trace.preprocessing[leaf] = Preprocessing(tokens.origin, entries, len(weight), padding_idx)
-    layer = _layer(call, "embedding", leaf, _use(call, weight), weight_law(drawn.T), len(weight), 0)
+    layer = layer_of(
+        call, "embedding", leaf, use_of(call, weight), weight_law(drawn.T), len(weight), 0
+    )
     return Hidden((layer,), with_features(sites, weight.shape[1]))
 
 
@@ -194,26 +140,6 @@ def einsum(equation: str, *operands: Any) -> Tensor:
     return product.view(lead + rows + columns).permute([order.index(axis) for axis in out])
 
 
-@composite("conv1d conv2d conv3d")
-def biased_convolution(
-    input: Tensor, weight: Tensor, bias: Tensor | None = None, *args: Any, **kwargs: Any
-) -> Tensor:
-    if bias is None:
-        return NotImplemented
-    convolve = getattr(functional, f"conv{weight.ndim - 2}d")
-    return channelwise(convolve(input, weight, None, *args, **kwargs), None, bias)
-
-
-@composite("conv_transpose1d conv_transpose2d conv_transpose3d")
-def biased_transposed_convolution(
-    input: Tensor, weight: Tensor, bias: Tensor | None = None, *args: Any, **kwargs: Any
-) -> Tensor:
-    if bias is None:
-        return NotImplemented
-    convolve = getattr(functional, f"conv_transpose{weight.ndim - 2}d")
-    return channelwise(convolve(input, weight, None, *args, **kwargs), None, bias)
-
-
 def _mixed(
     call: TorchCall, matrix: Tensor, input: Tensor, axis: int, is_on_left: bool
 ) -> Hidden | None:
@@ -225,6 +151,8 @@ def _mixed(
     if not isinstance(h, Hidden) or isinstance(value, Hidden) or not lies_along_positions(h, axis):
         return None
     if isinstance(value, Data) and not (call.trace.is_whole and matrix.ndim == 2):
+        if is_on_left and (rows := rows_of_a_graph(call, h, value)):
+            return rows
         return mix_by_sample(call, h, axis, value if is_on_left else transposed(value))
     if isinstance(value, Static) and value.name and (value.rate or (matrix.to_dense() < 0).any()):
         return None
@@ -239,70 +167,7 @@ def _mixed(
     return mix(call, h, axis, as_sparse(matrix))
 
 
-def _convolved(
-    call: TorchCall, input: Tensor, weight: Tensor, groups: int, windows: Callable[[Tensor], Tensor]
-) -> Hidden:
-    """A linear layer on the `windows` of each group of channels.
-
-    Groups of hidden features are alike, and share one node. Groups of data each have their own.
-    """
-    if input.ndim != weight.ndim:
-        raise NoRule("convolves a tensor that has no batch axis. Pass a batch.")
-    use, law, whole = _use(call, weight), weight_law(weight), hidden(call, input, 1)
-    size, pieces = input.shape[1] // groups, _groups(call, input, whole, groups)
-    layers, labels = [], []
-    for number, piece in enumerate(pieces):
-        node, sites, width = _inputs(call, piece, 1)
-        node, sites = side_by_side(Hidden((node,), windows(sites)), range(2 - weight.ndim, 0))
-        if sites.min() == PADDING:  # some outputs meet no input, and are their bias alone
-            index = torch.arange(node.positions + 1, device="cpu")[:, None]
-            blank = POSITION.cleared(sites.amax(tuple(range(1, sites.ndim)), keepdim=True))
-            sites = sites.where(sites != PADDING, blank | POSITION.put(index[-1]))
-            node = Patches(node, index % node.positions, (index < node.positions).double())
-        layer = _layer(call, call.name, node, use, law, size * weight.shape[2:].numel(), width)
-        call.trace.fan_ins[layer] = weight[0].numel()  # as PyTorch counts it, for its default law
-        if node.is_random and width < min(groups, _WIDE_GROUP):
-            # So short a sum has the same C and T, but is not Gaussian, nor free of its inputs.
-            is_aligned = len(pieces) == 1 and width == 1 and call.result.shape[1] == groups
-            is_aligned = is_aligned and FEATURE.of(whole.labels).movedim(1, -1).amin(
-                tuple(range(input.ndim - 1))
-            ).equal(torch.arange(groups, device="cpu"))
-            layer.centre, layer.sources = None, layer.sources | node.sources
-            layer.borrowed = node.borrowed if is_aligned else dict.fromkeys(node.sources)
-            call.trace.widths[layer] = width * groups
-        layers.append(layer)
-        part = PART.put(torch.tensor(number, device="cpu"))
-        labels.append(with_features(sites, call.result.shape[1] // len(pieces), 1) | part)
-    call.trace.latest_input = whole
-    return Hidden(tuple(layers), torch.cat(labels, 1))
-
-
-def _groups(call: TorchCall, input: Tensor, whole: Hidden, groups: int) -> list[Hidden]:
-    """The input's groups of channels, or only the first if they are all alike."""
-    if groups == 1:
-        return [whole]
-    if isinstance(data := call.traced(input), Data):
-        moves = [partial(_chunk, groups, number) for number in range(groups)]
-        return [
-            as_hidden(call.trace, replace(data, entries=data.entries.moved(m)), 1) for m in moves
-        ]
-    if any("data" in part.sources for part in whole.parts):
-        raise NoRule(
-            "takes groups of the features of a tensor that still holds those of x, which differ "
-            "from each other. Apply it to x itself, or after a layer of weights."
-        )
-    pieces = whole.labels.chunk(groups, 1)
-    sites = FEATURE.cleared(torch.stack(pieces))
-    return [
-        Hidden(whole.parts, labels) for labels in pieces[: 1 if sites.eq(sites[0]).all() else None]
-    ]
-
-
-def _chunk(count: int, number: int, indices: Tensor) -> Tensor:
-    return indices.chunk(count, 1)[number]
-
-
-def _inputs(call: TorchCall, h: Hidden, axis: int) -> tuple[Node, Tensor, int]:
+def inputs_along(call: TorchCall, h: Hidden, axis: int) -> tuple[Node, Tensor, int]:
     """What the weights meet along an axis: a node, its sites, and how many features it has."""
     require_features(h)
     call.trace.latest_input = h
@@ -316,19 +181,16 @@ def _inputs(call: TorchCall, h: Hidden, axis: int) -> tuple[Node, Tensor, int]:
     return node, sites, width
 
 
-def _use(call: TorchCall, weight: Tensor) -> Use:
+def use_of(call: TorchCall, weight: Tensor) -> Use:
     """The use of a parameter, or of a slice of one, as weights."""
     static = call.static(weight)
-    if (
-        static.rate
-        and not static.is_whole
-        and len(static.entries.indices().unique()) < weight.numel()
-    ):
+    is_part = static.rate and not static.is_whole
+    if is_part and len(static.entries.indices().unique()) < weight.numel():
         raise NoRule(f"repeats entries of {static.name!r}. Give each neuron its own weights.")
     return Use(call.place, static, weight)
 
 
-def _layer(
+def layer_of(
     call: TorchCall, kind: str, node: Node, use: Use, law: EntryLaw, fan_in: int, width: int
 ) -> Weights:
     """Makes the node of a layer of weights on this input, and enters it in the trace."""
@@ -341,24 +203,3 @@ def _layer(
     numbers = f"fan-in {fan_in}, fan-out {weight.numel() // fan_in}, variance {variance:.4g}"
     call.note(layer, kind, numbers + ", frozen" * (not static.rate), static.name)
     return layer
-
-
-def _windows(
-    sites: Tensor, kernel: Sequence[int], stride: Sizes, padding: Sizes | str, dilation: Sizes
-) -> Tensor:
-    """The sites under the kernel at each of its places: (batch, *places, *kernel)."""
-    strides, gaps = _each(stride, len(kernel)), _each(dilation, len(kernel))
-    spans = [gap * (size - 1) for gap, size in zip(gaps, kernel, strict=True)]
-    if padding == "same":
-        margins = [(span // 2, span - span // 2) for span in spans]
-    else:
-        margins = [(m, m) for m in _each(0 if isinstance(padding, str) else padding, len(kernel))]
-    sites = functional.pad(sites, [m for pair in margins[::-1] for m in pair], value=PADDING)
-    for axis, (span, step, gap) in enumerate(zip(spans, strides, gaps, strict=True), start=1):
-        sites = sites.unfold(axis, span + 1, step)[..., ::gap]
-    return sites
-
-
-def _each(sizes: Sizes, count: int) -> list[int]:
-    listed = [sizes] if isinstance(sizes, int) else list(sizes)
-    return listed * (count // len(listed))

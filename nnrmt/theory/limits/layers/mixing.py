@@ -20,7 +20,9 @@ from nnrmt.theory.limits.calls import (
     MIXES_SAMPLES,
     POSITION,
     SAMPLE,
+    Arrangement,
     Data,
+    Expression,
     Hidden,
     TorchCall,
     composite,
@@ -146,7 +148,7 @@ def mix_by_sample(call: TorchCall, h: Hidden, axis: int, matrices: Data) -> Hidd
     """Applies each sample's own matrix, from (samples, new, old), to the positions of h."""
     require_no_padding(h)
     entries, sites = entries_of(call.trace, matrices, [-1])
-    leaf = Vectors(*entries.shape, is_sample=False)
+    leaf = Vectors(len(entries), entries.shape[1], is_sample=False)
     call.trace.preprocessing[leaf] = Preprocessing(matrices.origin, entries)
     old = h.labels.movedim(axis, -1)
     line = POSITION.of(old).flatten()[: old.shape[-1]]
@@ -165,7 +167,7 @@ def mix_by_sample(call: TorchCall, h: Hidden, axis: int, matrices: Data) -> Hidd
 def sum_of_mixings(a: Node, b: Node) -> Node | None:
     """The sum of two mixings of one tensor as one mixing, as h + A h is. Otherwise None."""
     lead = next((node for node, _ in map(_unscaled, (a, b)) if isinstance(node, Mixing)), None)
-    if lead is None or getattr(lead, "lookup", 0):
+    if lead is None or (isinstance(lead, Propagation) and lead.lookup):
         return None
     (source, first, given), (other, second, more) = (
         _unmixed(type(lead), node, lead.matrix.shape[0]) for node in (a, b)
@@ -202,6 +204,18 @@ def look_up(call: TorchCall, h: Hidden, indices: Data) -> Hidden:
         call.trace.preprocessing[parts[-1]] = Preprocessing(indices.origin, entries)
     call.note(parts[0], "nodes", f"of a graph of {len(nodes)}")
     return Hidden(tuple(parts), sites.view(sites.shape + (1,) * (h.labels.ndim - 1)) | features[0])
+
+
+def rows_of_a_graph(call: TorchCall, h: Hidden, rows: Data) -> Hidden | None:
+    """A[nodes] @ h as (A @ h)[nodes], if these rows are those of a fixed matrix A."""
+    match rows.expression:
+        case Expression(
+            function=Tensor.__getitem__, arguments=((Tensor() as a, Expression() as i), _)
+        ):
+            if a.ndim == h.labels.ndim == len(rows.entries.shape) == 2:
+                nodes = Data(i, i, Arrangement(torch.Size(rows.entries.shape[:1])))
+                return look_up(call, mix(call, h, 0, as_sparse(a)), nodes)
+    return None
 
 
 def as_sparse(matrix: Tensor) -> sparse.csr_array:
