@@ -52,7 +52,8 @@ class Evaluation:
         self._count, self._device = self._like.shape[1], self._like.device
         self._roots = {term.node for term in terms.values()}
         self._nodes = ancestry(self._roots, data)
-        self._measured = self._roots.union(*(node.measures for node in self._nodes))
+        self._first_layers = {n for n in self._nodes if isinstance(n, Entrywise) and n.law}
+        self._measured = self._roots.union(self._first_layers, *(n.measures for n in self._nodes))
         self._schedule = Schedule(self._nodes, self._roots, self._device, self._memory)
         _mark_kinks(self._nodes)
 
@@ -183,7 +184,7 @@ class Evaluation:
         """Tiles of at most so many pairs, which cover a kernel, or its lower triangle."""
         least = -(-_LEAST_TILE // (self._schedule.breadth * len(columns)))
         # A first layer with a law of its own computes its neurons anew for each row and column.
-        is_square = any(node.law for node in self._nodes if isinstance(node, Entrywise))
+        is_square = bool(self._first_layers)
         side = math.isqrt(pairs if is_square else pairs // 4)
         height = min(max(side, pairs // len(columns), 1), -(-n // shares))
         if not (columns.start or is_square):

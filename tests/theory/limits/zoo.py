@@ -224,7 +224,7 @@ def graphs_with_a_fixed_matrix_and_their_own(w):
         h = m.second(h / 2 + spread.transpose(0, 1))
         return m.head(torch.einsum("bpf,bqp->bqf", h, graphs).relu().mean(1))
 
-    layers = {"first": dense(2, w), "second": dense(w, w), "head": dense(w, 1)}
+    layers = {"first": nn.Linear(2, w), "second": dense(w, w, 8.0), "head": dense(w, 1)}
     return Net(body, **layers, graph=GRAPH.to_sparse())
 
 
@@ -269,9 +269,9 @@ def transposed_convolutions(w):
 @case()
 def slices_of_one_layer_and_of_one_weight(w):
     def body(m, x):
-        a, b, c = m.second(F.glu(m.first(3 * x))).chunk(3, 1)
+        a, b, c = m.second(F.glu(m.first(x))).chunk(3, 1)
         h, (u, v) = F.silu(a) * b + c, m.packed.chunk(2)
         return m.head((h @ u.T).relu() + h @ v.T)
 
-    layers = {"first": nn.Linear(6, 2 * w), "second": dense(w, 3 * w), "head": dense(w, 1)}
+    layers = {"first": dense(6, 2 * w), "second": dense(w, 3 * w), "head": dense(w, 1)}
     return Net(body, **layers, packed=normal(2 * w, w, std=w**-0.5))

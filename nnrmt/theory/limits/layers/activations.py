@@ -36,7 +36,7 @@ from nnrmt.theory.limits.initialisation import constant_of
 from nnrmt.theory.limits.layers.normalisation import Statistic, channelwise
 
 if TYPE_CHECKING:
-    from nnrmt.theory.limits.first_layer import FirstLayer
+    from nnrmt.theory.limits.first_layer import Cubature, FirstLayer
 
 # Bounds on the relative error of an entry, well inside the 1e-8 and 1e-5 that are promised.
 _BUILTIN_TOLERANCE, _CUSTOM_TOLERANCE = 1e-9, 1e-7
@@ -68,9 +68,9 @@ class Nonlinearity(NamedTuple):
 
 
 class _Prepared(NamedTuple):
-    value: Integrals
-    slope: Integrals | None
-    responses: list[tuple[Integrals, Tensor | None]]
+    value: "Integrals | Cubature"
+    slope: "Integrals | Cubature | None"
+    responses: list[tuple["Integrals | Cubature", Tensor | None]]
 
 
 class Entrywise(Node):
@@ -135,7 +135,11 @@ class Entrywise(Node):
         if t is not None and prepared.slope:
             t = prepared.slope.pair_means(pairs).mul_(t)
         responses = (g.pair_means(pairs) * sharing(tile, by) for g, by in prepared.responses)
-        return SecondMoments(prepared.value.pair_means(pairs), total(t, *responses))
+        c = prepared.value.pair_means(pairs)
+        if self.law and tile.columns:  # a later kink would magnify the rounding of its long sums
+            squares = tile.sides(known.squares[self].detach())[0].expand_as(c)
+            c.detach()[pairs.identical] = squares[pairs.identical]
+        return SecondMoments(c, total(t, *responses))
 
     def _prepared(self, known: Marginals) -> _Prepared:
         if self not in known.prepared:
@@ -154,7 +158,7 @@ class Entrywise(Node):
         final = asked or (_BUILTIN_TOLERANCE if sigma.is_builtin else _CUSTOM_TOLERANCE)
         tolerance = _TOLERANCE_BEFORE_A_KINK if self.precedes_a_kink and not asked else final
 
-        def integrals(f: Calculus, derivative: bool, tolerance: float) -> Integrals:
+        def integrals(f: Calculus, derivative: bool, tolerance: float) -> "Integrals | Cubature":
             gaussian = _integrals(f, derivative, scales, tolerance)
             return (
                 self.law.integrals(f, derivative, gaussian, known, scales) if self.law else gaussian
