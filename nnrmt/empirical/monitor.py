@@ -146,7 +146,10 @@ class KernelMonitor:
         }
         free = flag("matrix_free", matrix_free)
         ck, ntk = (ck_operator, ntk_operator) if free else (empirical_ck, empirical_ntk)
-        of_layers = how | {"pool": one_of("pool", pool, POOLS), "mask": flag("mask", mask)}
+        of_layers: dict[str, Any] = how | {
+            "pool": one_of("pool", pool, POOLS),
+            "mask": flag("mask", mask),
+        }
         self._makers: dict[str, Callable[..., Tensor | Operator]] = {}
         for kernel in kernels:
             if kernel == "ntk":
@@ -157,10 +160,13 @@ class KernelMonitor:
                 picked = select if at == "" else None
                 self._makers[name] = partial(ck, layer=at, select=picked, **of_layers)
         self._together = {} if free or len(layers) < 2 else layers
-        self._of_layers = of_layers | {"select": select if "" in layers.values() else None}
+        self._of_layers: dict[str, Any] = of_layers | {
+            "select": select if "" in layers.values() else None
+        }
 
-        is_off = weights is False or weights is None
-        names = [] if is_off else matrices(model, None if weights is True else weights)
+        names = []
+        if weights is not False and weights is not None:
+            names = matrices(model, None if weights is True else weights)
         self._variances = {name: WeightSpectrum.of(model, name).variance for name in names}
         made = self._from_one_pass()
         self._initial = {name: self._kernel(name, made) for name in self._makers}

@@ -70,8 +70,8 @@ def ntk_shares(
         by_sample[list(owners).index(owner_of[module])] += values.cpu()
     shares = by_sample.sum(1) / by_sample.sum()
     error = (by_sample - shares[:, None] * by_sample.sum(0)).norm(dim=1).max() / by_sample.sum()
-    values = dict(zip(owners, shares.tolist(), strict=True))
-    return Shares(values, float(error) if is_part or is_mixed else 0.0, n)
+    by_layer = dict(zip(owners, shares.tolist(), strict=True))
+    return Shares(by_layer, float(error) if is_part or is_mixed else 0.0, n)
 
 
 class _Mixed(nn.Module):

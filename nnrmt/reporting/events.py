@@ -104,9 +104,8 @@ class Events:
 def _series(table: pd.DataFrame) -> Iterator[tuple[list[str], pd.DataFrame]]:
     """The parts of each tag, with its means by step: the step, size, rank, depth or width."""
     own = own_keys(table)
-    depths = {
-        name: k for k, name in enumerate(table.get("layer", pd.Series()).dropna().unique(), 1)
-    }
+    layers = table.layer.dropna().unique() if "layer" in table else ()
+    depths = {name: depth for depth, name in enumerate(layers, 1)}
     for name, rows in table.groupby(["study", "kernel", "quantity"], sort=False):
         filled = [key for key in ["width", "ridge", "step", *own] if rows[key].notna().any()]
         axis = next(
@@ -120,5 +119,5 @@ def _series(table: pd.DataFrame) -> Iterator[tuple[list[str], pd.DataFrame]]:
             pairs = zip(apart, values, strict=True)
             parts = [f"{key}={cell_of(value)}" for key, value in pairs if not pd.isna(value)]
             steps = group[axis] if axis else np.zeros(len(group))
-            steps = steps.map(depths) if axis == "layer" else steps
+            steps = group.layer.map(depths) if axis == "layer" else steps
             yield [*name, *parts], group.groupby(steps)[list(ROLES)].mean()

@@ -123,7 +123,8 @@ def _read(
     """The features of a network's layers, and what a few samples show of them."""
     model, dtype, owners = network.module, setup.compute.dtype, {}
     inputs = Inputs(model, network.x, dtype=dtype)
-    trained = [name for name, p in model.named_parameters() if p.requires_grad and needs_owners]
+    named = dict(model.named_parameters()) if needs_owners else {}
+    trained = [name for name, p in named.items() if p.requires_grad] or list(named)
 
     def choose(calls: Calls) -> list[str]:
         names = calls.chosen(layers)

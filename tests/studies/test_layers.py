@@ -71,7 +71,15 @@ def test_the_shares_of_the_ntk(outputs, tolerance):
 
 def convolutional(width):
     first, second = nn.Conv1d(2, width, 3, padding=1), nn.Conv1d(width, width, 3, padding=1)
-    return chain(first, nn.ReLU(), second, nn.Tanh(), nn.Flatten(), nn.Linear(4 * width, 1))
+    return chain(
+        first,
+        nn.GroupNorm(1, width),
+        nn.ReLU(),
+        second,
+        nn.Tanh(),
+        nn.Flatten(),
+        nn.Linear(4 * width, 1),
+    )
 
 
 @pytest.mark.parametrize(

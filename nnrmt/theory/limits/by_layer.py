@@ -1,7 +1,7 @@
 """The infinite-width limit at many layers of one network, each with its tokens or pixels."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from nnrmt.theory.answers import require
 from nnrmt.theory.limits.calls import POSITION, SAMPLE, Hidden
 from nnrmt.theory.limits.evaluation import Evaluation
 from nnrmt.theory.limits.graph import Node, Term, ancestry
+from nnrmt.theory.limits.layers.activations import Entrywise, Nonlinearity
 from nnrmt.theory.limits.layers.arithmetic import Product
 from nnrmt.theory.limits.layers.normalisation import Statistic
 from nnrmt.theory.limits.layers.pooling import Patches, Pooling, at_positions, side_by_side
@@ -67,28 +68,25 @@ class LayerLimits:
     def ntk_shares(self, owners: Mapping[str, Sequence[str]]) -> dict[str, float]:
         """The share of the NTK's trace that comes from each layer's parameters.
 
-        T is linear in the nodes' rates, so a share is the trace with all other rates put at 0.
+        T is a sum over the parameters, so a share is the trace with all the others frozen.
         """
         assert self._ntk is not None
-        evaluation = Evaluation({"": self._ntk}, self._data, self._memory)
-        left = {node for node in ancestry([self._ntk.node]) if getattr(node, "rate", 0)}
+        terms, left = {"": self._ntk}, set(filter(_has_parameters, ancestry([self._ntk.node])))
         trained, traces = set(left), {}
 
         def trace(nodes: set[Node]) -> float:
             with _frozen(trained - nodes):
-                return float(evaluation.diagonals()[""].sum())
+                return float(Evaluation(terms, self._data, self._memory).diagonals()[""].sum())
 
         total = trace(trained)
-        require(
-            total > 0 and not trace(set()),
-            "it is 0, or an activation has parameters of its own, which cannot be set apart",
-        )
+        require(total > 0, "no parameter of the model trains")
         for layer, names in owners.items():
             if self._parameters:
                 own = {node for node in left if set(self._parameters.get(node, ())) & set(names)}
             else:
                 own = left & set(ancestry([self._layers.get(layer, self._ntk.node)]))
             traces[layer], left = trace(own), left - own
+        require(abs(sum(traces.values()) / total - 1) < 1e-6, "the layers cannot be set apart")
         return {layer: value / total for layer, value in traces.items()}
 
     def _evaluation(self, nodes: Mapping[str, Node]) -> Evaluation:
@@ -111,13 +109,19 @@ def _unit(h: Node) -> Node:
     return Product(h, scale)
 
 
+def _has_parameters(node: Node) -> bool:
+    """Whether the node adds to T: by its rate, or by the gains and biases inside an activation."""
+    if isinstance(node, Entrywise):
+        return bool(node.nonlinearity.responses)
+    return bool(getattr(node, "rate", 0))
+
+
 @contextmanager
 def _frozen(nodes: Collection[Any]) -> Iterator[None]:
-    rates = {node: node.rate for node in nodes}
-    try:
+    with ExitStack() as undo:
         for node in nodes:
-            node.rate = 0.0
+            is_activation = isinstance(node, Entrywise)
+            name = "nonlinearity" if is_activation else "rate"
+            undo.callback(setattr, node, name, getattr(node, name))
+            setattr(node, name, Nonlinearity(node.nonlinearity.value) if is_activation else 0.0)
         yield
-    finally:
-        for node, rate in rates.items():
-            node.rate = rate
