@@ -60,7 +60,7 @@ GRAPH = torch.rand(5, 5, generator=_source).round() * torch.rand(
     5, 1, generator=_source
 ) + 0.3 * torch.eye(5)
 NODES = torch.randn(4, 5, 2, generator=_source) + 0.3
-GRAPHS = torch.rand(4, 5, 5, generator=_source).square()
+GRAPHS = torch.rand(4, 5, 5, generator=_source).tril()
 
 
 class Case(NamedTuple):
