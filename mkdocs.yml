@@ -71,6 +71,8 @@ nav:
   - Theory and evidence:
       - mathematics.md
       - finite_width.md
+      - spikes.md
+      - mean_field.md
       - learning_curves.md
       - accuracy.md
       - gallery.md

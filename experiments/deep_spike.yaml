@@ -9,15 +9,18 @@ study:
   ranks: 1
 model:
   depth: 3
+# Centring leaves one spike, along the labels.
+data:
+  preprocess: [centre]
 kernels: [ck]
 theory: cheap
-n: 600
-dim: 600
-width: 1200
-trials: 10
+n: 400
+dim: 400
+width: 800
+trials: 20
 panels:
   data:
-    separation: [0.0, 0.75, 1.0, 1.25, 1.5, 1.75, 2.0, 2.5, 3.0]
+    separation: [0.0, 1.0, 1.5, 2.0, 2.5, 3.0, 3.5, 4.0]
 figure:
   name: deep_spike
   trends:

@@ -41,6 +41,22 @@ def test_an_mlp_has_a_law_at_each_layer():
         assert agree(means(report, "effective_rank", layer), 0.02)
 
 
+def test_the_top_ranks_are_listed_for_each_layer_of_ones_own_network():
+    def factory(width, dim):
+        layers = nn.Linear(dim, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()
+        return nn.Sequential(*layers, nn.Linear(width, 1))
+
+    keys = {"model": factory, "n": 40, "width": 100, "kernels": ["ck"], "theory": "cheap"}
+    report = run("kernels", ranks=3, trials=20, **keys, **DIGITS)
+    rows = report.table.groupby(["quantity", "kernel", "rank"])[["measured", "predicted"]].mean()
+    values, shares = rows.loc["eigenvalue"], rows.loc["label_share"]
+    assert values.index.tolist() == [(k, r) for k in ("ck", "ck_1") for r in (1, 2, 3)]
+    top = report.arrays["kernels/ck/eigenvalues/100"].mean(0)[:-4:-1]
+    assert values.measured["ck"].to_numpy() == pytest.approx(top)
+    assert values.predicted.to_numpy() == pytest.approx(values.measured.to_numpy(), rel=0.12)
+    assert shares.predicted.to_numpy() == pytest.approx(shares.measured.to_numpy(), abs=0.05)
+
+
 def test_an_mlps_limits_are_those_of_a_very_wide_one():
     keys = {"model": "mlp", "depth": 2, "weight_std": 1.3, "bias_std": 0.5, "n": 6, "dim": 5}
     report, x = run("kernels", width=8, trials=0, **keys), setup_of("kernels", **keys).task.x

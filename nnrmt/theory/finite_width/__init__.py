@@ -4,7 +4,9 @@ Each formula is a function of a `Ladder`, a kernel's name and a width. It return
 raises a `Refusal` with the cause. docs/finite_width.md derives them.
 
     lambda_min      the smallest eigenvalue of the CK and of the NTK
-    spectrum        the law of the eigenvalues, the largest of them, and the effective rank
+    spectrum        the law of the eigenvalues, and the effective rank
+    ranks           a CK's eigenvalues by rank, and the labels' share in its eigenvectors
+    trained         those and the errors of a trained network, from a mean field and no ladder
     concentration   the law, the ends and the norms of K − EK, for one hidden layer
     ridge           the training error, test outputs and effective dimension of ridge regression
 

@@ -13,6 +13,7 @@ from functools import cached_property
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from nnrmt.numerics.quadrature import hermite_coefficients
 from nnrmt.numerics.randomness import gaussian
@@ -75,7 +76,9 @@ class RankedKernel:
         """The mean share of ‖y‖² that lies in the top `rank` eigenvectors."""
         self.require_accuracy(rank)
         require(bool(y.any()), "the labels are all 0")
-        return float(self._coordinates(y)[:rank].square().sum() / y.square().sum())
+        if self._turned is None or self._turned[0] is not y:
+            self._turned = y, self._turn(self._entering(y))
+        return float(self._turned[1][:rank].square().sum() / y.square().sum())
 
     def largest(self) -> Extreme:
         """λ_max, with its deviation between draws."""
@@ -112,7 +115,7 @@ class RankedKernel:
     def following(self, dense: Dense) -> "RankedKernel":
         """The kernel of the next layer, whose weights are as good as Gaussian."""
         n, t = len(self.population), torch.from_numpy(self.population)
-        root = self.vectors * torch.from_numpy(self.spectrum.eigenvalues).sqrt()
+        root = self._basis * torch.from_numpy(self.spectrum.eigenvalues).sqrt()
         # The stand-in keeps P's diagonal, which a real kernel's differs from only by noise.
         root *= (self.vectors.square() @ t / root.square().sum(1)).nan_to_num(0, 0).sqrt()[:, None]
         root = torch.cat([dense.gain**0.5 * root, root.new_full((n, 1), dense.bias**0.5)], dim=1)
@@ -137,14 +140,32 @@ class RankedKernel:
     def _layers(self) -> list["RankedKernel"]:
         return [*(self._below._layers if self._below else ()), self]
 
-    def _coordinates(self, y: Tensor) -> Tensor:
-        """The labels in the eigenvectors, with the sample's powers and the population's signs."""
-        if self._turned is None or self._turned[0] is not y:
-            given = self._below.vectors @ self._below._coordinates(y) if self._below else y
-            z = self.vectors.T @ given
-            powers = torch.from_numpy(self.spectrum.powers(z.square().numpy()))
-            self._turned = y, powers.clamp_min(0).sqrt().copysign(z)
-        return self._turned[1]
+    def _turn(self, y: Tensor) -> Tensor:
+        """Vectors in the eigenbasis, with the sample's powers and the population's signs."""
+        z = self.vectors.T @ y
+        powers = torch.from_numpy(self.spectrum.powers(z.square().numpy()))
+        return powers.clamp_min(0).sqrt().copysign(z)
+
+    @cached_property
+    def _basis(self) -> Tensor:
+        """The stand-in's eigenvectors: P's, rotated so as to turn the constant vector too.
+
+        A bias or an activation's mean adds that vector to the next layer, so its place matters.
+        """
+        n = len(self.vectors)
+        constant = self.vectors.new_full((n, 1), n**-0.5)
+        turned = normalize(self.vectors @ self._turn(constant), dim=0)
+        middle = constant + turned
+        basis = self.vectors - middle @ (middle.T @ self.vectors) / (middle.T @ constant)
+        return basis + 2 * constant @ (turned.T @ self.vectors)
+
+    def _entering(self, y: Tensor) -> Tensor:
+        """The labels as the layers below have turned them. They keep their mean."""
+        if (below := self._below) is None:
+            return y
+        centred = below._entering(y) - y.mean(0)
+        turned = below._basis @ below._turn(centred)
+        return y.mean(0) + centred.norm(dim=0) * normalize(turned - turned.mean(0), dim=0)
 
     def _require(self, rank: int, most_imbalance: float, most_stray: float) -> None:
         values, layers = self.spectrum.eigenvalues, self._layers

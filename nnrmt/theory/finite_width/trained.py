@@ -63,7 +63,6 @@ class TrainedNetwork:
 
     def accuracies(self, is_test: bool) -> np.ndarray:
         def at(step: int) -> float:
-            require(step > 0, "all the outputs start at 0, so that no class leads")
             value, noise, error = self._score(accuracy, step, is_test)
             require(error < thresholds.MEAN_FIELD_ERROR, _UNSETTLED)
             require(abs(noise) < thresholds.TRAINED_ACCURACY, _NOISY)

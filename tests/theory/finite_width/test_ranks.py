@@ -43,6 +43,15 @@ def test_the_recursion_follows_each_rank_and_several_columns_of_labels(activatio
     assert kernel.largest().std == pytest.approx(values[:, -1].std(), rel=0.4)
 
 
+def test_labels_with_a_mean_overlap_the_constant_that_biases_add():
+    x, _, y, _ = rows("digits", 60, 0)
+    chain, generator = chain_of(64, 60, 3, "erf", 0.2), torch.Generator().manual_seed(0)
+    draws = [torch.linalg.eigh(draw(chain, "ck", x, 60, generator))[1] for _ in range(40)]
+    share = np.mean([top_share(vectors, y + 2, 3) for vectors in draws])
+    kernel = ranked(ladder_of(lambda width: chain, x), "ck", 60)
+    assert share > 0.6 and kernel.label_share(y + 2, 3) == pytest.approx(share, abs=0.04)
+
+
 def test_the_outlier_from_the_noise_in_the_rows_norms_is_not_passed_off():
     x, chain = gaussian_rows(80, 80), chain_of(80, 80, 5, "abs")
     kernel, generator = ranked(ladder_of(lambda w: chain, x), "ck", 80), torch.Generator()
