@@ -74,7 +74,8 @@ class Neuron:
         squares.append(top.bias_rate)
         factors = np.sqrt(np.where(squares, squares, variances))
         stds = np.sqrt(variances) / np.where(factors, factors, 1)
-        rates = descent.rate * _factors_on_rate(descent, np.flatnonzero(squares))
+        sizes = np.array([width * dim, width, top.width * width, top.width])
+        rates = descent.rate * _factors_on_rate(descent, sizes * np.sign(squares))
         gain = richness**2 * width if richness else 1.0  # of the gradients
         factors[2:] /= math.sqrt(gain)
         pushes = gain * np.r_[factors[2] * factors[:2], factors[2:]]
@@ -95,14 +96,14 @@ class Neuron:
         return (*[hidden.kurtosis] * dim, bias, *[self.outgoing_kurtosis] * outputs)
 
 
-def _factors_on_rate(descent: Descent, trained: np.ndarray) -> np.ndarray:
-    """The factor on the learning rate of w, b, a and c, which is 0 for one that is fixed."""
-    factors, roles = np.bincount(trained, minlength=4).astype(float), _ROLES
+def _factors_on_rate(descent: Descent, sizes: np.ndarray) -> np.ndarray:
+    """The factor on the rate of w, b, a and c, from their sizes, which are 0 unless they train."""
+    factors, trained, roles = np.sign(sizes), np.flatnonzero(sizes), _ROLES
     if not descent.richness:
         cause = "the mean-field limit reads which parameters train off the NTK: add it to `kernels`"
         require(len(trained) > 0, cause)
         cause = "the model's parameters are not its two layers' weights and biases, in that order"
-        require(len(descent.parameters) == len(trained), cause)
+        require([*descent.parameters.values()] == sizes[trained].tolist(), cause)
         roles = dict(zip(descent.parameters, trained, strict=True))
     for name, factor in descent.rates.items():
         factors[roles[name]] *= factor

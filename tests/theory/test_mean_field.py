@@ -49,7 +49,7 @@ def train(forward, parameters, descent, width):
 
 CLASSES = nn.functional.one_hot(torch.arange(80) % 3).double()
 PLAIN = Descent(CLASSES[:40], CLASSES[40:], (0, 6), 0.5, richness=2.0)
-NAMES = "0.weight", "0.bias", "2.weight", "2.bias"
+NAMES = {"0.weight": 12 * 64, "0.bias": 12, "2.weight": 3 * 12, "2.bias": 3}
 
 
 @pytest.mark.parametrize(
@@ -82,6 +82,13 @@ def test_a_system_of_neurons_is_the_network_that_pytorch_trains(changes):
     field = MeanField(Neuron.of(chain, 64, descent), descent, X, X_TEST)
     found = field._follow(entries, is_limit=False).outputs[6]
     assert expected.abs().max() > 0.1 and torch.allclose(found, expected, atol=2e-5)
+
+
+def test_rates_are_not_given_to_layers_that_are_declared_out_of_order():
+    chain = Chain((Dense(12, 16, 0.09, 64, 1, TANH),), Dense(3, 1 / 12, 0, 12, 1), 1)
+    descent = replace(PLAIN, richness=None, parameters=dict(reversed(NAMES.items())))
+    with pytest.raises(Refusal, match="in that order"):
+        Neuron.of(chain, 64, descent)
 
 
 @cache

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from nnrmt.numerics.labels import accuracy
+from nnrmt.numerics.randomness import gaussian
 from nnrmt.numerics.roots import bisect
 from nnrmt.numerics.spectra import eigenpairs
 from nnrmt.theory import thresholds
@@ -24,8 +25,9 @@ from nnrmt.theory.finite_width.ranks import RankedKernel, top_share
 from nnrmt.theory.mean_field import MeanField, Path
 
 _SYSTEM, _SYSTEMS = 512, 1536  # the most neurons in one finite system, and in all of one size
+_SPIKES, _MIXINGS = 6, 1024  # the top directions whose mixing is corrected, and the draws for that
 _DIVERGES = "the mean-field limit diverges; lower the learning rate"
-_UNSTABLE = "the learning rate is so near to the edge of stability that some draws cross it"
+_UNSTABLE = "the loss of some draws bursts, as at the edge of stability; lower the learning rate"
 _UNSETTLED = "the integral over the neurons does not settle, as when training is chaotic"
 _NOISY = "the noise of the finite width decides too much of it; a wider network has less"
 _OWN_NOISE = "the network also fits its own noise, which the theory leaves out; widen it"
@@ -88,17 +90,23 @@ class TrainedNetwork:
         def of_halves(step: int) -> list[Tensor]:
             return [eigenpairs(half.moments[step].square("ck"))[1] for half in field.halves]
 
+        @functools.lru_cache(1)
+        def corrections(step: int) -> dict[int, float]:
+            sample = field.halves[0].moments[step].samples["ck"]
+            return dict(enumerate(_mixing(self._ranked("ck", step), sample, y).tolist(), start=1))
+
         def at(step: int, rank: int) -> float:
             limit = top_share(field.population("ck", step)[1], y, rank)
             if math.isinf(self._width):
                 error = max(abs(top_share(vectors, y, rank) - limit) for vectors in of_halves(step))
                 require(error < thresholds.MEAN_FIELD_ERROR, _UNSETTLED)
                 return limit
-            share = self._ranked("ck", step).label_share(y, rank)
+            kernel = self._ranked("ck", step)
+            share = kernel.label_share(y, rank) + corrections(step).get(rank, 0.0)
             require(
                 self._feedback(step) * abs(share - limit) < thresholds.TRAINED_SHARE, _OWN_NOISE
             )
-            return share
+            return min(max(share, 0.0), 1.0)
 
         return self._by_rank("ck", at)
 
@@ -188,10 +196,10 @@ class TrainedNetwork:
         return error
 
     def _rank(self, name: str, step: int) -> RankedKernel:
-        require(self._bursts[: max(step, 1)][-1] < thresholds.BURST, _UNSTABLE)
         feedback = self._feedback(step)
         evidence = f"it is {feedback:.0%} of what drives the features"
         require(feedback < thresholds.TRAINED_FEEDBACK, _OWN_NOISE, evidence)
+        require(self._bursts[: max(step, 1)][-1] < thresholds.BURST, _UNSTABLE)
         sample = self._field.halves[0].moments[step].samples[name]
         return RankedKernel(self._field.population(name, step), sample, int(self._width))
 
@@ -250,3 +258,22 @@ class TrainedNetwork:
             except Refusal as refusal:
                 self.refusals.append(refusal.with_traceback(None))
         return values
+
+
+def _mixing(kernel: RankedKernel, sample: Tensor, y: Tensor) -> Tensor:
+    """What the neurons' true fourth moments add to the labels' share at the top few ranks.
+
+    Training sorts the neurons into kinds that each carry one spike, so that close spikes mix less
+    than those of Gaussian vectors do. On the top directions the CK is nearly a Gaussian matrix,
+    with the covariance of one neuron's term. This is its share, less that for Gaussian neurons.
+    """
+    top, t = kernel.vectors[:, :_SPIKES], torch.from_numpy(kernel.population[:_SPIKES])
+    z, size, coordinates = top.T @ y / y.norm(), len(t), sample @ top
+    terms = (coordinates[:, :, None] * coordinates[:, None]).flatten(1)
+    values, vectors = torch.linalg.eigh(torch.cov(terms.T).view(size**2, -1) / kernel.width)
+    normal = gaussian((_MIXINGS, size, size), 0, "theory", "mixing")
+    true = normal.flatten(1) @ (vectors * values.clamp_min(0).sqrt()) @ vectors.T
+    plain = (normal + normal.mT) * (t.outer(t) / (2 * kernel.spectrum.width)).sqrt()
+    noises = torch.stack([true.view_as(plain), plain])
+    powers = (torch.linalg.eigh(t.diag() + noises)[1].mT @ z).square().sum(3).mean(1)
+    return (powers[0] - powers[1]).flip(0).cumsum(0)
