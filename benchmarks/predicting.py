@@ -1,8 +1,8 @@
 """What `trials=0` costs for a user's model, in measured draws of that model and in its builds."""
 
+import itertools
 import time
 from collections.abc import Iterator
-from functools import partial
 
 from torch import nn
 
@@ -13,34 +13,31 @@ from nnrmt.running.execute import execute
 
 MOST_DRAWS, MOST_BUILDS = 10, 12
 TRIALS = 3
+LADDERS = [100, 400, 1600], [100, 200, 400]
 
 
-def run(n: int = 200, dim: int = 100, widths: tuple[int, ...] = (100, 400, 1600)) -> Iterator[Row]:
-    """Three dense layers with ReLUs. A draw is one trial: both kernels at each of the widths."""
+def run(n: int = 200, dim: int = 100) -> Iterator[Row]:
+    """Three default dense layers with ReLUs. A draw is one trial: both kernels at each width."""
     builds: list[int] = []
 
-    def build(dim: int, width: int, is_kaiming: bool) -> nn.Module:
+    def build(dim: int, width: int) -> nn.Module:
         builds.append(width)
-        layers = nn.Linear(dim, width), nn.Linear(width, width), nn.Linear(width, 1)
-        for layer in layers if is_kaiming else ():
-            nn.init.kaiming_normal_(layer.weight)
-            nn.init.zeros_(layer.bias)
-        return nn.Sequential(layers[0], nn.ReLU(), layers[1], nn.ReLU(), layers[2])
+        hidden = nn.Linear(dim, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()
+        return nn.Sequential(*hidden, nn.Linear(width, 1))
 
-    for name, is_kaiming in {"PyTorch's default": False, "Kaiming's": True}.items():
-        keys = {"model": partial(build, is_kaiming=is_kaiming), "progress": False, "device": "cpu"}
-        nnrmt.run("ridge", n=8, n_test=8, dim=4, widths=[16], trials=1, **keys)  # for the imports
-        keys |= {"n": n, "n_test": n, "dim": dim, "widths": list(widths)}
-        for study in ("ridge", "concentration"):
-            builds.clear()
-            start = time.perf_counter()
-            nnrmt.run(study, trials=0, **keys)
-            seconds, count = time.perf_counter() - start, len(builds)
-            measured = execute(request_of({"study": study, "trials": TRIALS, **keys}))
-            draws = seconds / (measured.record["timings"][study]["measuring"] / TRIALS)
-            yield Row(
-                f"`study={study} trials=0`, {name} weights, n = {n}, {len(widths)} widths",
-                f"{draws:.1f} draws ({seconds:.2f} s), {count} builds",
-                f"under {MOST_DRAWS} draws and {MOST_BUILDS} builds",
-                draws < MOST_DRAWS and count < MOST_BUILDS,
-            )
+    keys = {"model": build, "progress": False, "device": "cpu"}
+    nnrmt.run("ridge", n=8, n_test=8, dim=dim, widths=[16], trials=1, **keys)  # for the imports
+    for widths, study in itertools.product(LADDERS, ("ridge", "concentration")):
+        keys |= {"n": n, "n_test": n, "dim": dim, "widths": widths}
+        builds.clear()
+        start = time.perf_counter()
+        nnrmt.run(study, trials=0, **keys)
+        seconds, count = time.perf_counter() - start, len(builds)
+        measured = execute(request_of({"study": study, "trials": TRIALS, **keys}))
+        draws = seconds / (measured.record["timings"][study]["measuring"] / TRIALS)
+        yield Row(
+            f"`study={study} trials=0`, n = {n}, widths {', '.join(map(str, widths))}",
+            f"{draws:.1f} draws ({seconds:.2f} s), {count} builds",
+            f"under {MOST_DRAWS} draws and {MOST_BUILDS} builds",
+            draws < MOST_DRAWS and count < MOST_BUILDS,
+        )
