@@ -43,22 +43,21 @@ class Positions(NamedTuple):
         present = torch.ones_like(self.values[..., 0]) if self.tokens is None else self.tokens
         return present.to(self.values.dtype) / present.sum(1, keepdim=True)
 
-    def squared_norms(self) -> Tensor:
-        """The mean square of each sample's entries, in float64."""
-        squares = as_float64(self._lengths()).square() / self.values.shape[2]
-        return (squares * as_float64(self.weights)).sum(1)
+    def signal(self) -> tuple[Tensor, Tensor]:
+        """Each sample's mean square, and the mean cosine between two of its tokens, in float64.
 
-    def token_cosines(self) -> Tensor:
-        """The mean cosine between two tokens of each sample, or NaN for one that has no two."""
-        lengths = self._lengths()
-        present = (self.weights > 0) & (lengths > 0)
-        sums = (torch.where(present, 1 / lengths, 0)[:, None] @ self.values)[:, 0]
-        counts = as_float64(present.sum(1))
-        cosines = (as_float64(sums).square().sum(1) - counts) / (counts * (counts - 1))
-        return cosines.masked_fill(counts < 2, torch.nan)
-
-    def _lengths(self) -> Tensor:
-        return torch.linalg.vector_norm(self.values, dim=2)
+        The cosine is NaN for a sample with fewer than two tokens that are not 0.
+        """
+        values, weights = as_float64(self.values), as_float64(self.weights)
+        lengths = torch.linalg.vector_norm(values, dim=2)
+        present = (weights > 0) & (lengths > 0)
+        sums, counts = (
+            (torch.where(present, 1 / lengths, 0)[:, None] @ values)[:, 0],
+            present.sum(1),
+        )
+        cosines = (sums.square().sum(1) - counts) / (counts * (counts - 1))
+        squares = (weights * lengths.square()).sum(1) / values.shape[2]
+        return squares, cosines.masked_fill(counts < 2, torch.nan)
 
     def pooled(self, pool: str, length: int = 0) -> Tensor:
         """A row for each sample. Flattened tokens are spread over `length` positions.

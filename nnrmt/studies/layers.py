@@ -156,9 +156,10 @@ def _measure(
 
     def visit(layers: list[Positions]) -> None:
         for name, h in zip(names, layers, strict=True):
-            seen["squared_norm", name].append(h.squared_norms())
+            squares, cosines = h.signal()
+            seen["squared_norm", name].append(squares)
             if "token_cosine" in wanted and h.values.shape[1] > 1:
-                seen["token_cosine", name].append(h.token_cosines())
+                seen["token_cosine", name].append(cosines)
 
     with plain_autograd(x.device):
         pooled = features(x, setup.compute.progress, visit=visit)

@@ -177,3 +177,12 @@ def test_the_limit_is_refused_where_it_would_count_the_padding():
     model = Tagger(nn.Embedding(10, 64), nn.Tanh(), nn.Linear(64, 1))
     with pytest.raises(InputError, match="padding"):
         nnrmt.limit_kernels(model, padded())
+
+
+def test_a_monitors_layer_that_has_diverged_leaves_the_others():
+    model, x = mlp(), samples(5, 4)
+    monitor = nnrmt.KernelMonitor(model, x, kernels=["ck"], layer=["1", "3"])
+    model[2].weight.data.fill_(torch.nan)
+    with pytest.warns(nnrmt.AccuracyWarning, match="'ck_3' is logged as NaN"):
+        logged = monitor.log(0)
+    assert logged["ck_1/drift"] == pytest.approx(0, abs=1e-12)

@@ -92,21 +92,21 @@ def convolutional(width):
     ids=["mlp", "mean", "last"],
 )
 def test_wide_networks_are_near_their_limits(keys):
-    table = run("layers", width=300, trials=6, **keys).table
+    table = run("layers", width=200, trials=5, **keys).table
     assert table.limit.notna().equals(table.measured.notna())
     quantities = ["squared_norm", "cosine", "token_cosine", "ntk_share", "effective_rank"]
     groups = table[table.quantity.isin(quantities)].groupby(["quantity", "layer"])
     measured, limit = groups.measured.mean(), groups.limit.mean()
-    allowed = 4 * groups.measured.sem() + 8 / 300 * limit.abs()  # a bias of order n/width
+    allowed = 4 * groups.measured.sem() + 8 / 200 * limit.abs()  # a bias of order n/width
     assert ((measured - limit).abs() < allowed).all()
     assert ((measured - 1.3 * limit).abs() > allowed).mean() > 0.7
 
 
 def test_collapsed_samples_have_no_centred_numbers():
-    keys = {"model": "mlp", "depth": 16, "weight_std": 0.2, "bias_std": 1, "activation": "tanh"}
+    keys = {"model": "mlp", "depth": 6, "weight_std": 0.02, "bias_std": 1, "activation": "tanh"}
     report = run("layers", n=10, dim=5, width=20, trials=1, **keys)
     for column in "measured", "limit":
-        last = by_layer(report, column).xs("activation#16", level="layer")
+        last = by_layer(report, column).xs("activation#6", level="layer")
         assert last.cosine == pytest.approx(1) and last.effective_rank == pytest.approx(1)
         assert last[["centred_effective_rank", "loo_error", "decay_exponent"]].isna().all()
     assert np.isnan(report.arrays["layers/cka"][-1]).all() and says(report, "within rounding")

@@ -46,8 +46,8 @@ def test_relu(gain, bias, q):
 
 
 def test_gelu_explodes_before_it_turns_chaotic():
-    assert math.isnan(criticality("gelu", 1.5).critical_weight_std)
-    assert [criticality("gelu", 1.5, q0=q0).q for q0 in (0.1, 100)] == [0, math.inf]
+    small, large = (criticality("gelu", 1.5, q0=q0) for q0 in (0.1, 100))
+    assert (small.q, large.q) == (0, math.inf) and math.isnan(small.critical_weight_std)
 
 
 @pytest.mark.parametrize("arguments", [(torch.sign,), ("tanh", 0), ("tanh", 1, -1), ("tan",)])

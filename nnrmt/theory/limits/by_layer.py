@@ -72,13 +72,15 @@ class LayerLimits:
         """
         assert self._ntk is not None
         terms, left = {"": self._ntk}, set(filter(_has_parameters, ancestry([self._ntk.node])))
-        trained, traces = set(left), {}
+        trained, traces, whole = set(left), {}, Evaluation(terms, self._data, self._memory)
+        # An activation keeps its responses with the marginals, which then serve one trace only.
+        like = None if any(isinstance(node, Entrywise) for node in trained) else whole
 
         def trace(nodes: set[Node]) -> float:
             with _frozen(trained - nodes):
-                return float(Evaluation(terms, self._data, self._memory).diagonals()[""].sum())
+                return float(Evaluation(terms, self._data, self._memory).diagonals(like)[""].sum())
 
-        total = trace(trained)
+        total = float(whole.diagonals()[""].sum())
         require(total > 0, "no parameter of the model trains")
         for layer, names in owners.items():
             if self._parameters:

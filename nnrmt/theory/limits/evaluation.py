@@ -80,11 +80,14 @@ class Evaluation:
         """Roughly how long `kernels` takes on a CPU."""
         return n * (self._count - n or n / 2) * self._schedule.seconds_per_pair
 
-    def diagonals(self) -> dict[str, Tensor]:
-        """The kernels of each sample with itself, over all the samples."""
+    def diagonals(self, like: "Evaluation | None" = None) -> dict[str, Tensor]:
+        """The kernels of each sample with itself, over all the samples.
+
+        `like` lends its marginals. It must be of the same terms and data, up to the nodes' rates.
+        """
         diagonals = {name: empty((self._count, 1), self._like) for name in self._terms}
         for rows in self._blocks(self._schedule):
-            for name, values in self._on_tile(self._marginals, rows, None).items():
+            for name, values in self._on_tile((like or self)._marginals, rows, None).items():
                 diagonals[name][rows] = values
         return {name: _finite(diagonal[:, 0]) for name, diagonal in diagonals.items()}
 
