@@ -44,6 +44,7 @@ nav:
   - Tutorials:
       - tutorials/first.md
       - tutorials/own_network.md
+      - tutorials/features.md
       - tutorials/fine_tuning.md
       - tutorials/physics.md
       - tutorials/sweep.md
@@ -63,6 +64,7 @@ nav:
   - Studies:
       - python.md
       - configuration.md
+      - training.md
       - extending.md
       - files.md
       - sweeps.md

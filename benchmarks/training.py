@@ -15,7 +15,6 @@ from nnrmt.architectures import Network
 from nnrmt.empirical.training import Method, Trainer, shuffled_batches
 from nnrmt.numerics.randomness import gaussian
 
-
 COURSES = {
     "one step at γη = 50": {"steps": 1, "richness": 50, "learning_rate": 1},
     "60 steps at γ = 1": {"steps": 60, "richness": 1, "learning_rate": 0.5},

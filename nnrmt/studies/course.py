@@ -90,7 +90,7 @@ class Course:
     critical_rate: float
     real: Curves = field(default_factory=partial(defaultdict, dict))
     linear: Curves = field(default_factory=partial(defaultdict, dict))
-    lazy_until: float = math.inf
+    lazy_until: int = -1
     doubt: Refusal | None = None
 
     @property
@@ -126,6 +126,8 @@ class Run:
         self.y, self.y_test = (y.to(compute.device, compute.dtype) for y in self.labels)
         self.parameters = {name: module.get_parameter(name) for name in chosen(module, None)}
         self.method = replace(plan.method, factors=_factors(module, plan.patterns))
+        self.leaves = list(self.parameters.values())
+        self.factors = [self.method.factors.get(name, 1.0) for name in self.parameters]
         self.how: dict[str, Any] = {"memory": compute.memory, "progress": False}
 
     def course(self) -> Course:
@@ -133,7 +135,7 @@ class Run:
         if self.method.optimizer == "sgd":
             initial = self._sharpness(0 * self.start if self.method.richness else self.start)
             critical = 2 * (1 + self.method.momentum) / initial if initial else math.inf
-            rate = self.plan.rate or _SHARE_OF_CRITICAL * self._stable_rate(critical)
+            rate = self.plan.rate or _SHARE_OF_CRITICAL * self._stable_rate(initial)
         sizes = {name: parameter.numel() for name, parameter in self.parameters.items()}
         course = Course(self.labels, self.method, sizes, rate, critical)
         linear = Linearized(_Outputs(self.network))
@@ -169,10 +171,7 @@ class Run:
             yield step, train
 
     def _train_linearised(self, course: Course, linear: Linearized) -> None:
-        """Its weights must stay where the expansion describes the network, unless that is proven.
-
-        The check never sees the real network's training.
-        """
+        """Trains the linearised network, and finds how long it stands for the real one."""
         on_all_rows = linear.expansion()
 
         def outputs(rows: Tensor | None, test: bool) -> Tensor:
@@ -182,20 +181,39 @@ class Run:
 
         is_proven = self.is_drawn_lazy and course.keeps_its_kernels
         is_proven &= self.method.loss == "squared_error"
-        if self.method.richness:
-            course.lazy_until = -1
-        passed = 0
-        for step, expanded in self._steps(outputs, course.rate, course.linear):
-            if step and not is_proven and course.lazy_until == math.inf:
-                with torch.no_grad():
-                    rest = float((self.network.outputs().reshape_as(expanded) - expanded).norm())
-                moved = float((expanded - self.start).norm())
-                rounding = 100 * torch.finfo(expanded.dtype).eps * float(expanded.norm())
-                if not rest <= thresholds.LAZY_REMAINDER * moved + rounding:
-                    course.lazy_until, course.doubt = passed, _not_lazy(passed)
-            passed = step
-        if passed < self.plan.measured[-1] and course.lazy_until == math.inf:
-            course.lazy_until, course.doubt = passed, _not_lazy(passed)
+        is_lazy, losses = not self.method.richness, course.linear[LOSS]
+        for step, _ in self._steps(outputs, course.rate, course.linear):
+            if is_lazy and step and not is_proven:
+                is_fitted = losses[step] < thresholds.LAZY_FITTED * losses[0]
+                is_lazy = self._expansion_holds(on_all_rows(), is_fitted)
+            course.lazy_until = step if is_lazy else course.lazy_until
+        if course.lazy_until < self.plan.measured[-1]:
+            course.doubt = Refusal(
+                "training is not lazy, so the linearised network is only the `limit`; a wider "
+                "network or a lower rate is lazier",
+                f"after step {course.lazy_until}",
+            )
+
+    def _expansion_holds(self, expanded: Tensor, is_fitted: bool) -> bool:
+        """Whether the real network is like the linearised one at the latter's present weights.
+
+        Its outputs must be near, and so must the speed rᵀHr at which its NTK would reduce the
+        residuals r, while any are left. The check never sees the real network's training.
+        """
+        both = [each.reshape_as(self.y) for each in (expanded, self.network.outputs())]
+        linear, real = (each.detach() for each in both)
+        rounding = 100 * torch.finfo(real.dtype).eps * linear.norm()
+        allowed = thresholds.LAZY_REMAINDER * (linear - self.start).norm() + rounding
+        is_near = bool((real - linear).norm() <= allowed)
+        if is_fitted or not is_near:
+            return is_near
+        (r,) = torch.autograd.grad(self.method.error(linear.requires_grad_(), self.y), linear)
+        speeds = []
+        for outputs in both:
+            pulled = torch.autograd.grad((outputs * r).sum(), self.leaves, materialize_grads=True)
+            pairs = zip(self.factors, pulled, strict=True)
+            speeds.append(sum(factor * float(each.square().sum()) for factor, each in pairs))
+        return max(speeds) <= thresholds.LAZY_SPEED * min(speeds)
 
     def _train(self, course: Course) -> None:
         network, kernels = self.network, self.setup.compute.kernels
@@ -268,8 +286,8 @@ class Run:
     def _ntk(self, diagonal: bool = False) -> Tensor:
         """The NTK of all the outputs, with each parameter's share weighted by its rate's factor."""
         groups, network = defaultdict(list), self.network
-        for name in self.parameters:
-            groups[self.method.factors.get(name, 1.0)].append(name)
+        for name, factor in zip(self.parameters, self.factors, strict=True):
+            groups[factor].append(name)
         how = self.how | network.ntk_options | {"outputs": "full", "diagonal": diagonal}
         ntk = partial(empirical_ntk, network.module, network.x, dtype=self.y.dtype, **how)
         terms = (factor * ntk(parameters=names) for factor, names in groups.items() if factor)
@@ -278,23 +296,22 @@ class Run:
     def _ntk_products(self) -> Callable[[Tensor], Tensor]:
         with unfused(self.network.module):
             outputs = self.network.outputs().reshape_as(self.y)
-        jacobian = Jacobian([outputs], [*self.parameters.values()])
-        factors = [self.method.factors.get(name, 1.0) for name in self.parameters]
+        jacobian = Jacobian([outputs], self.leaves)
 
         def times(v: Tensor) -> Tensor:
-            pulled = zip(factors, jacobian.transposed_times([v]), strict=True)
+            pulled = zip(self.factors, jacobian.transposed_times([v]), strict=True)
             return jacobian.times([factor * each for factor, each in pulled])[0].detach()
 
         return times
 
-    def _stable_rate(self, critical: float) -> float:
+    def _stable_rate(self, curvature: float) -> float:
         """Random batches curve more, by one row's share of a batch, which momentum adds up."""
-        if critical == math.inf:
+        if not curvature:
             raise InputError("the model's NTK is 0 on these rows: give study.learning_rate.")
-        if self.plan.batch_size is None:
-            return critical
-        row = float(self._ntk(diagonal=True).diagonal(dim1=1, dim2=2).max())
-        return 1 / (1 / critical + row / (2 * self.plan.batch_size * (1 - self.method.momentum)))
+        if size := self.plan.batch_size:
+            row = float(self._ntk(diagonal=True).diagonal(dim1=1, dim2=2).max())
+            curvature += row / (size * (1 - self.method.momentum))
+        return 2 / curvature
 
 
 class _Outputs(nn.Module):
@@ -337,11 +354,3 @@ def _factors(module: nn.Module, patterns: Mapping[str, float]) -> dict[str, floa
     if not any(factors.get(name, 1) for name in chosen(module, None)):
         raise InputError("study.rate_factors leaves nothing to train: give some factor above 0.")
     return {name: factor for name, factor in factors.items() if factor != 1}
-
-
-def _not_lazy(step: int) -> Refusal:
-    return Refusal(
-        "training is not lazy, so the linearised network is only the `limit`; a wider network or a "
-        "lower rate is lazier",
-        f"after step {step}",
-    )

@@ -179,9 +179,9 @@ def _of_the_mean_field(
     """The theory's curve by step. The `limit` of the outputs is kept for the lazy one."""
     is_lazy = setup.architecture.is_lazy and not course.method.richness
     if is_lazy or (question.column == "limit" and series.quantity in _OF_THE_OUTPUTS):
-        return Refusal("the theory of learned features needs study.richness")
+        return Refusal("without study.richness, only the outputs are predicted")
     if isinstance(answer := setup.theory.answer(question, width), Refusal):
-        return answer
+        return Refusal(answer.cause, answer.evidence)  # of these cells, and never of the whole run
     assert question.descent is not None
     values = answer.value if series.rank is None else answer.value[:, series.rank - 1]
     steps = range(len(values)) if series == LOSS else question.descent.measured

@@ -148,9 +148,14 @@ TRAINED_RIDGE = 3.2  # the read-out's share of a ridge's error, amplified, times
 TRAINED_IMBALANCE = 0.14  # the variance's share of that error, times that of the neurons' weights
 TRAINED_DIMENSION = 0.25  # the ridge's effective dimension, over the points in half of the integral
 
+# ── Lazy training: the real network at the linearised network's weights ──
+
+LAZY_REMAINDER = 0.5  # the gap between the two networks' outputs, over how far those have moved
+LAZY_SPEED = 1.6  # the ratio of the speeds at which their two NTKs would reduce the residuals
+LAZY_FITTED = 0.01  # the share of the initial loss below which that speed no longer matters
+
 # ── Other formulas ──
 
-LAZY_REMAINDER = 0.5  # what the linearised network leaves out, over how far its outputs have moved
 LEARNING_CURVE_FLUCTUATION = 0.13  # the relative variance of a row's posterior variance
 LEARNING_CURVE_ROUNDING = 0.2  # the relative error that the kernel's rounding leaves in residuals
 

@@ -112,6 +112,18 @@ def test_a_built_in_network_has_an_output_for_each_class(model, width):
     assert report.table.predicted.isna().all() and loss.limit.notna().all()
 
 
+def test_a_network_whose_ntk_grows_has_its_linearisation_only_as_the_limit():
+    def model(dim):
+        return nn.Sequential(nn.Linear(dim, 16), nn.Tanh(), nn.Linear(16, 3))
+
+    keys = LINEAR | {"model": model, "loss": "cross_entropy", "kernels": ["ck"], "theory": "cheap"}
+    report = run("training", steps=30, every=3, learning_rate=0.5, **keys)
+    loss = means(report, "loss", "ntk", "step")
+    gap = (loss.measured - loss.limit).abs() / loss.measured[0]
+    assert loss.predicted.count() > 3 and gap[loss.predicted.notna()].max() < 0.05 < gap[30]
+    assert says(report, "not lazy")
+
+
 def test_the_sharpness_by_products_is_that_by_the_matrix(monkeypatch):
     keys = LINEAR | {"model": "two_layer", "widths": [8], "loss": "cross_entropy", "steps": 1}
     keys |= {"rate_factors": {"a": 0.1}}
@@ -147,7 +159,7 @@ def test_the_cks_layer_may_be_a_number():
         return nn.Sequential(nn.Linear(dim, 5), nn.Tanh(), nn.Linear(5, 1))
 
     first, second = (
-        run("training", model=model, layer=k, n=6, dim=4, steps=2, trials=1, widths=[1])
+        run("training", model=model, layer=k, n=6, dim=4, steps=1, trials=1, initialisations=4)
         for k in (0, 1)
     )
     assert means(first, "lambda_max").measured.item() > means(second, "lambda_max").measured.item()
