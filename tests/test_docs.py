@@ -24,7 +24,7 @@ SMALL = {
     "own_network": {"N": 20, "WIDEST": 256, "TRIALS": 2},
     "fine_tuning": {"MODEL": "tiny_bert", "SUBJECTS": 1},
     "layers": {"DEPTH": 2},
-    "features": {"N": 20, "DIM": 4, "WIDTH": 24, "STEPS": 5, "TRIALS": 1},
+    "features": {"N": 20, "DIM": 4, "WIDTH": 24, "STEPS": 8, "TRIALS": 1},
     "physics": {"POINTS": 24, "STEPS": 20},
     "sweep": {},
     "whole_data": {"ORIGINALS": 24, "WIDTH": 8},

@@ -27,15 +27,8 @@ def test_a_linear_model_with_several_outputs_follows_its_prediction_exactly():
 
 @pytest.mark.parametrize("model", ["two_layer", {"name": "mlp", "depth": 2}], ids=str)
 def test_loss_and_prediction_converge_as_the_width_grows(model):
-    sizes = {
-        "n": 20,
-        "n_test": 0,
-        "dim": 20,
-        "widths": [20, 80, 640],
-        "trials": 2,
-        "steps": 40,
-        "every": 40,
-    }
+    sizes = {"n": 20, "n_test": 0, "dim": 20, "widths": [20, 80, 640], "trials": 2}
+    sizes |= {"steps": 40, "every": 40}
     report = run("training", activation="tanh", model=model, kernels=["ntk"], **sizes)
     gap, drift = means(report, "loss_gap", "ntk"), means(report, "drift", "ntk")
     assert gap.measured.is_monotonic_decreasing and gap.measured[640] < gap.measured[20] / 8
