@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from benchmarks.harness import (
     NO_PEER,
@@ -22,7 +22,7 @@ from benchmarks.harness import (
 )
 from benchmarks.twins import Layers, in_neural_tangents, in_torch
 from nnrmt import expected_ntk, limit_kernels
-from nnrmt.numerics.randomness import gaussian
+from nnrmt.numerics.randomness import gaussian, seeded_globals
 
 CONVOLUTIONS = [["conv", 32, 3, 1, "SAME"], ["relu"]] * 3
 DENSE = [*[["dense", 512], ["relu"]] * 5, ["dense", 1]]
@@ -41,6 +41,8 @@ def run(neural_tangents: str | None) -> Iterator[Row]:
         yield race(neural_tangents, what, layers, samples(*shape))
     yield from depths()
     yield pooled_memory()
+    yield first_layer()
+    yield graph()
 
 
 def samples(*shape: int) -> Tensor:
@@ -82,3 +84,34 @@ def pooled_memory(n: int = 1000) -> Row:
     )
     what = f"`limit_kernels`, global pooling, {n} images of 8 × 8"
     return Row(what, f"{peak:.2g} GB in all", "under 2 GB", peak < 2)
+
+
+def first_layer(n: int = 1000) -> Row:
+    with seeded_globals(0):
+        model = nn.Sequential(nn.Linear(10, 512), nn.ReLU(), nn.Linear(512, 1))
+    uniform = seconds(partial(limit_kernels, model, samples(n, 10)))
+    for parameter in model[0].parameters():
+        parameter.data = samples(*parameter.shape).float() / 5
+    normal = seconds(partial(limit_kernels, model, samples(n, 10)))
+    what = f"`limit_kernels`, uniform weights on 10 inputs, n = {n}"
+    return Row(what, f"{uniform:.2g} s, against {normal:.2g} s for Gaussian ones", "none", None)
+
+
+class GraphNetwork(nn.Module):
+    def __init__(self, nodes: int, features: int) -> None:
+        super().__init__()
+        self.graph = nn.Buffer((torch.rand(nodes, nodes) < 5 / nodes).float().to_sparse() / 5)
+        self.features = nn.Buffer(torch.randn(nodes, features))
+        self.first, self.second = nn.Linear(features, 64), nn.Linear(64, 64)
+        self.head = nn.Linear(64, 1)
+
+    def forward(self, nodes: Tensor) -> Tensor:
+        h = (self.graph @ self.first(self.features)).relu()
+        return self.head((self.graph @ self.second(h)).relu()[nodes])
+
+
+def graph(nodes: int = 2708, features: int = 1433) -> Row:
+    with seeded_globals(0):
+        job = partial(limit_kernels, GraphNetwork(nodes, features), torch.arange(nodes))
+    what = f"`limit_kernels`, two graph layers on {nodes} nodes of {features} features"
+    return Row(what, f"{seconds(job):.2g} s", "none", None)

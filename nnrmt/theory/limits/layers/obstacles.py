@@ -1,6 +1,6 @@
 """Layers that have no rule, each with the reason. A refusal names these before anything else."""
 
-from nnrmt.theory.limits.calls import Hidden, Static, TorchCall, Unreadable
+from nnrmt.theory.limits.calls import PRIMITIVES, Hidden, Static, TorchCall, Unreadable
 
 _ATTENTION = "scaled_dot_product_attention multi_head_attention_forward"
 _RECURRENT = "lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell"
@@ -13,6 +13,8 @@ def obstacle_of(call: TorchCall) -> str | None:
     if not (hidden or any(isinstance(value, Static) and value.name for value in values)):
         return None
     is_of_scores = call.name in ("matmul", "bmm", "einsum") and sum(t.ndim > 2 for t in hidden) > 1
+    if call.name in PRIMITIVES and not is_of_scores:
+        return None
     if is_of_scores or call.name in _ATTENTION.split():
         return (
             f"calls {call.name} on tensors that all depend on x, as attention does. With finitely "
