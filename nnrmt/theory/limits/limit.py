@@ -213,7 +213,8 @@ class Limit:
                 _require_agreement(self._constants, again._constants)
             steps = list(stages(roots, given))
         self._data = steps[-1][1]
-        self.caveats = caveats(trace, nodes, steps, forward.features if "ck" in wanted else None)
+        features = forward.features if "ck" in wanted else None
+        self.caveats = caveats(trace, nodes, steps, features, self._n)
         self.account = [trace.lines[node] for node in nodes if node in trace.lines]
 
     @classmethod

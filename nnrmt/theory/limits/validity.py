@@ -16,9 +16,11 @@ from nnrmt.theory.limits.layers.arithmetic import Product, Scale, Shift
 from nnrmt.theory.limits.layers.inputs import Tokens
 from nnrmt.theory.limits.layers.linear import Weights
 from nnrmt.theory.limits.layers.normalisation import Statistic
+from nnrmt.theory.limits.layers.pooling import Pooling
 from nnrmt.theory.limits.propagation import Stage
 
 _FEW = 16  # features: a mean over fewer is no limit
+_MOST_SAMPLES = 1 / 8  # for each neuron of a first layer's integral; λ_min is then some 15% low
 _MOST_EXCESS = 0.25  # of the kurtosis of a first layer that a residual sum takes for Gaussian
 
 
@@ -93,13 +95,11 @@ def settle_output_bias(trace: Trace, output: Endpoint) -> str | None:
 
 
 def caveats(
-    trace: Trace, nodes: Sequence[Node], stages: Sequence[Stage], ck: Endpoint | None
+    trace: Trace, nodes: Sequence[Node], stages: Sequence[Stage], ck: Endpoint | None, n: int
 ) -> list[str]:
-    """Sentences that say why the limit may describe this model only roughly."""
-    found = [*_bottlenecks(trace, nodes, ck)]
-    for stage in stages:
-        found += [*_taken_for_gaussian(trace, *stage), *_unresolved(*stage)]
-    return list(dict.fromkeys(found))
+    """Sentences that say why the limit may describe this model on n samples only roughly."""
+    rough = (sentence for stage in stages for sentence in _taken_for_gaussian(trace, *stage))
+    return [*_bottlenecks(trace, nodes, ck), *dict.fromkeys(rough), *_unresolved(nodes, n)]
 
 
 def _overlap(first: Use, second: Use) -> bool:
@@ -208,12 +208,16 @@ def _taken_for_gaussian(
             )
 
 
-def _unresolved(nodes: Sequence[Node], data: dict[Node, Tensor]) -> Iterator[str]:
-    laws = [node.law for node in nodes if isinstance(node, Entrywise) and node.law]
-    neurons = min((law.neurons for law in laws), default=math.inf)
-    if (count := max(values.shape[1] for values in data.values())) > neurons / 4:
-        yield (
-            f"The first layer is integrated over {neurons:,} neurons, which fix the entries of "
-            f"the kernels, but put the smallest of {count:,} eigenvalues too low. Take fewer "
-            "samples for those, or draw that layer with nn.init.normal_, which is exact and faster."
-        )
+def _unresolved(nodes: Sequence[Node], n: int) -> Iterator[str]:
+    """A first layer whose neurons are too few for λ_min. Each counts once at each position."""
+    pooled = {node.inputs[0] for node in nodes if isinstance(node, Pooling)}
+    for node in nodes:
+        law = node.law if isinstance(node, Entrywise) else None
+        if law and n > _MOST_SAMPLES * law.neurons * (1 if node in pooled else node.positions):
+            yield (
+                f"The first layer is integrated over {law.neurons:,} neurons, which fix the "
+                f"entries of the kernels, but put the smallest of {n:,} eigenvalues too low. Take "
+                "fewer samples for those, or draw that layer with nn.init.normal_, which is exact "
+                "and faster."
+            )
+            return
