@@ -47,7 +47,7 @@ def rows(group: dist.ProcessGroup, scale: float) -> Iterator[Row]:
                 results[is_shared] = job(group if is_shared else None)
             dist.barrier(group)
 
-        one, two = warm_medians(3, one=partial(call, False), two=partial(call, True)).values()
+        one, two = (warm_medians(3, job=partial(call, each))["job"] for each in (False, True))
         if group.rank() == 0:
             error = (results[True] - results[False]).abs().max() / results[False].abs().max()
             measured = f"{one / two:.2f}×: {two:.3g} s against {one:.3g} s"

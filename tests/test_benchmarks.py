@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from benchmarks import __main__ as command
-from benchmarks import kernels, layers, oracles, precision, theory
+from benchmarks import kernels, layers, module_ntk, oracles, precision, theory
 from benchmarks.harness import NO_GPU, NO_PEER, Row, gaussian_data
 from nnrmt import MarchenkoPastur
 
@@ -32,6 +32,11 @@ def test_kernels(monkeypatch):
     assert all(float(row.error) < 1e-5 for row in rows if row.error and "CPU" in row.what)
     if not torch.cuda.is_available():
         assert {(row.measured, row.met) for row in rows if "CUDA" in row.what} == {(NO_GPU, None)}
+
+
+def test_the_floor_counts_the_products_of_a_dense_ntk():
+    problem = module_ntk.PROBLEMS[0]  # one pass, then XXᵀ, DDᵀ, AAᵀ and 11ᵀ at half their cost
+    assert problem.operations() == 2 * 256 * (256 + 2) * 4096 + 256**2 * (256 + 2 * 4096 + 1)
 
 
 def test_the_rows_for_tensor_cores_in_emulation():

@@ -18,7 +18,7 @@ from nnrmt.numerics.products import Operand, leaf_size, lower_tiles, products_fo
 from nnrmt.numerics.ranks import Ranks
 from nnrmt.numerics.tensors import CPU, empty
 
-_WORTH_A_BACKEND = 2**22  # multiply-adds in one product
+_WORTH_A_BACKEND = 2**21  # multiply-adds in one product
 Tile = tuple[slice, slice]
 
 # An elementwise pass over memory costs about as much as this many multiply-adds in a GEMM.
@@ -222,9 +222,12 @@ def _add_factored(
                 b[rows, None, None] if pairing.diagonal else b[columns]
             )
         product = pairing.gram(d[rows].flatten(1, 2), g[columns].flatten(1, 2))
-        product = product.view(len(product), r, t, -1, r, s).mul_(overlap[:, None, :, :, None])
+        product, overlap = product.view(len(product), r, t, -1, r, s), overlap[:, None, :, :, None]
         target = kernel[rows] if pairing.diagonal else kernel[rows, :, columns]
-        target += product.sum((2, 5)) if t * s > 1 else product[:, :, 0, :, :, 0]
+        if t * s > 1:
+            target += product.mul_(overlap).sum((2, 5))
+        else:
+            target.addcmul_(product[:, :, 0, :, :, 0], overlap[:, :, 0, :, :, 0])
 
 
 class Collector:
@@ -292,7 +295,9 @@ def gathered(parts: list[Feature], ranks: Ranks, device: torch.device) -> Featur
 
 def _expanded(feature: Feature) -> Feature:
     """The feature in a form that does not depend on the layer which made it."""
-    return feature if isinstance(feature, Tensor) else feature.padded(feature.signals.shape[2])
+    if isinstance(feature, Tensor) or not feature.expand:
+        return feature
+    return replace(feature, inputs=feature.activations(), expand=as_they_are)
 
 
 def _arrays(feature: Feature) -> list[Tensor]:

@@ -178,8 +178,7 @@ def _kernels(
     flag("batch_statistics", batch_statistics)
     if diagonal and x2 is not None and x2 is not x:
         raise InputError("diagonal=True pairs each sample of x with itself. Leave x2 out.")
-    if differentiable and ranks.size > 1:
-        raise InputError("Gradients do not flow between ranks. Drop differentiable= or group=.")
+    ranks.refuse_gradients(differentiable)
     inputs, progress = Inputs(model, x, x2, dtype), progress and ranks.rank == 0
     if not differentiable:
         inputs.warn_of_detaching("Pass differentiable=True.")
@@ -344,18 +343,20 @@ def _add(
     # Of a block with itself only the lower triangle is needed, which takes half a turn.
     steps = 1 if pairing.diagonal else ranks.size // 2 + 1 if left is right else ranks.size
     for key, step in itertools.product(sorted(held[left]), range(steps)):
-        rows, feature = ranks.part(left.rows), held[left][key]
-        columns, other = ranks.part(right.rows, step), passed_on(held[right][key], ranks, step)
-        is_upper = 0 < step < ranks.size - ranks.rank
-        if left is right and is_upper:
+        rows, columns = ranks.part(left.rows), ranks.part(right.rows, step)
+        feature, sent = held[left][key], held[right][key]
+        is_upper = left is right and 0 < step < ranks.size - ranks.rank
+        if left is right and 2 * step == ranks.size:
+            # Two ranks face each other, and each takes half of the later one's rows.
+            if is_upper:
+                columns = slice(columns.start, (columns.start + columns.stop) // 2)
+            else:
+                half = (rows.stop - rows.start) // 2
+                sent, feature = take(sent, slice(half)), take(feature, slice(half, None))
+                rows = slice(rows.start + half, rows.stop)
+        other = passed_on(sent, ranks, step)
+        if is_upper:
             rows, feature, columns, other = columns, other, rows, feature
-        if left is right and 2 * step == ranks.size:  # two ranks face each other: each takes half
-            middle = (rows.stop - rows.start) // 2
-            half = slice(0, middle) if is_upper else slice(middle, rows.stop - rows.start)
-            rows, feature = (
-                slice(rows.start + half.start, rows.start + half.stop),
-                take(feature, half),
-            )
         kernel = kernels[gradients.layers[key[0]]][rows]
         target = kernel if pairing.diagonal else kernel[:, :, columns]
         if target.numel():

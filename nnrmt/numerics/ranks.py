@@ -80,6 +80,11 @@ class Ranks:
         elif isinstance(error, Exception):  # an interrupt or an exit does not wait
             self._meet("a failure", error)
 
+    def refuse_gradients(self, differentiable: bool) -> None:
+        """Refuses a group for a result that is to be differentiable."""
+        if differentiable and self._group is not None:
+            raise InputError("Gradients do not flow between ranks. Drop differentiable= or group=.")
+
     def agree(self, **things: Any) -> None:
         """Refuses ranks that differ in any of these models, samples, tensors or options.
 

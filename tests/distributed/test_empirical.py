@@ -11,8 +11,9 @@ from torch.utils.data import DataLoader
 
 import nnrmt
 from nnrmt import InputError, empirical_ntk, ntk_operator
+from tests.devices.pretend import pretend_gpu
 from tests.distributed.harness import on_ranks
-from tests.empirical.oracle import assert_matches, batch_ntk, looped_ntk, summed
+from tests.empirical.oracle import assert_matches, batch_ntk, jacobian, looped_ntk, summed
 from tests.empirical.zoo import CASES, Net, chain, mlp, randomised, samples
 
 assert_same = partial(assert_matches, tolerance=1e-12)
@@ -56,12 +57,12 @@ def test_ranks_whose_samples_differ_in_length_or_leave_the_tape(group):
         h = m.f(x) + (m.f.weight.sum() if (x == 7).any() else 0)
         return h.tanh().mean((1, 2))
 
-    convolution = Net(lambda m, x: m.f(x).tanh().mean(2), f=nn.Conv1d(2, 30, 3))
+    convolution = Net(lambda m, x: m.f(x).tanh().mean((1, 2)), f=nn.Conv1d(2, 30, 3))
     for model in randomised(convolution), randomised(Net(forward, f=nn.Conv1d(2, 30, 3))):
         x = [samples(2, length, seed=length) for length in (4, 5, 3, 12, 13)]
         x[1][0, 0] = 7
-        rows = [looped_ntk(model, a[None], b[None]) for a in x for b in x]
-        exact, loader = summed(torch.cat(rows)).view(5, 5), DataLoader(x)
+        rows = torch.cat([jacobian(model, a[None], [*model.parameters()]) for a in x]).flatten(1)
+        exact, loader = rows @ rows.T, DataLoader(x)
         assert_same(empirical_ntk(model, loader, group=group), exact)
         op = ntk_operator(model, loader, group=group)
         assert_same(op @ torch.eye(5), exact)
@@ -159,3 +160,23 @@ def test_without_a_group_one_rank_measures_a_wrapped_model_alone(group):
         ntk = partial(empirical_ntk, x=x, batch_statistics=True)
         assert_same(ntk(synchronised), ntk(model))
     wrapped(x).sum().backward()
+
+
+@on_ranks
+def test_under_nccl_every_message_is_on_the_gpu(group):
+    def on_the_gpu(collective):
+        def checked(*args, **kwargs):
+            assert all(arg.is_cuda for arg in args if isinstance(arg, torch.Tensor))
+            return collective(*args, **kwargs)
+
+        return checked
+
+    model, x = randomised(mlp()), samples(4, 4)
+    exact, names = empirical_ntk(model, x), ("all_reduce", "all_to_all_single")
+    collectives = {name: on_the_gpu(getattr(torch.distributed, name)) for name in names}
+    nccl = {"get_backend_config": lambda group: "cuda:nccl", **collectives}
+    with pretend_gpu(), mock.patch.multiple(torch.distributed, **nccl):
+        assert_same(empirical_ntk(model, x, group=group), exact)
+        op = ntk_operator(model.cuda(), x.cuda(), group=group)
+        assert_same(op.columns(torch.arange(4).cuda()).cpu(), exact)
+        assert_same((op @ torch.eye(4).cuda()).cpu(), exact)
