@@ -68,7 +68,8 @@ class KernelMonitor:
         every: `log` measures only the steps that are multiples of this.
         layer: the layer of the CK, as in `empirical_ck`. A list gives the kernels "ck_<layer>",
             all from one pass.
-        pool, mask: how the CKs treat a sample's positions and its padding, as in `empirical_ck`.
+        pool: how the CKs take a sample's tokens or pixels, as in `empirical_ck`.
+        mask: whether they leave out the padding, as there.
         task: "classification" or "regression", if `y` should not be judged by type and values.
         batch_statistics: whether batch norm uses the statistics of `x`, as one batch, or its
             running ones. By default it does if those were never fitted when the monitor is made.

@@ -50,7 +50,7 @@ def weight_spectra(model: nn.Module, parameters: Selection = None) -> "pd.DataFr
         - `tail_exponent`, `tail_error`: α in a density λ^−α, and its standard error.
         - `tail_size`: how many of the largest values that fit takes.
         - `tail_p_value`, `is_power_law`: Anderson and Darling's test of a power law, on at least 50
-          values, and whether it passes at 5%. Without that, α describes nothing.
+            values, and whether it passes at 5%. Without that, α describes nothing.
 
     Raises:
         InputError: If no matrix is chosen, or one is not finite.

@@ -31,7 +31,7 @@ def test_tanh_is_never_normalised():
     found = criticality("tanh", 0.8)
     assert (found.q, found.chi, found.critical_weight_std) == pytest.approx((0, 0.64, 1), 1e-8)
     edge = criticality(nn.Tanh(), bias_std=math.sqrt(0.05)).critical_weight_std
-    assert edge**2 == pytest.approx(1.76, abs=0.005)  # Schoenholz et al. (2017), figure 1
+    assert edge**2 == pytest.approx(1.76, abs=0.005)  # the value that the literature quotes
     assert criticality(nn.Tanh(), edge, math.sqrt(0.05)).depth_scale == math.inf
 
 
