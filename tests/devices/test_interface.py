@@ -59,7 +59,8 @@ def laws(x):
     spectrum = x.square().sum(1)
     both = nnrmt.DeformedMarchenkoPastur(spectrum, 0.5), nnrmt.DeformedSemicircle(spectrum, 0.5)
     answers = [(law.pdf(spectrum), law.cdf(spectrum), law.stieltjes(1j * spectrum)) for law in both]
-    return answers, nnrmt.ks_distance(spectrum, nnrmt.MarchenkoPastur(0.5))
+    spikes = both[0].spike(10 * spectrum[:2])
+    return answers, spikes, nnrmt.ks_distance(spectrum, nnrmt.MarchenkoPastur(0.5))
 
 
 def theory(x):
