@@ -4,7 +4,6 @@ import torch
 from torch import Tensor, nn
 
 from nnrmt.empirical.features import LayerFeatures, Pool
-from nnrmt.errors import InputError
 from nnrmt.numerics.capacity import require_memory
 from nnrmt.numerics.products import gram, mirror_
 from nnrmt.numerics.ranks import Group, Ranks
@@ -70,8 +69,7 @@ def empirical_ck(
         inputs = Inputs(model, x, x2, dtype)
         if not differentiable:
             inputs.warn_of_detaching("Pass differentiable=True.")
-        elif group is not None:
-            raise InputError("No gradient flows between ranks: drop differentiable= or group=.")
+        ranks.refuse_gradients(differentiable)
         _require_room(inputs, 1, 0)
         options = pool, mask, batch_statistics, memory
         ranks.agree(model=model, x=inputs.x, x2=inputs.x2, options=(layer, select, *options))
