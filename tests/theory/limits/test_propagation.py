@@ -99,7 +99,7 @@ def test_the_samples_may_name_any_nodes(kernels):
 
 def test_the_samples_may_pick_rows_of_the_matrix():
     before = network(lambda m, hidden, nodes: m.head(m.matrix[nodes] @ hidden(m.features)))
-    after = network(lambda m, hidden, nodes: m.head((m.matrix @ hidden(m.features))[nodes]))
+    after = network(lambda m, hidden, nodes: m.head((m.matrix @ hidden(m.features))[nodes, :]))
     assert_same(limit_kernels(before, NODES.flip(0)), limit_kernels(after, NODES.flip(0)))
 
 

@@ -73,7 +73,7 @@ def rearrange(call: TorchCall, input: Tensor, *args: Any, **kwargs: Any) -> list
     if isinstance(h, Hidden) and all(isinstance(index, Static) for index in indices):
         return [_selected(h, labels) for labels in moved(call, h.labels)]
     match call.name, call.args[1:]:
-        case ("getitem", (nodes,) | ((nodes, *_),)) | ("index_select", (0, nodes)):
+        case ("getitem", ((nodes, *_),) | (nodes,)) | ("index_select", (0, nodes)):
             index = call.value(nodes)
             is_node = isinstance(h, Hidden) and SAMPLE.of(h.labels).min() >= call.trace.first_node
             if is_node and isinstance(index, Data) and _picks_rows(call, nodes):
