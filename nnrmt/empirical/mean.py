@@ -131,8 +131,7 @@ def mean_kernels(
     with Ranks(group) as ranks:
         names = several("kernels", kernels, partial(one_of, names=KERNELS))
         tolerance, most = non_negative("tolerance", tolerance), whole("max_draws", max_draws, 2)
-        if flag("differentiable", differentiable) and group is not None:
-            raise InputError("Gradients do not flow between ranks. Drop differentiable= or group=.")
+        ranks.refuse_gradients(flag("differentiable", differentiable))
         if diagonal and x2 is not None and x2 is not x:
             raise InputError("diagonal=True pairs each sample of x with itself. Leave x2 out.")
         first = [_drawn(build, seed, 0)]

@@ -82,7 +82,7 @@ def test_the_two_layer_network_without_matrices_matches_the_dense_one():
         run("kernels", device="cuda", precision="float64", matrix_free=is_free, **SMALL).table
         for is_free in (True, False)
     )
-    both = free.merge(dense, on=["kernel", "quantity"]).dropna(subset="measured_x")
+    both = free.merge(dense, on=["kernel", "quantity", "rank"]).dropna(subset="measured_x")
     assert len(both) > 4 and np.allclose(both.measured_x, both.measured_y)
 
 
