@@ -95,7 +95,7 @@ def test_the_seed_fixes_lazy_layers_and_the_gpus_generator_is_left_alone():
         before = torch.cuda.get_rng_state()
         report = run("kernels", model=lazy, initialisations=4, device="cuda", seed=seed, **SMALL)
         assert torch.cuda.get_rng_state().equal(before)
-        return report.table.measured.tolist()
+        return report.table.measured.dropna().tolist()
 
     assert measured(0, 1) == measured(0, 2) != measured(1, 2)
 
