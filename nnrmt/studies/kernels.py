@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -85,14 +86,7 @@ def kernels(setup: Setup, *, ranks: int) -> Findings:
             resolution = resolutions[name] * (quantity == "lambda_min")
             findings.add(name, quantity, value, resolution=resolution, width=width, trial=trial)
     for name, trial, columns in by_rank:
-        # An eigenvalue that is only rounding has no eigenvector to speak of.
-        columns["label_share"][columns["eigenvalue"] <= resolutions[name]] = math.nan
-        for quantity, values in columns.items():
-            where = {"resolution": resolutions[name], "width": width, "trial": trial}
-            if quantity == "label_share":
-                where["resolution"] = _RESOLVED_SHARE
-            for rank, value in enumerate(values, start=1):
-                findings.add(name, quantity, value, rank=rank, **where)
+        _add_ranks(findings, name, columns, resolutions[name], width=width, trial=trial)
 
     table, decays, histograms = findings.table(), [], []
     for (name, _), values in findings.spectra.items():
@@ -106,6 +100,17 @@ def kernels(setup: Setup, *, ranks: int) -> Findings:
     findings.precision = draws.precision
     findings.note(*rounding_notes(draws, findings.spectra))
     return findings
+
+
+def _add_ranks(
+    findings: Findings, name: str, columns: dict[str, np.ndarray], resolution: float, **where: Any
+) -> None:
+    """A row for each rank, but none for a share in eigenvectors that only rounding decides."""
+    pairs = zip(columns["eigenvalue"], columns["label_share"], strict=True)
+    for rank, (value, share) in enumerate(pairs, start=1):
+        findings.add(name, "eigenvalue", value, resolution=resolution, rank=rank, **where)
+        if value > resolution and not math.isnan(share):
+            findings.add(name, "label_share", share, resolution=_RESOLVED_SHARE, rank=rank, **where)
 
 
 def _inner_layers(setup: Setup) -> list[str]:

@@ -67,6 +67,16 @@ class Case:
         return self.theory.spectrum(self.question.kernel, self.width)
 
     @property
+    def labels(self) -> Tensor:
+        assert self.question.labels is not None
+        return self.question.labels
+
+    @property
+    def rank(self) -> int:
+        assert self.question.rank is not None
+        return self.question.rank
+
+    @property
     def ranked(self) -> ranks.RankedKernel:
         return self.solve(ranks.ranked)
 
@@ -264,14 +274,12 @@ def _diluted_alignment(case: Case) -> float:
 
 
 def _alignment(case: Case) -> float:
-    y, kernel = case.question.labels, case.mean
-    assert y is not None
+    y, kernel = case.labels, case.mean
     return float((y * (kernel @ y)).sum() / (kernel.norm() * (y.T @ y).norm()))
 
 
 def _label_share(case: Case) -> float:
-    y, rank, values = case.question.labels, case.question.rank, case.eigenvalues[::-1]
-    assert y is not None and rank is not None
+    y, rank, values = case.labels, case.rank, case.eigenvalues[::-1]
     require(
         rank == case.n or values[rank - 1] - values[rank] > thresholds.TIED_RANKS * values.mean(),
         "the next eigenvalue is equal, so that the top eigenvectors are not determined",
@@ -310,9 +318,8 @@ PREDICTED = [
             "left edge in closed form, with Tracy and Widom's law"),
     Formula("lambda_min", dense_layers, lambda c: c.solve(lambda_min.general), _EQUATIONS),
     Formula("lambda_max", dense_ck, lambda c: c.ranked.largest(), _BY_RANK),
-    Formula("eigenvalue", dense_ck, lambda c: c.ranked.eigenvalue(c.question.rank), _BY_RANK),
-    Formula("label_share", dense_ck,
-            lambda c: c.ranked.label_share(c.question.labels, c.question.rank), _BY_RANK),
+    Formula("eigenvalue", dense_ck, lambda c: c.ranked.eigenvalue(c.rank), _BY_RANK),
+    Formula("label_share", dense_ck, lambda c: c.ranked.label_share(c.labels, c.rank), _BY_RANK),
     Formula("effective_rank", deep_ck, lambda c: c.ranked.effective_rank(), _BY_RANK),
     Formula("effective_rank", one_layer, lambda c: c.solve(spectrum.effective_rank), _MOMENTS),
     Formula("alignment", one_layer, _diluted_alignment, _MOMENTS),
@@ -369,7 +376,7 @@ LIMITS = [
     Formula("lambda_min", has_limit,
             lambda c: c.theory.least(c.question.kernel, c.width), _INFINITE),
     Formula("lambda_max", has_limit, lambda c: float(c.eigenvalues[-1]), _INFINITE),
-    Formula("eigenvalue", has_limit, lambda c: float(c.eigenvalues[-c.question.rank]), _INFINITE),
+    Formula("eigenvalue", has_limit, lambda c: float(c.eigenvalues[-c.rank]), _INFINITE),
     Formula("label_share", has_limit, _label_share, _INFINITE),
     Formula("effective_rank", has_limit,
             lambda c: float(c.mean.trace() ** 2 / c.mean.square().sum()), _INFINITE),
@@ -384,7 +391,7 @@ _OF_FEATURES = [
     Formula("label_share", mean_field_kernel,
             _trained(lambda net, q: net.label_shares()), _MEAN_FIELD),
     Formula("ridge_test_error", mean_field_kernel,
-            _trained(lambda net, q: net.ridge_test_errors(q.ridge)), _MEAN_FIELD),
+            _trained(lambda net, q: net.ridge_test_errors(q.ridge or 0.0)), _MEAN_FIELD),
 ]
 
 LIMITS_OF_TRAINING = [

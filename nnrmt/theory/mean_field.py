@@ -9,6 +9,7 @@ limit, and `finite_width/trained.py` goes from it to a real width.
 import functools
 import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -252,7 +253,9 @@ class MeanField:
         # The limit's output starts at 0, as that of a network with a richness does.
         initial = outputs(sigma.value(inputs(rows))) * (is_limit or bool(descent.richness))
         path, drive = Path(np.full(descent.steps + 1, math.nan), {}, {}, {}), torch.zeros_like(y)
-        batches = descent.batches() if descent.batches else itertools.repeat(slice(None))
+        batches: Iterator[Tensor | slice] = itertools.repeat(slice(None))
+        if descent.batches:
+            batches = descent.batches()
         kept, measured = set(self.checkpoints), set(descent.measured)
         for step, batch in zip(range(descent.steps + 1), batches, strict=False):
             x = rows[:n][batch]

@@ -69,7 +69,7 @@ class OuterEdge(NamedTuple):
 
 
 def outer_edge(
-    population: np.ndarray, width: int, factor: Callable[[float], float], side: int
+    population: np.ndarray, width: float, factor: Callable[[float], float], side: int
 ) -> OuterEdge:
     """An edge of a mean of `width` terms yyᵀ, or of that less its own mean, for a Gaussian y.
 

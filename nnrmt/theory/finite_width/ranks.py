@@ -30,6 +30,7 @@ from nnrmt.theory.tracy_widom import Extreme, outer_edge
 
 _NEURONS = 1024  # that are sampled from an inner layer, for the statistics of its outputs
 _TOLERANCE = 1e-10  # of an inner layer's integrals
+_DEEPEST = 100  # layers, whose eigenvectors are all kept
 _TOP = 10  # the rank whose loads set the effective width
 _LOADED_RANKS = 24  # at which the loads are sampled, and between which they are interpolated
 
@@ -49,7 +50,7 @@ class RankedKernel:
     # What `following` tells a layer of the one below it.
     _below: "RankedKernel | None" = None
     _stray = 0.0  # the size of an outlier that the noise in the rows' norms adds, and P lacks
-    _elasticity = 0.0
+    _elasticity = 0.0  # the slope of log λ_max in that of the layer below
 
     def __init__(
         self, population: tuple[Tensor, Tensor], outputs: Tensor, width: int, scale: float = 1.0
@@ -129,7 +130,7 @@ class RankedKernel:
         slopes *= (1 - dense.bias / variances).nan_to_num(0, 0, 0)
         outputs = dense.sigma.value(normal @ root.T)
         above = RankedKernel(eigenpairs(population), outputs, dense.width, self.scale)
-        # By Stein's lemma, this is the slope of log λ_max there in log λ_max here.
+        # Stein's lemma turns a derivative in a variance into a mean over the sample.
         top, signal = (outputs @ above.vectors[:, 0]).square(), normal[:, 0].square()
         above._elasticity = float(top @ (signal - signal.mean()) / top.sum()) / 2
         above._below, above._stray = self, float(slopes.square() @ self._row_variances)
@@ -209,6 +210,7 @@ def ranked(ladder: Ladder, name: str, width: int) -> RankedKernel:
     kernel = ladder.kernel(name, width)
     limit, moments, neurons = kernel.limit, kernel.limit.moments, kernel.widths[-1]
     require(not limit.is_tangent, "only the CK has a formula for it")
+    require(limit.depth <= _DEEPEST, f"the recursion is for at most {_DEEPEST} layers")
 
     def make() -> RankedKernel:
         if limit.depth == 1:

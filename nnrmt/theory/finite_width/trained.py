@@ -172,7 +172,7 @@ class TrainedNetwork:
         kappa = math.exp(bisect(is_above, 80.0, math.log(least)))
         q, cause = 1 / (t + kappa), "the ridge is too small for the integral to resolve; raise it"
         dimension = float(t @ q)
-        require(max(kappa, t[0]) > 2 * least, cause)
+        require(max(kappa, float(t[0])) > 2 * least, cause)
         require(dimension < thresholds.TRAINED_DIMENSION * field.points, cause)
         fit = q[:, None] * (vectors.T @ descent.labels)
         bias = float((cross @ fit - descent.test_labels).square().mean())
