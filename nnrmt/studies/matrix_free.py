@@ -25,7 +25,8 @@ def measure_spectra(setup: Setup, findings: Findings, ranks: int) -> None:
         found[name].append((spectrum, by_rank["eigenvalue"][:_TOP]))
         for quantity, values in by_rank.items():
             for rank, value in enumerate(values[:ranks], start=1):
-                findings.add(name, quantity, value, width=width, trial=trial, rank=rank)
+                if not math.isnan(value):  # as a share is between equal eigenvalues
+                    findings.add(name, quantity, value, width=width, trial=trial, rank=rank)
         for quantity, value in measures(kernel, spectrum.eigenvalues, y).items():
             findings.add(name, quantity, value, width=width, trial=trial)
 
