@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib import colormaps, figure, rcParams, ticker
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.axis import Axis
+from matplotlib.axis import Axis, XAxis
 from matplotlib.colors import to_hex
 from matplotlib.font_manager import FontProperties
 from matplotlib.lines import Line2D
@@ -202,7 +202,7 @@ def _name_ticks(axis: Axis, names: Sequence[str]) -> None:
     """Names at 0, 1, 2 and so on: only some if they are many, and slanted if they are long."""
     some = slice(None, None, math.ceil(len(names) / _MOST_NAMED) or 1)
     letters = len(names[some]) * max(map(len, names[some]), default=0)
-    is_crowded = axis.axis_name == "x" and letters > _LETTERS_IN_A_ROW
+    is_crowded = isinstance(axis, XAxis) and letters > _LETTERS_IN_A_ROW
     slant: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
     axis.set_ticks(range(len(names))[some], names[some], **slant if is_crowded else {})
 

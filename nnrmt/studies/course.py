@@ -18,13 +18,7 @@ from nnrmt.empirical.linearized import Jacobian, Linearized, unfused
 from nnrmt.empirical.measures import ranked
 from nnrmt.empirical.monitor import KernelMonitor
 from nnrmt.empirical.ntk import empirical_ntk
-from nnrmt.empirical.training import (
-    Method,
-    Outputs,
-    Trainer,
-    sharpness,
-    shuffled_batches,
-)
+from nnrmt.empirical.training import Method, Outputs, Trainer, sharpness, shuffled_batches
 from nnrmt.errors import InputError, cause_of
 from nnrmt.models import give_outputs, wide_axes
 from nnrmt.numerics.capacity import require_memory
@@ -78,6 +72,7 @@ class Course:
     """What one network did in training, and what its linearisation did.
 
     Attributes:
+        parameters: The size of each one that trains, by name.
         critical_rate: The largest that is stable at the start, on all the rows. Adam has none.
         lazy_until: The last step up to which the linearised network predicts the real one.
         doubt: Why it does not beyond that.
@@ -96,9 +91,8 @@ class Course:
     @property
     def keeps_its_kernels(self) -> bool:
         """Whether it would at infinite width, in the NTK parametrisation (Lee et al., 2019)."""
-        return self.rate < self.critical_rate and not (
-            self.method.richness or self.method.weight_decay
-        )
+        is_plain = not (self.method.richness or self.method.weight_decay)
+        return is_plain and self.rate < self.critical_rate
 
 
 class Run:
@@ -126,9 +120,13 @@ class Run:
         self.y, self.y_test = (y.to(compute.device, compute.dtype) for y in self.labels)
         self.parameters = {name: module.get_parameter(name) for name in chosen(module, None)}
         self.method = replace(plan.method, factors=_factors(module, plan.patterns))
-        self.leaves = list(self.parameters.values())
+        self.leaves: list[Tensor] = list(self.parameters.values())
         self.factors = [self.method.factors.get(name, 1.0) for name in self.parameters]
         self.how: dict[str, Any] = {"memory": compute.memory, "progress": False}
+        options = network.ntk_options | {"layer": network.layer, "memory": compute.memory}
+        self.monitor = KernelMonitor(
+            module, network.x, self.y, kernels=compute.kernels, task="regression", **options
+        )
 
     def course(self) -> Course:
         critical, rate = math.nan, self.plan.rate or _ADAMS_RATE
@@ -217,18 +215,8 @@ class Run:
 
     def _train(self, course: Course) -> None:
         network, kernels = self.network, self.setup.compute.kernels
-        monitor = KernelMonitor(
-            network.module,
-            network.x,
-            self.y,
-            kernels=kernels,
-            layer=network.layer,
-            task="regression",
-            memory=self.how["memory"],
-            **network.ntk_options,
-        )
         for step, outputs in self._steps(network.outputs, course.rate, course.real):
-            numbers = ((tag.split("/"), value) for tag, value in monitor.log(step).items())
+            numbers = ((tag.split("/"), value) for tag, value in self.monitor.log(step).items())
             found = {Series(kernel, quantity): value for (kernel, quantity), value in numbers}
             with contextlib.suppress(InputError):  # of an overflow, which the monitor reports
                 found |= self._of_the_ck() if "ck" in kernels else {}
@@ -288,8 +276,9 @@ class Run:
         groups, network = defaultdict(list), self.network
         for name, factor in zip(self.parameters, self.factors, strict=True):
             groups[factor].append(name)
-        how = self.how | network.ntk_options | {"outputs": "full", "diagonal": diagonal}
-        ntk = partial(empirical_ntk, network.module, network.x, dtype=self.y.dtype, **how)
+        how = self.how | network.ntk_options
+        how |= {"outputs": "full", "diagonal": diagonal, "dtype": self.y.dtype}
+        ntk = partial(empirical_ntk, network.module, network.x, **how)
         terms = (factor * ntk(parameters=names) for factor, names in groups.items() if factor)
         return functools.reduce(torch.add, terms)
 

@@ -114,8 +114,8 @@ def training(
 
     predicted = _predictions(setup, findings, plan, courses)
     for (width, trial), course in sorted(courses.items()):
-        _report(findings, course, predicted[width, trial], width=width, trial=trial)
-    findings.note(*_notes(setup, plan, courses))
+        _report(findings, course, predicted[width, trial], width, trial)
+    findings.note(*_notes(setup, courses))
     findings.figures["training"] = _figure(findings, setup.ladder, steps)
     findings.precision = str(setup.compute.dtype).removeprefix("torch.")
     return findings
@@ -152,7 +152,8 @@ def _predictions(
     found: dict[tuple[int, int], dict[str, Curves]] = {}
     for width, trial in sorted(courses, key=lambda case: case[::-1]):
         course, found[width, trial] = courses[width, trial], {"predicted": {}, "limit": {}}
-        how = asdict(course.method) | {"batches": plan.batches(setup, trial), "ranks": plan.ranks}
+        how = asdict(course.method)
+        how |= {"batches": plan.batches(setup, trial), "ranks": plan.ranks}
         how |= {"rates": how.pop("factors"), "parameters": course.parameters}
         key = trial if setup.task.teacher or plan.batch_size else 0, course.rate
         descent = descents.setdefault(
@@ -201,8 +202,10 @@ def _of_a_lazy_network(course: Course, series: Series, column: str) -> Answer | 
     return None
 
 
-def _report(findings: Findings, course: Course, theory: dict[str, Curves], **where: int) -> None:
-    add, losses = partial(findings.add, **where), course.real[LOSS]
+def _report(
+    findings: Findings, course: Course, theory: dict[str, Curves], width: int, trial: int
+) -> None:
+    add, losses = partial(findings.add, width=width, trial=trial), course.real[LOSS]
     if (linear := course.linear.get(LOSS)) and losses[0]:
         gap = max(abs(loss - linear.get(step, math.inf)) for step, loss in losses.items())
         lazy = Prediction(limit=0 if course.keeps_its_kernels else math.nan)
@@ -217,10 +220,10 @@ def _report(findings: Findings, course: Course, theory: dict[str, Curves], **whe
         rounding = _NOISE_OF_A_SHARE if series.quantity in _SHARES else 1e-12 * abs(curve.get(0, 0))
         for step, value in curve.items():
             both = Prediction(predicted.get(step, math.nan), limit=limit.get(step, math.nan))
-            add(*series[:2], value, both, resolution=rounding, step=step, **keys)
+            add(series.kernel, series.quantity, value, both, resolution=rounding, step=step, **keys)
 
 
-def _notes(setup: Setup, plan: Plan, courses: Mapping[tuple[int, int], Course]) -> list[str]:
+def _notes(setup: Setup, courses: Mapping[tuple[int, int], Course]) -> list[str]:
     widths = defaultdict(set)
     for (width, _), course in courses.items():
         first, *_, last = course.real[LOSS].values()
