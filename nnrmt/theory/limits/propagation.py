@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from scipy import sparse
 from torch import Tensor
+from torch.nn import functional
 
 from nnrmt.errors import InputError
 from nnrmt.numerics.capacity import require_memory
@@ -89,9 +90,7 @@ def _rows(node: Propagation, data: dict[Node, Tensor], indices: Tensor | None) -
 
 
 def _tensor(matrix: sparse.csr_array, columns: int, device: torch.device) -> Tensor:
-    entries = matrix.tocoo()
-    places = torch.stack([torch.from_numpy(axis).long() for axis in (entries.row, entries.col)])
-    shape, values = (matrix.shape[0], columns), torch.from_numpy(entries.data)
-    tensor = torch.sparse_coo_tensor(places, values, shape, device="cpu", check_invariants=False)
-    is_sparse = device.type == "cpu" and matrix.nnz < _SPARSE * shape[0] * columns
-    return tensor if is_sparse else tensor.to_dense().to(device)
+    """The matrix on all the nodes of its source, of which it may leave out the last."""
+    dense = functional.pad(torch.from_numpy(matrix.toarray()), (0, columns - matrix.shape[1]))
+    is_sparse = device.type == "cpu" and matrix.nnz < _SPARSE * dense.numel()
+    return dense.to_sparse() if is_sparse else dense.to(device)

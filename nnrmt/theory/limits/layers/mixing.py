@@ -5,6 +5,7 @@ each sample is a graph, its nodes are the positions, and A is fixed or comes wit
 samples are the nodes of one graph, A mixes those, and `propagation` works through the graph.
 """
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -109,11 +110,9 @@ class Propagation(Mixing):
         data = known.data[self]
         samples = torch.arange(data.shape[1], device=data.device)[tile.rows, None]
         columns = 2 + tile.sides(data[:, :, 0])[1].long()
-        c, t = (
-            data[tile.p[:, None, None], samples, columns + start] if is_held else None
-            for start, is_held in [(0, True), (self.matrix.shape[0], self.trains)]
-        )
-        return SecondMoments(c, t)  # type: ignore[arg-type]
+        rows = tile.p[:, None, None], samples
+        t = data[*rows, columns + self.matrix.shape[0]] if self.trains else None
+        return SecondMoments(data[*rows, columns], t)
 
 
 def lies_along_positions(h: Hidden, axis: int) -> bool:
@@ -237,11 +236,12 @@ def sparse_mm(input: Tensor, mat2: Tensor) -> Tensor:
 @composite("index_add")
 def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, alpha: float = 1) -> Tensor:
     """Writes the sum of the messages along a graph's edges as a product with a sparse matrix."""
+    if not 0 <= index.min() <= index.max() < input.shape[dim]:
+        return NotImplemented
     places = torch.stack([index.long(), torch.arange(len(index), device=index.device)])
     shape, ones = (input.shape[dim], len(index)), source.new_ones(len(index))
-    matrix = torch.sparse_coo_tensor(
-        places, ones, shape, device=ones.device, check_invariants=False
-    )
+    with warnings.catch_warnings(action="ignore"):  # torch asks whether to check the indices again
+        matrix = torch.sparse_coo_tensor(places, ones, shape, device=ones.device)
     messages = source.movedim(dim, 0)
     sums = (matrix @ messages.reshape(len(index), -1)).view(-1, *messages.shape[1:])
     return input + sums.movedim(0, dim) * alpha
