@@ -137,6 +137,8 @@ class Gradients:
         self.ranks.agree_closely("the model's outputs", outputs)
 
         size = outputs.itemsize
+        if untaped:  # Jacobians hold the scores of attention, and their softmax
+            graph += 2 * self.function.guard.scores_a_sample * size
         signals = sum(call.tap.numel() for call in tape.calls) * size // len(batch)
         patches = max((call.expanded for call in tape.calls), default=0) * size // len(batch)
         fixed = sum(footprint(feature)[0] for feature in features.values()) * size

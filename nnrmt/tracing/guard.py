@@ -79,6 +79,7 @@ class Guard(TorchFunctionMode):
         rows: The tensors that are proven to keep the samples apart.
         differentiates: Whether the pass has run a backward pass of its own.
         bytes_a_sample: The size of all that the pass has computed, which bounds its graph.
+        scores_a_sample: The number of attention scores, which only a fused kernel does not hold.
         running: The names of the modules that are running, innermost last, given a listener.
     """
 
@@ -92,7 +93,7 @@ class Guard(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self.rows = Rows(samples, stand_ins.values())
-        self.differentiates, self.bytes_a_sample = False, 0
+        self.differentiates, self.bytes_a_sample, self.scores_a_sample = False, 0, 0
         self.samples, self._count = samples, len(samples[0])
         self._model, self._stand_ins, self._widen = model, stand_ins, widen
         self._hidden = HiddenGradients(leaves) if leaves else None
@@ -143,6 +144,7 @@ class Guard(TorchFunctionMode):
         result = self._widened(func, args, kwargs) if self._widen else func(*args, **kwargs)
         with unobserved():
             self.rows.follow(func, args, kwargs, result)
+            self.scores_a_sample += _attention_scores(func, args, kwargs) // self._count
             if isinstance(result, Tensor):
                 is_new = not is_view(result) and not (args and result is args[0])
                 self.bytes_a_sample += is_new * result.numel() * result.itemsize // self._count
@@ -311,6 +313,16 @@ class HiddenGradients:
 def _are_unfitted(mean: Tensor | None, variance: Tensor | None) -> bool:
     """Whether the running statistics of a batch norm are missing, or still 0 and 1."""
     return mean is None or variance is None or not (mean.any() or (variance != 1).any())
+
+
+def _attention_scores(func: Any, args: list[Any], kwargs: dict[str, Any]) -> int:
+    """The number of pairs of a query and a key in a call, over all its samples and heads."""
+    if func is F.multi_head_attention_forward:
+        return args[0].shape[:-1].numel() * len(args[1]) * args[4]
+    if func is F.scaled_dot_product_attention:
+        call = dict(zip(("query", "key"), args, strict=False)) | kwargs
+        return call["query"].shape[:-1].numel() * call["key"].shape[-2]
+    return 0
 
 
 def _allow_backward(args: list[Any]) -> None:

@@ -96,7 +96,7 @@ def _alone(module: nn.Module) -> dict[str, Any]:
     if isinstance(module, nn.parallel.DistributedDataParallel):
         return {"forward": module.module}
     if isinstance(module, nn.SyncBatchNorm):
-        return {"forward": partial(nn.BatchNorm2d.forward, module)}  # type: ignore[arg-type]
+        return {"forward": partial(nn.BatchNorm2d.forward, module)}
     return {}
 
 

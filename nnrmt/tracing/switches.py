@@ -8,7 +8,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 _CUDNN: Any = torch.backends.cudnn
-_PRECISIONS = torch.backends, _CUDNN, _CUDNN.conv, _CUDNN.rnn  # from the root down
+_PRECISIONS: list[Any] = [torch.backends, _CUDNN, _CUDNN.conv, _CUDNN.rnn]  # from the root down
 
 
 @contextmanager

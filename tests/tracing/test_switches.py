@@ -4,10 +4,13 @@ import warnings
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.backends import cuda, cudnn
 
 from nnrmt import empirical_ntk
+from nnrmt.numerics.samples import Samples
+from nnrmt.tracing.function import Function
 from nnrmt.tracing.switches import without_tf32
 from tests.empirical.oracle import assert_matches, looped_ntk, summed
 from tests.empirical.zoo import CASES, Net, randomised, samples
@@ -74,6 +77,18 @@ def test_a_differentiable_kernel_keeps_an_rnn_from_cudnn():
     assert_matches(kernel.detach().cpu(), exact)
     assert not any(seen) and cudnn.enabled
     kernel.sum().backward()
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_the_scores_of_attention_count_towards_the_memory(fused):
+    def forward(m, x):
+        heads = x[:, None].expand(-1, 2, -1, -1)
+        return F.scaled_dot_product_attention(heads, heads, heads) if fused else m.f(x, x, x)[0]
+
+    model = Net(forward, f=nn.MultiheadAttention(4, 2, batch_first=True))
+    function = Function(model, [], torch.float64)
+    function(Samples.of(samples(3, 50, 4)).probe())
+    assert function.guard.scores_a_sample == 2 * 50**2
 
 
 def test_attention_under_vmap_takes_no_fused_kernel():
