@@ -5,6 +5,8 @@ largest gap to the peer's NTK off the diagonal, relative to its largest entry.
 """
 
 import math
+import tempfile
+import time
 from collections.abc import Iterator
 from functools import partial
 
@@ -28,19 +30,20 @@ CONVOLUTIONS = [["conv", 32, 3, 1, "SAME"], ["relu"]] * 3
 DENSE = [*[["dense", 512], ["relu"]] * 5, ["dense", 1]]
 FLATTENED = [*CONVOLUTIONS, ["flatten"], ["dense", 1]]
 POOLED = [*CONVOLUTIONS, ["global_pool"], ["dense", 1]]
-RACES = {
-    "five dense ReLU layers, n = 2000": (DENSE, (2000, 784)),
-    "three convolutions and a flatten, 200 images of 28 × 28": (FLATTENED, (200, 1, 28, 28)),
-    "three convolutions and global pooling, 24 images of 14 × 14": (POOLED, (24, 1, 14, 14)),
+RACES = {  # the layers, the shape of the samples, and how many times as fast we aim to be
+    "five dense ReLU layers, n = 2000": (DENSE, (2000, 784), 4),
+    "three convolutions and a flatten, 200 images of 28 × 28": (FLATTENED, (200, 1, 28, 28), 3),
+    "three convolutions and global pooling, 24 images of 14 × 14": (POOLED, (24, 1, 14, 14), 3),
 }
 
 
 def run(neural_tangents: str | None) -> Iterator[Row]:
     """The argument is the interpreter of the peer's environment, if there is one."""
-    for what, (layers, shape) in RACES.items():
-        yield race(neural_tangents, what, layers, samples(*shape))
+    for what, (layers, shape, ratio) in RACES.items():
+        yield race(neural_tangents, what, layers, samples(*shape), ratio)
     yield from depths()
-    yield pooled_memory()
+    yield from gradients()
+    yield from pooled_images()
     yield first_layer()
     yield graph()
 
@@ -49,18 +52,18 @@ def samples(*shape: int) -> Tensor:
     return gaussian(shape, 0, "benchmark data")
 
 
-def race(python: str | None, what: str, layers: Layers, x: Tensor) -> Row:
+def race(python: str | None, what: str, layers: Layers, x: Tensor, ratio: float) -> Row:
     job = partial(limit_kernels, in_torch(layers, x), x)
     repeats = min(math.ceil(5 / seconds(job)), 15)  # as many calls as the peer's median takes
     ours = warm_medians(repeats, job=job)["job"]
-    what, target = f"`limit_kernels`, {what}", "3× neural-tangents"
+    what, target = f"`limit_kernels`, {what}", f"{ratio}× neural-tangents"
     if python is None:
         return Row(what, f"{ours:.3g} s; {NO_PEER}", target, None)
     (peer,) = in_neural_tangents(python, [(layers, x, None)])
     theirs, ntk = float(peer["seconds"]), torch.from_numpy(peer["ntk"])
     error = (job().ntk - ntk).tril(-1).abs().max() / ntk.max()
     measured = f"{theirs / ours:.2g}×: {ours:.3g} s against {theirs:.3g} s"
-    return Row(what, measured, target, theirs >= 3 * ours, f"{error:.0e}")
+    return Row(what, measured, target, theirs >= ratio * ours, f"{error:.0e}")
 
 
 def depths(n: int = 1000) -> Iterator[Row]:
@@ -76,14 +79,43 @@ def depths(n: int = 1000) -> Iterator[Row]:
         )
 
 
-def pooled_memory(n: int = 1000) -> Row:
-    peak = peak_gigabytes(
-        "from benchmarks.limits import *\n"
-        f"x = samples({n}, 1, 8, 8)\n"
-        "limit_kernels(in_torch(POOLED, x), x)"
-    )
+def gradients() -> Iterator[Row]:
+    for what, layers, x in [
+        ("five dense ReLU layers, n = 1000", DENSE, samples(1000, 784)),
+        ("global pooling, 40 images of 8 × 8", POOLED, samples(40, 1, 8, 8)),
+    ]:
+        model = in_torch(layers, x)
+        plain, both = medians(
+            3, plain=partial(limit_kernels, model, x), both=partial(with_gradient, model, x)
+        ).values()
+        measured = f"{both / plain:.2g}× the kernels alone: {both:.3g} s against {plain:.3g} s"
+        yield Row(f"`limit_kernels` and its gradient, {what}", measured, "", None)
+
+
+def with_gradient(model: nn.Module, x: Tensor) -> None:
+    limit_kernels(model, x.clone().requires_grad_(), differentiable=True).ntk.sum().backward()
+
+
+def pooled_images(n: int = 1000, few: int = 200) -> Iterator[Row]:
+    """A kernel that is compiled, in fresh processes: with torch's cache empty, and then full."""
+    x = samples(few, 1, 8, 8)
+    plain = seconds(partial(limit_kernels, in_torch(POOLED, x), x)) * (n / few) ** 2
     what = f"`limit_kernels`, global pooling, {n} images of 8 × 8"
-    return Row(what, f"{peak:.2g} GB in all", "under 2 GB", peak < 2)
+    with tempfile.TemporaryDirectory() as cache:
+        for when in ("the first time", "once the compiled code is on disk"):
+            start = time.perf_counter()
+            peak = peak_gigabytes(
+                f"import os; os.environ['TORCHINDUCTOR_CACHE_DIR'] = {cache!r}\n"
+                "from benchmarks.limits import *\n"
+                f"x = samples({n}, 1, 8, 8)\n"
+                "limit_kernels(in_torch(POOLED, x), x)"
+            )
+            took = time.perf_counter() - start
+            measured = (
+                f"{took:.3g} s and {peak:.2g} GB in all; {plain:.3g} s uncompiled, from n = {few}"
+            )
+            target = "faster than uncompiled, and under 2 GB"
+            yield Row(f"{what}, {when}", measured, target, took < plain and peak < 2)
 
 
 def first_layer(n: int = 1000) -> Row:

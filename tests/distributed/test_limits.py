@@ -34,5 +34,5 @@ def test_ranks_that_differ_are_refused(group):
         nnrmt.limit_kernels(model, x, parameters="0" if rank else None, group=group)
     with pytest.raises(nnrmt.InputError, match="memory"):
         nnrmt.limit_kernels(model, x, memory=-1 if rank else 1e9, group=group)
-    with pytest.raises(nnrmt.InputError, match="Gradients do not pass between processes"):
+    with pytest.raises(nnrmt.InputError, match="Gradients do not flow between ranks"):
         nnrmt.limit_kernels(model, x, differentiable=True, group=group)

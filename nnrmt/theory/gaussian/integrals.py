@@ -142,14 +142,21 @@ class HalfLines(Integrals):
     def _pair_slopes(self, pairs: Pairs) -> Slopes:
         (s, t), ramp = pairs.sides, self.fold * _MEAN_ABS
         by_c = self._arcsine_law(pairs, self.slope, self.fold)
-        by_s, by_t = (ramp * (ramp * o / pairs.cosecants + self._level(o)) for o in (t, s))
+        by_s, by_t = (
+            torch.addcdiv(ramp * self._level(other), other, pairs.cosecants, value=ramp**2)
+            for other in (t, s)
+        )
         if self.step:  # these terms depend on c only through the cosine ρ = c/st
-            cross, is_random = self.step * self.slope * _MEAN_ABS, (s > 0) & (t > 0)
-            by_cosine = pairs.cosecants * (self.step * _MEAN_ABS) ** 2 + cross * (s + t)
-            turns = (by_cosine / pairs.products).where(is_random & (pairs.cosines.abs() < 1), 0)
-            by_c += turns
-            by_s += pairs.cosines * (cross - turns * t)
-            by_t += pairs.cosines * (cross - turns * s)
+            cross = self.step * self.slope * _MEAN_ABS
+            turns = pairs.cosecants * (self.step * _MEAN_ABS) ** 2
+            if cross:
+                turns.add_(s + t, alpha=cross)
+                by_s.add_(pairs.cosines, alpha=cross)
+                by_t.add_(pairs.cosines, alpha=cross)
+            is_fixed = (s == 0) | (t == 0) | (pairs.cosines.abs() == 1)
+            by_c += turns.div_(pairs.products).masked_fill_(is_fixed, 0)
+            by_s.addcmul_(turns.mul_(pairs.cosines), t, value=-1)
+            by_t.addcmul_(turns, s, value=-1)
         return Slopes(by_c, by_s, by_t)
 
     def _level(self, scales: Tensor) -> Tensor:

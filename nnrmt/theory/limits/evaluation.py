@@ -6,6 +6,7 @@ nothing of it is kept in between.
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
@@ -30,6 +31,37 @@ Tile = tuple[slice, slice]  # the samples of its rows and of its columns
 _STRIPS = 16  # a symmetric kernel has at least so many, so that little above its diagonal is done
 _LANES = 16  # compiled loops take the columns of a tile so many at a time
 _LEAST_TILE = 2**17  # entries, below which calling a rule takes longer than its work
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Tiles of at most height × width that cover the kernel of n samples against the `columns`.
+
+    If those are the same samples, the tiles cover the lower triangle. They are made strip by strip,
+    since a large kernel has too many to list.
+    """
+
+    n: int
+    columns: range
+    height: int
+    width: int
+
+    def strips(self) -> list[slice]:
+        return even_slices(self.n, self.height)
+
+    def pairs(self, strip: slice) -> int:
+        return (strip.stop - strip.start) * self._length(strip)
+
+    def walk(self, strips: list[slice], label: str, progress: bool) -> Iterator[Tile]:
+        """The tiles of some strips, with a progress bar."""
+        with progress_bar(sum(map(self.pairs, strips)), label, "pairs", progress) as bar:
+            for rows in strips:
+                for some in even_slices(self._length(rows), self.width):
+                    yield rows, _shifted(some, self.columns.start)
+                    bar.update((rows.stop - rows.start) * (some.stop - some.start))
+
+    def _length(self, strip: slice) -> int:
+        return len(self.columns) if self.columns.start else strip.stop
 
 
 class Evaluation:
@@ -101,23 +133,26 @@ class Evaluation:
 
     def _kernels(self, n: int, columns: range, progress: bool, ranks: Ranks) -> dict[str, Tensor]:
         reuse_freed_memory()
+        tiling = self._tiling(n, columns, self._schedule.pairs_at_once(self._memory), ranks.size)
         kernels = {name: empty((n, len(columns)), self._like) for name in self._terms}
-        tiles = [*self._tiles(n, columns, self._schedule.pairs_at_once(self._memory), ranks.size)]
+        strips = tiling.strips()
         if ranks.size > 1:
-            # The diagonal shows what a digest cannot, such as another choice of parameters.
-            ranks.agree(kernels=list(kernels))
-            for name, diagonal in self.diagonals().items():
-                ranks.agree_closely(f"the diagonal of the {name}", diagonal)
-            tiles = ranks.share(tiles, [_area(tile) for tile in tiles])
+            # One entry shows what a digest cannot, such as another choice of parameters.
+            ranks.agree(kernels=list(self._terms))
+            for name, values in self._on_tile(self._marginals, slice(0, 1), None).items():
+                ranks.agree_closely(f"the diagonal of the {name}", self._like.new_zeros(1) + values)
+            strips = ranks.share(strips, [*map(tiling.pairs, strips)])
             kernels = {name: kernel.zero_() for name, kernel in kernels.items()}
-        rules = self._rules_for(tiles)
-        is_shown = progress and not ranks.rank
-        with progress_bar(len(tiles), "infinite-width kernels", "tiles", is_shown) as bar:
-            for rows, others in tiles:
-                for name, values in rules(self._marginals, rows, others).items():
-                    kernels[name][rows, _shifted(others, -columns.start)] = values
-                ranks.check_in()
-                bar.update()
+        rules: fusion.Rules = self._on_tile
+        seconds = self._schedule.seconds_per_pair * sum(map(tiling.pairs, strips))
+        if seconds > fusion.LEAST_SECONDS and fusion.can_fuse(self._nodes, self._marginals):
+            rules = fusion.Fused(rules, (tiling.height, tiling.width))
+        for rows, others in tiling.walk(
+            strips, "infinite-width kernels", progress and not ranks.rank
+        ):
+            for name, values in rules(self._marginals, rows, others).items():
+                kernels[name][rows, _shifted(others, -columns.start)] = values
+            ranks.check_in()
         for kernel in kernels.values():
             ranks.sum_(kernel)
             _finite(kernel if columns.start else mirror_(kernel))
@@ -134,11 +169,9 @@ class Evaluation:
             for tables in (self._marginals.means, self._marginals.squares)
         )
         known = Marginals(data, dict(means), squares, tolerance=self._tolerance)
-        tiles = [*self._tiles(n, columns, self._schedule.pairs_at_once(self._memory, True))]
-        with progress_bar(len(tiles), "gradient of the kernels", "tiles", progress) as bar:
-            for tile in tiles:
-                self._pull_back_tile(known, tile, weights, columns.start)
-                bar.update()
+        tiling = self._tiling(n, columns, self._schedule.pairs_at_once(self._memory, gradient=True))
+        for tile in tiling.walk(tiling.strips(), "gradient of the kernels", progress):
+            self._pull_back_tile(known, tile, weights, columns.start)
         for rows in self._blocks(self._survey, gradient=True):
             self._pull_back_survey(known, rows)
         if not all(x.grad is None or is_finite(x.grad) for x in data.values()):
@@ -175,28 +208,18 @@ class Evaluation:
         }
         return {name: term.of(found[term.node]) for name, term in self._terms.items()}
 
-    def _rules_for(self, tiles: list[Tile]) -> fusion.Rules:
-        """The rules as they are, or compiled if these tiles would take long."""
-        seconds = self._schedule.seconds_per_pair * sum(map(_area, tiles))
-        if seconds < fusion.LEAST_SECONDS or not fusion.can_fuse(self._nodes, self._marginals):
-            return self._on_tile
-        height, width = (max(s.stop - s.start for s in side) for side in zip(*tiles, strict=True))
-        return fusion.Fused(self._on_tile, (height, width))
-
-    def _tiles(self, n: int, columns: range, pairs: int, shares: int = 1) -> Iterator[Tile]:
-        """Tiles of at most so many pairs, which cover a kernel, or its lower triangle."""
+    def _tiling(self, n: int, columns: range, pairs: int, ranks: int = 1) -> Tiling:
+        """Tiles of at most so many pairs, with a few strips for each rank if there are several."""
         least = -(-_LEAST_TILE // (self._schedule.breadth * len(columns)))
         # A first layer with a law of its own computes its neurons anew for each row and column.
         is_square = bool(self._first_layers)
         side = math.isqrt(pairs if is_square else pairs // 4)
-        height = min(max(side, pairs // len(columns), 1), -(-n // shares))
+        height = min(max(side, pairs // len(columns), 1), -(-n // (4 * ranks - 3)))
         if not (columns.start or is_square):
             height = min(height, max(n // _STRIPS, least))
         width = pairs // height
         width -= width % _LANES if width > _LANES else 0
-        for rows in even_slices(n, height):
-            for some in even_slices(len(columns) if columns.start else rows.stop, width):
-                yield rows, _shifted(some, columns.start)
+        return Tiling(n, columns, height, min(width, len(columns)))
 
     def _blocks(self, schedule: Schedule, gradient: bool = False) -> list[slice]:
         return even_slices(self._count, schedule.pairs_at_once(self._memory, gradient))
@@ -290,7 +313,3 @@ def _mark_kinks(nodes: Sequence[Node]) -> None:
 
 def _shifted(samples: slice, offset: int) -> slice:
     return slice(samples.start + offset, samples.stop + offset)
-
-
-def _area(tile: Tile) -> int:
-    return math.prod(side.stop - side.start for side in tile)

@@ -133,10 +133,7 @@ def limit_kernels(
         True
     """
     with Ranks(group) as ranks:
-        if differentiable and group is not None:
-            raise InputError(
-                "Gradients do not pass between processes: drop group=, or differentiable=True."
-            )
+        ranks.refuse_gradients(differentiable)
         options: dict[str, Any] = {"kernels": kernels, "select": select, "parameters": parameters}
         limit = Limit(model, x, x2, layer, differentiable=differentiable, **options)
         ranks.agree(model=model, x=limit.inputs.x, x2=limit.inputs.x2, memory=memory)

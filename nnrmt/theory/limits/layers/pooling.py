@@ -7,6 +7,7 @@ the schedule forms the sums (Novak et al., 2019; Arora et al., 2019).
 import math
 import warnings
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -125,18 +126,15 @@ class RowSums:
     """
 
     def __init__(self, rows: Tensor, weights: Tensor, count: int, device: torch.device) -> None:
-        self._matrix = _sparse(rows, weights, count) if device.type == "cpu" else None
+        self._matrix = _Sparse(rows, weights, count) if device.type == "cpu" else None
         self._rows, self._weights = rows.to(device), weights.to(device)
 
     def __call__(self, tensor: Tensor) -> Tensor:
         if torch.compiler.is_compiling():
             return self._tap_by_tap(tensor)
         flat = tensor.flatten(1).contiguous()
-        if self._matrix is not None and flat.requires_grad:
-            sums = self._matrix @ flat
-        elif self._matrix is not None:  # in this form, the result is not filled with 0 beforehand
-            sums = flat.new_empty(self._rows.shape[0], flat.shape[1])
-            torch.addmm(sums, self._matrix, flat, beta=0, out=sums)
+        if self._matrix is not None:
+            sums = _SparseProduct.apply(flat, self._matrix)
         else:
             sums = functional.embedding_bag(
                 self._rows, flat, mode="sum", per_sample_weights=self._weights
@@ -158,17 +156,41 @@ class RowSums:
         return sums.view(-1, *tensor.shape[1:])
 
 
-def _sparse(rows: Tensor, weights: Tensor, count: int) -> Tensor:
-    starts = np.arange(len(rows) + 1) * rows.shape[1]
-    entries = weights.flatten().numpy(), rows.flatten().numpy(), starts
-    matrix = sparse.csr_array(entries, (len(rows), count), copy=True)
-    matrix.eliminate_zeros()
-    matrix.sum_duplicates()
-    index = torch.int32 if max(matrix.nnz, count) < 2**31 else torch.int64
-    starts, columns = (torch.from_numpy(part).to(index) for part in (matrix.indptr, matrix.indices))
-    with warnings.catch_warnings(action="ignore"):  # torch still calls this layout a beta
-        values, shape = torch.from_numpy(matrix.data), matrix.shape
-        return torch.sparse_csr_tensor(starts, columns, values, shape, device="cpu")
+class _Sparse:
+    """The matrix of `RowSums` in torch's compressed rows, and its transpose once that is needed."""
+
+    def __init__(self, rows: Tensor, weights: Tensor, count: int) -> None:
+        starts = np.arange(len(rows) + 1) * rows.shape[1]
+        entries = weights.flatten().numpy(), rows.flatten().numpy(), starts
+        self._entries = sparse.csr_array(entries, (len(rows), count), copy=True)
+        self._entries.eliminate_zeros()
+        self._entries.sum_duplicates()
+        self.matrix = self._in_torch(self._entries)
+
+    @cached_property
+    def transpose(self) -> Tensor:
+        return self._in_torch(self._entries.T.tocsr())
+
+    @staticmethod
+    def _in_torch(matrix: sparse.csr_array) -> Tensor:
+        index = torch.int32 if max(matrix.nnz, *matrix.shape) < 2**31 else torch.int64
+        starts, columns = (torch.from_numpy(v).to(index) for v in (matrix.indptr, matrix.indices))
+        with warnings.catch_warnings(action="ignore"):  # torch still calls this layout a beta
+            values, shape = torch.from_numpy(matrix.data), matrix.shape
+            return torch.sparse_csr_tensor(starts, columns, values, shape, device="cpu")
+
+
+class _SparseProduct(torch.autograd.Function):
+    """Torch's own product would clear the result first, and sort the entries for each gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, flat: Tensor, sums: _Sparse) -> Tensor:
+        ctx.sums, out = sums, flat.new_empty(sums.matrix.shape[0], flat.shape[1])
+        return torch.addmm(out, sums.matrix, flat, beta=0, out=out)
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None]:
+        return ctx.sums.transpose @ cotangent.contiguous(), None
 
 
 @primitive(
