@@ -21,6 +21,7 @@ from benchmarks.twins import in_torch
 from nnrmt.numerics.ranks import Group
 
 GAIN = 1.7
+Job = Callable[[Group], Tensor]
 
 
 def run(scale: float = 1.0) -> list[Row]:
@@ -34,27 +35,30 @@ def _rank(rank: int, folder: str, scale: float) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
-    torch.save(list(rows(dist.group.WORLD, scale)), Path(folder, "rows.pt" if rank == 0 else "_"))
+    rows = [_row(what, job, dist.group.WORLD) for what, job in _jobs(scale)]
+    if rank == 0:
+        torch.save(rows, Path(folder, "rows.pt"))
     dist.destroy_process_group()
 
 
-def rows(group: dist.ProcessGroup, scale: float) -> Iterator[Row]:
-    for what, job in _jobs(scale):
-        results: dict[bool, Tensor] = {}
+def _row(what: str, job: Job, group: dist.ProcessGroup) -> Row | None:
+    """The row, on rank 0. The other rank is idle while that one works alone."""
+    results: dict[bool, Tensor] = {}
 
-        def call(is_shared: bool, job: Callable = job, results: dict = results) -> None:
-            if is_shared or group.rank() == 0:
-                results[is_shared] = job(group if is_shared else None)
-            dist.barrier(group)
+    def call(is_shared: bool) -> None:
+        if is_shared or group.rank() == 0:
+            results[is_shared] = job(group if is_shared else None)
+        dist.barrier(group)
 
-        one, two = (warm_medians(3, job=partial(call, each))["job"] for each in (False, True))
-        if group.rank() == 0:
-            error = (results[True] - results[False]).abs().max() / results[False].abs().max()
-            measured = f"{one / two:.2f}×: {two:.3g} s against {one:.3g} s"
-            yield Row(what, measured, f"at least {GAIN}×", one >= GAIN * two, f"{error:.0e}")
+    one, two = (warm_medians(3, job=partial(call, each))["job"] for each in (False, True))
+    if group.rank():
+        return None
+    error = (results[True] - results[False]).abs().max() / results[False].abs().max()
+    measured = f"{one / two:.2f}×: {two:.3g} s against {one:.3g} s"
+    return Row(what, measured, f"at least {GAIN}×", one >= GAIN * two, f"{error:.0e}")
 
 
-def _jobs(scale: float) -> Iterator[tuple[str, Callable[[Group], Tensor]]]:
+def _jobs(scale: float) -> Iterator[tuple[str, Job]]:
     """Each job is used up before the next is made."""
     torch.manual_seed(0)
     quiet = {"progress": False}

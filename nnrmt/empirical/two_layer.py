@@ -141,8 +141,8 @@ class Stream:
                     del y, s  # the next block then reuses their memory
                     advance(len(a))
                     ranks.check_in()
-                psi = None if slopes is None else ranks.sum_(slopes.mean(width)).mul_(overlaps)
-                kernels = self._snapshot(width, ranks.sum_(values.mean(width)), psi, precision)
+                psi = None if slopes is None else slopes.mean(width, ranks).mul_(overlaps)
+                kernels = self._snapshot(width, values.mean(width, ranks), psi, precision)
             del psi
             yield kernels
             del kernels

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from nnrmt.errors import InputError
 from nnrmt.numerics.checks import one_of
+from nnrmt.numerics.ranks import Ranks
 from nnrmt.numerics.tensors import float64_device
 from nnrmt.numerics.torch_internals import onednn_linear
 
@@ -204,10 +205,10 @@ class GramSum:
         if self._pending == _BLOCKS_BETWEEN_FLUSHES:
             self._flush()
 
-    def mean(self, count: int) -> Tensor:
-        """The sum over `count`, as a new float64 tensor of shape (rows, n)."""
+    def mean(self, count: int, ranks: Ranks | None = None) -> Tensor:
+        """The sum of all the `ranks` over `count`, as a new float64 tensor of shape (rows, n)."""
         self._flush()
-        mean = self._total / count
+        mean = (ranks or Ranks()).sum_(self._total / count)
         mirror_(mean[: mean.shape[1]])
         return mean
 

@@ -2,6 +2,7 @@
 
 inputs            the model, the samples and the chosen parameters, checked
 state             lending the model copies of its tensors, and giving it back as it was
+switches          torch's global switches while a model is measured, such as TF32
 function          the model as a pure function of its samples and parameters
 guard             what a forward pass may not do: draw random numbers, or hide its parameters
 rowwise           the proof, from the functions that it calls, that a model keeps its samples apart

@@ -114,6 +114,7 @@ def test_the_stream_has_the_neurons_of_one_network(group):
     for kernels in nnrmt.stream_kernels("relu", x, [1, 2, 50], 3, True, x2=x2, group=group):
         net = nnrmt.TwoLayerNet(3, kernels.width, "relu", seed=3)
         assert_same(kernels.ck, net.ck(x))
+        assert torch.equal(kernels.ntk, kernels.ntk.T)
         assert_same(kernels.cross.ntk, net.ntk(x, x2))
     for odd in {"activation": "tanh"}, {"seed": 1}, {"x": x + 1}, {"widths": [-1]}:
         arguments = {"activation": "relu", "x": x, "widths": [9]} | (odd if group.rank() else {})
