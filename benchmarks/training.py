@@ -97,7 +97,7 @@ def agreement(n: int = 150, trials: int = 8) -> Iterator[Row]:
     y = x[:, 0].tanh() + (x[:, 0].abs() - 0.8) / 2 + 0.2 * gaussian((len(x),), 0, "noise")
     rows = x / 30**0.5
     tasks: dict[str, dict[str, Any]] = {
-        "digits": {"data": "digits", "classes": [4, 9], "n": n},
+        "digits": {"data": "digits", "classes": [5, 8], "n": n},
         "single index": {"data": (rows[:n], y[:n]), "test_data": (rows[n:], y[n:])},
     }
     tasks["single index"]["activation"] = "tanh"

@@ -186,11 +186,11 @@ class Run:
                 is_lazy = self._expansion_holds(on_all_rows(), is_fitted)
             course.lazy_until = step if is_lazy else course.lazy_until
         if course.lazy_until < self.plan.measured[-1]:
-            course.doubt = Refusal(
-                "training is not lazy, so the linearised network is only the `limit`; a wider "
-                "network or a lower rate is lazier",
-                f"after step {course.lazy_until}",
-            )
+            cause = "the linearised network is only the `limit`"
+            if len(losses) <= self.plan.measured[-1]:
+                cause = "at this rate the linearised network blows up"
+            cause = f"training is not lazy, and {cause}; a lower rate is lazier"
+            course.doubt = Refusal(cause, f"after step {course.lazy_until}")
 
     def _expansion_holds(self, expanded: Tensor, is_fitted: bool) -> bool:
         """Whether the real network is like the linearised one at the latter's present weights.
