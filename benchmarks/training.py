@@ -15,10 +15,11 @@ from nnrmt.architectures import Network
 from nnrmt.empirical.training import Method, Trainer, shuffled_batches
 from nnrmt.numerics.randomness import gaussian
 
+# After one large step, a spike at width n scatters by 15% from trial to trial.
 COURSES = {
-    "one step at γη = 50": {"steps": 1, "richness": 50, "learning_rate": 1},
-    "60 steps at γ = 1": {"steps": 60, "richness": 1, "learning_rate": 0.5},
-    "60 steps at γ = 4": {"steps": 60, "richness": 4, "learning_rate": 0.25},
+    "one step at γη = 50": {"steps": 1, "richness": 50, "learning_rate": 1, "trials": 40},
+    "60 steps at γ = 1": {"steps": 60, "richness": 1, "learning_rate": 0.5, "trials": 8},
+    "60 steps at γ = 4": {"steps": 60, "richness": 4, "learning_rate": 0.25, "trials": 8},
 }
 # Each quantity's name, and the largest gap that is allowed. That of the share is a difference.
 TARGETS = {
@@ -91,7 +92,7 @@ def many_classes(n: int = 1000) -> Row:
     return Row(what, measured, "at most 10×", ratio <= 10)
 
 
-def agreement(n: int = 150, trials: int = 8) -> Iterator[Row]:
+def agreement(n: int = 150) -> Iterator[Row]:
     """The largest gap between the trials' mean and the prediction, at the last step."""
     x = gaussian((n + 400, 30), 0, "single index")
     y = x[:, 0].tanh() + (x[:, 0].abs() - 0.8) / 2 + 0.2 * gaussian((len(x),), 0, "noise")
@@ -101,7 +102,7 @@ def agreement(n: int = 150, trials: int = 8) -> Iterator[Row]:
         "single index": {"data": (rows[:n], y[:n]), "test_data": (rows[n:], y[n:])},
     }
     tasks["single index"]["activation"] = "tanh"
-    shared = {"widths": [n, 4 * n], "trials": trials, "kernels": ["ck"], "ridges": [0.1]}
+    shared = {"widths": [n, 4 * n], "kernels": ["ck"], "ridges": [0.1]}
     for task, data in tasks.items():
         tables = [
             nnrmt.run("training", every=60, progress=False, **shared, **data, **keys)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from benchmarks import __main__ as command
-from benchmarks import kernels, layers, module_ntk, oracles, precision, theory
+from benchmarks import kernels, layers, module_ntk, oracles, precision, theory, training
 from benchmarks.harness import NO_GPU, NO_PEER, Row, gaussian_data
 from nnrmt import MarchenkoPastur
 
@@ -72,3 +72,8 @@ def test_layers(monkeypatch):
     monkeypatch.setattr(layers, "resnet18", lambda: torch.nn.Sequential(torch.nn.Conv2d(3, 2, 3)))
     monkeypatch.setattr(layers, "medians", lambda _, **jobs: dict.fromkeys(jobs, 1.0))
     assert all(float(row.error.split()[0]) < 1e-5 for row in layers.passes(n=4, width=8))
+
+
+def test_training():
+    rows = training.step(4, 8000, training.Method(richness=1.0), 2), training.many_classes(30)
+    assert "a plain loop" in rows[0].measured and "that with 3" in rows[1].measured
