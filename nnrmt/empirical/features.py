@@ -21,7 +21,7 @@ from nnrmt.numerics.tensors import as_float64
 from nnrmt.tracing.blocks import Calls
 from nnrmt.tracing.capture import Capture
 from nnrmt.tracing.function import SHAPE_ERRORS, Function
-from nnrmt.tracing.independence import agree, refusing_a_fixed_batch, repeats
+from nnrmt.tracing.independence import agree, refusing_a_fixed_batch
 from nnrmt.tracing.inputs import Inputs
 from nnrmt.tracing.padding import Padding
 
@@ -116,32 +116,27 @@ class LayerFeatures:
         if flag("batch_statistics", batch_statistics):
             function = normalised_by(inputs.x, function, follow=function.attached)
         probes = [self._padding.probe(s) if self._padding else s.probe() for s in inputs.sets]
-        self._is_trimmed = bool(
-            self._padding and _takes_any_length(function, self._padding, probes)
-        )
-        if self._padding and self._is_trimmed:
-            probes = list(map(self._padding.trimmed, probes))
+        self._is_trimmed = False
+        if self._padding and _takes_any_length(function, self._padding, probes):
+            self._is_trimmed, probes = True, list(map(self._padding.trimmed, probes))
         with refusing_a_fixed_batch(function, inputs.x):
             if callable(layers):
                 layers = layers(Calls(model, function, probes[0]))
             self.layers: list[Any] = list(layers)
-            self._capture = Capture(function, *layers, is_thorough=is_thorough)
-            self.axes = None
-            if pool != "flatten" or self._padding or needs_positions:
-                self.axes = self._capture.feature_axes(probes[0])
+        self._capture = Capture(function, *layers, is_thorough=is_thorough)
+        reads_positions = pool != "flatten" or self.is_padded or needs_positions
         self.batch, seen = _BATCHES[1], []
         for samples, probe in zip(inputs.sets, probes, strict=True):
             with refusing_a_fixed_batch(function, samples):
-                seen.append(blocks := self._capture(probe))
-                each = max(function.guard.bytes_a_sample, sum(b[0].nbytes for b in blocks))
-                if not all(map(repeats, blocks, self._capture(probe))):
-                    self._capture.one_by_one(probe)
+                blocks, each, axes = self._capture.probe(probe, reads_positions)
+            seen.append(blocks)
+            self.axes = axes if reads_positions else None
             self.batch = max(min(self.batch, int(room / each)), _BATCHES[0])
 
         self._masks: list[str | None] = [None] * len(layers)
         self._is_exact, self._lengths = False, [0] * len(layers)
         if self._padding:
-            self._learn_padding(self._padding, probes, seen)
+            self._learn_padding(self._padding, inputs.sets, probes, seen)
         pooled = self._pooled(self._positions(probes[-1], seen[-1]))
         self.sizes, self.sample = [h.shape[1] for h in pooled], pooled[-1].detach()
 
@@ -209,17 +204,36 @@ class LayerFeatures:
         return [h.pooled(self._pool, n) for h, n in zip(positions, self._lengths, strict=True)]
 
     def _learn_padding(
-        self, padding: Padding, probes: list[Batch], blocks: list[list[Tensor]]
+        self,
+        padding: Padding,
+        sets: Sequence[Samples],
+        probes: list[Batch],
+        blocks: list[list[Tensor]],
     ) -> None:
         """Finds the layers with a position for each token, and whether padding reaches them."""
         alone = [padding.trimmed(probe[[0]]) for probe in probes if self._is_trimmed]
         batches, blocks = probes + alone, blocks + list(map(self._capture, alone))
         counts = [[h.values.shape[1] for h in hs] for hs in map(self._positions, batches, blocks)]
+        masks = list(map(padding.tokens, batches))
         for index, seen in enumerate(zip(*counts, strict=True)):
-            for name in padding.marks:
-                masks = [padding.tokens(batch).get(name) for batch in batches]
-                if all(m is None or m.shape[1] == n for m, n in zip(masks, seen, strict=True)):
-                    self._masks[index], self._lengths[index] = name, max(seen)
+            fits = [
+                name
+                for name in padding.marks
+                if all(m[name].shape[1] == n for m, n in zip(masks, seen, strict=True) if name in m)
+            ]
+            if len(fits) > 1 and not self._is_trimmed:
+                raise InputError(
+                    f"The positions of layer {self.layers[index]!r} may be those of "
+                    f"{' or of '.join(fits)}. Pad them to different lengths, or pass mask=False."
+                )
+            if fits and fits[0] in padding.doubtful:
+                raise InputError(
+                    f"{fits[0]} may mark the tokens or the padding. Name it attention_mask if 1 "
+                    "marks a token, or key_padding_mask if 1 marks padding, or pass mask=False."
+                )
+            if fits:
+                self._masks[index] = fits[0]
+                self._lengths[index] = max(*seen, padding.longest(fits[0], sets))
         pooled = [self._pooled(hs) for hs in map(self._positions, batches, blocks)]
         for probe, padded, bare in zip(probes, pooled, pooled[len(probes) :], strict=False):
             is_tested = len(padding.marks) == 1 and len(set(padding.lengths(probe))) > 1
@@ -236,6 +250,8 @@ class LayerFeatures:
 
 def _takes_any_length(function: Function, padding: Padding, probes: list[Batch]) -> bool:
     """Whether the model runs on the shortest sequences alone. If not, its padding has to stay."""
+    if not padding.padded:
+        return False
     try:
         for probe in probes:
             function.run(padding.trimmed(probe[[0, 0]]))

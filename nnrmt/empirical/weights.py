@@ -33,7 +33,7 @@ def weight_spectra(model: nn.Module, parameters: Selection = None) -> "pd.DataFr
     """How far each weight matrix is from a random one. It needs no data.
 
     The spectrum of a matrix W is that of WWᵀ: its squared singular values. A convolution has a row
-    for each output channel.
+    for each output channel. Under pruning or a parametrization, W is the stored parameter.
 
     Args:
         parameters: Names of parameters or modules, patterns such as "*.query.*", or the tensors.

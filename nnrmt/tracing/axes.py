@@ -1,9 +1,10 @@
 """Which axis of a hidden tensor holds its features. The others hold its tokens or pixels.
 
 Shapes cannot tell, since 64 patches may have 64 channels. So the axis is followed from the layer of
-weights that made it.
+weights that made it. Where a branch joins the residual stream, the stream keeps its axis.
 """
 
+from itertools import count
 from typing import Any
 
 import torch.nn.functional as F
@@ -27,7 +28,7 @@ class FeatureAxes(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._axes = WeakIdKeyDictionary()
+        self._axes, self._ages, self._clock = WeakIdKeyDictionary(), WeakIdKeyDictionary(), count()
 
     def of(self, tensor: Tensor) -> int:
         """The axis that was followed, or else an image's channels or a sequence's last axis."""
@@ -37,12 +38,15 @@ class FeatureAxes(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         output = func(*args, **(kwargs or {}))
-        source = next((t for t in tensors_in((args, kwargs)) if t in self._axes), None)
+        sources = [t for t in tensors_in((args, kwargs)) if t in self._axes]
         for result in tensors_in(output):
-            if func in _MADE_BY and result.ndim:
-                self._axes[result] = _MADE_BY[func]
-            elif source is not None and (axis := _carried(source, self._axes[source], result)):
-                self._axes[result] = axis
+            axis = _MADE_BY.get(func) if result.ndim else None
+            if sources and not axis:
+                alike = [t for t in sources if t.shape == result.shape]
+                source = min(alike, key=self._ages.__getitem__, default=sources[0])
+                axis = _carried(source, self._axes[source], result)
+            if axis:
+                self._axes[result], self._ages[result] = axis, next(self._clock)
         return output
 
 

@@ -18,7 +18,7 @@ from nnrmt.numerics.samples import Batch, first_tensor, is_finite, tensors_in
 from nnrmt.numerics.torch_internals import uncompiled_name, unwrapped
 from nnrmt.tracing.axes import FeatureAxes
 from nnrmt.tracing.function import SHAPE_ERRORS, Function
-from nnrmt.tracing.independence import agree, coupling_error, halves, is_blend
+from nnrmt.tracing.independence import agree, coupling_error, halves, is_blend, repeats
 from nnrmt.tracing.rowwise import functions_named
 
 # Each linear map, with the place of its input among its tensors. The weights come next.
@@ -30,6 +30,12 @@ _SHIFTS = _SUMS | functions_named("sub sub_")
 # The keywords by which those functions take tensors, in the order of their parameters.
 _KEYWORDS = "input", "mat1", "mat", "mat2", "vec", "other", "weight", "bias"
 _SPOT_CHECK = 8  # one sample in so many runs again, in a test that is not thorough
+_SELECTIONS = functions_named("""
+    argmax argmin argsort argwhere bincount index_add index_add_ masked_select nonzero one_hot
+    scatter_add scatter_add_ scatter_reduce sort topk unique
+""")
+_COMPARISONS = functions_named("ge gt le lt __ge__ __gt__ __le__ __lt__")
+_INDEXING = functions_named("__getitem__ __setitem__")
 
 
 @dataclass(frozen=True)
@@ -85,6 +91,22 @@ class Taps:
                 yield layer, tensor
 
 
+class Choices(TorchFunctionMode):
+    """While active, notes whether a model picks entries by their values, as a router does."""
+
+    are_made = False
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func in _COMPARISONS:
+            self.are_made |= any(t.is_floating_point() and t.ndim > 0 for t in tensors_in(args))
+        elif func in _INDEXING:
+            self.are_made |= any(t.dtype == torch.bool for t in tensors_in(args[1]))
+        self.are_made |= func in _SELECTIONS
+        return func(*args, **(kwargs or {}))
+
+
 class Capture:
     """h(x) for each of `layers`, from one pass: n samples -> (n, *the shape for one sample).
 
@@ -93,21 +115,42 @@ class Capture:
 
     Unless the samples are proven to stay apart, they are tested: each runs again in half the batch.
     Without `is_thorough` only an eighth of them do, which shows any statistic of the whole batch.
+    A model that makes `Choices` could couple just a few samples, and is always tested thoroughly.
     """
 
     def __init__(self, function: Function, *layers: str | None, is_thorough: bool = True) -> None:
         self._taps = Taps(function.model, layers)
-        self.function, self.layers, self._is_thorough = function, layers, is_thorough
+        self.function, self.layers = function, layers
+        self._choices = None if is_thorough else Choices()
 
     def __call__(self, batch: Batch) -> list[Tensor]:
-        n = len(batch)
-        if n == 1:
+        if len(batch) == 1:
             return [values[None] for values in self._tensors(batch)]
-        found = self._features(batch)
+        return self._sorted(batch, self._features(batch))
+
+    def probe(self, batch: Batch, follows_axes: bool) -> tuple[list[Tensor], int, list[int]]:
+        """The features of a few samples, the bytes that each takes, and the features' axes.
+
+        An axis counts from the end. The samples run twice, which shows a model that is random.
+        """
+        axes = FeatureAxes()
+        with axes if follows_axes else nullcontext():
+            found = self._features(batch)
+        size, blocks = self.function.guard.bytes_a_sample, self._sorted(batch, found)
+        is_proven = all(features.is_rowwise for features in found)  # or else they have run twice
+        if not all(map(repeats, blocks, self(batch) if is_proven else blocks)):
+            self.one_by_one(batch)
+        pairs = zip(self.layers, found, strict=True)
+        places = [-1 if layer is None else axes.of(features.values) for layer, features in pairs]
+        return blocks, max(size, sum(block[0].nbytes for block in blocks)), places
+
+    def _sorted(self, batch: Batch, found: list[Features]) -> list[Tensor]:
+        """The layers' tensors by sample, once the samples are proven or shown to stay apart."""
         if all(features.is_rowwise for features in found):
             return [features.values[:, None] for features in found]
+        n = len(batch)
         subsets = halves(n)
-        if not self._is_thorough:
+        if self._choices and not self._choices.are_made:
             subsets = [subsets[1][-max(n // _SPOT_CHECK, 2) :]]
         again = zip(*(self._tensors(batch[rows]) for rows in subsets), strict=True)
         blocks = [_by_sample(f.values, n, subsets, a) for f, a in zip(found, again, strict=True)]
@@ -130,12 +173,6 @@ class Capture:
             Capture(self.function.variant(torch.float64), *self.layers).one_by_one(batch)
         return blocks
 
-    def feature_axes(self, batch: Batch) -> list[int]:
-        """The axis of each layer's tensor that holds its features, counted from the end."""
-        with FeatureAxes() as axes:
-            found = zip(self.layers, self._features(batch), strict=True)
-        return [-1 if layer is None else axes.of(features.values) for layer, features in found]
-
     def _tensors(self, batch: Batch) -> list[Tensor]:
         """The layers' tensors. A model that calls squeeze() gets a lone sample twice."""
         try:
@@ -157,7 +194,7 @@ class Capture:
             for layer, tensor in self._taps.at(module, inputs, output):
                 found[layer] = Features.of(tensor, function)
 
-        with readout or nullcontext():
+        with readout or nullcontext(), self._choices or nullcontext():
             output = function.run(batch, listener=listen if any(self.layers) or readout else None)
         found[None] = readout.features if readout else None
         if "" in self.layers and (first := first_tensor(output)) is not None:

@@ -1,4 +1,9 @@
-"""The padding of a batch of sequences: which input masks it, and the batch without it."""
+"""The padding of a batch of sequences: which input masks it, and the batch without it.
+
+A mask is known by its name. An input is padded under it if Hugging Face's names say so, or if it
+holds one filler at all the hidden positions. A shape alone shows nothing, since an image or a
+second sequence may have the mask's length by chance.
+"""
 
 import inspect
 import re
@@ -12,7 +17,11 @@ from torch import Tensor, nn
 from nnrmt.errors import InputError
 from nnrmt.numerics.samples import Batch, Samples, even_slices
 
-_MASK = re.compile(r"mask|(.*_)?(attention|attn|input|pad|padding|src)_mask")
+_MASK = re.compile(r"(.*\.)?mask|(.*[._])?(attention|attn|input|pad|padding|src)_mask")
+_STANDARD = "attention_mask", "key_padding_mask"
+_OF_TOKENS = re.compile(r"(.*)(input_ids|inputs_embeds|position_ids|token_type_ids)")
+
+Named = dict[str, Tensor]  # a batch's tensors, in its order
 
 
 @dataclass(frozen=True)
@@ -22,55 +31,62 @@ class Padding:
     Attributes:
         arguments: The names of the model's positional arguments.
         marks: For the name of each mask, the value that marks a token.
+        padded: For each padded input, its mask and its axis of positions. It is empty if the
+            padding cannot be cut off safely.
+        doubtful: The masks in which either value may mark a token.
     """
 
     arguments: Sequence[str]
     marks: Mapping[str, bool]
+    padded: Mapping[str, tuple[str, int]]
+    doubtful: Sequence[str]
 
     @classmethod
     def of(cls, model: nn.Module, sets: Sequence[Samples]) -> "Padding | None":
         """The masks that hide some position of these samples, or None if there is none."""
         arguments = list(inspect.signature(model.forward).parameters)
-        found: dict[str, list[Tensor]] = {}
-        for part in (part for samples in sets for part in samples.parts):
-            for name, tensor in _named(part, arguments):
-                if _MASK.fullmatch(name) and tensor.ndim == 2 and tensor.eq(tensor != 0).all():
-                    found.setdefault(name, []).append(tensor != 0)
-        marks = {name: _mark_of_a_token(name, masks) for name, masks in found.items()}
-        hiding = {
-            name: mark
-            for name, mark in marks.items()
-            if mark is not None and any((mask != mark).any() for mask in found[name])
-        }
-        return cls(arguments, hiding) if hiding else None
+        parts = [_named(part, arguments) for samples in sets for part in samples.parts]
+        marks, doubtful = {}, []
+        for name in filter(_MASK.fullmatch, {name: None for part in parts for name in part}):
+            masked = [part for part in parts if name in part]
+            found = _marks_of_a_token(name, masked)
+            if found and any((part[name] != found[0]).any() for part in masked):
+                marks[name] = found[0]
+                doubtful += [name] * (len(found) > 1)
+        if not marks:
+            return None
+        return cls(arguments, marks, {} if doubtful else _padded_inputs(parts, marks), doubtful)
 
-    def tokens(self, batch: Batch) -> dict[str, Tensor]:
+    def tokens(self, batch: Batch) -> Named:
         """For each mask, whether each position holds a token, (n, length)."""
         named = _named(batch, self.arguments)
-        return {name: (t != 0) == self.marks[name] for name, t in named if name in self.marks}
+        return {name: named[name] == mark for name, mark in self.marks.items() if name in named}
 
     def lengths(self, batch: Batch) -> list[tuple[int, ...]]:
         """How far each sample reaches from its first token to its last, under each mask."""
         spans = [_span(tokens)[1].tolist() for tokens in self.tokens(batch).values()]
         return list(zip(*spans, strict=True)) or [()] * len(batch)
 
+    def longest(self, mask: str, sets: Sequence[Samples]) -> int:
+        """The greatest of those lengths under one mask."""
+        masks = [self.tokens(part).get(mask) for samples in sets for part in samples.parts]
+        return max(int(_span(tokens)[1].max()) for tokens in masks if tokens is not None)
+
     def trimmed(self, batch: Batch) -> Batch:
         """The batch with every sequence moved to the front, and cut after the longest.
 
         A model counts positions from the front, so padding on the left would shift them.
         """
-        tensors, names = list(batch.tensors), [name for name, _ in _named(batch, self.arguments)]
+        named = _named(batch, self.arguments)
         for mask, tokens in self.tokens(batch).items():
             (starts, lengths), width = _span(tokens), tokens.shape[1]
             columns = starts[:, None] + torch.arange(int(lengths.max()), device=tokens.device)
             rows = torch.arange(len(tokens), device=tokens.device)[:, None]
-            for index, tensor in enumerate(batch.tensors):
-                is_its_own = _is_decoders(names[index]) == _is_decoders(mask)
-                if is_its_own and width in tensor.shape[1:]:
-                    axis = tensor.shape.index(width, 1)
-                    cut = tensor.movedim(axis, 1)[rows, columns % width]
-                    tensors[index] = cut.movedim(1, axis).contiguous()
-        return batch.with_tensors(tensors)
+            for name, (owner, axis) in self.padded.items():
+                if owner == mask and name in named:
+                    cut = named[name].movedim(axis, 1)[rows, columns % width]
+                    named[name] = cut.movedim(1, axis).contiguous()
+        return batch.with_tensors(list(named.values()))
 
     def batches(self, part: Batch, size: int, is_exact: bool) -> Iterator[tuple[list[int], Batch]]:
         """Trimmed batches of similar lengths or, with `is_exact`, of one length, and their rows."""
@@ -82,33 +98,90 @@ class Padding:
                 yield rows[some], self.trimmed(part[rows[some]])
 
     def probe(self, samples: Samples) -> Batch:
-        """The shortest, a middle and the longest sample of the part that has the longest."""
+        """A short, a middle and the longest sample of the part that has the longest.
+
+        The first is the shortest of those whose lengths tell the masks apart best.
+        """
         part = max(samples.parts, key=lambda part: max(self.lengths(part)))
-        rows = sorted(range(len(part)), key=self.lengths(part).__getitem__)
-        return part[[rows[0], rows[len(rows) // 2], rows[-1]]]
+        lengths = self.lengths(part)
+        rows = sorted(range(len(part)), key=lengths.__getitem__)
+        first = max(rows, key=lambda row: len(set(lengths[row])))
+        return part[[first, rows[len(rows) // 2], rows[-1]]]
 
 
-def _mark_of_a_token(name: str, masks: Sequence[Tensor]) -> bool | None:
-    """Whether 1 or 0 marks a token, or None for a mask that is not one of padding."""
-    if name.endswith(("attention_mask", "key_padding_mask")):
+def _marks_of_a_token(name: str, parts: Sequence[Named]) -> list[bool]:
+    """The values that may mark a token, of which there is none if the mask is not of padding."""
+    masks = [part[name] for part in parts]
+    if not all(mask.ndim == 2 and mask.eq(mask != 0).all() for mask in masks):
+        return []
+    if name.endswith(_STANDARD):
         mark = name.endswith("attention_mask")
         if not all((mask == mark).any(1).all() for mask in masks):
             raise InputError(
                 f"{name} hides every position of some sample, since {mark:d} marks a token in "
                 "it. Drop that sample, or pass mask=False."
             )
-        return mark
+        return [mark]
+    marks = [mark for mark in (True, False) if all(_is_flush(mask == mark) for mask in masks)]
+    others = [n for n, t in parts[0].items() if n != name and not _is_uniform(t.flatten())]
+    filled = [m for m in marks if any(_filled_axes(other, name, m, parts) for other in others)]
+    marks = filled or marks
+    return marks[:1] if all(mask[:, 0].all() for mask in masks) else marks
 
-    def is_one_run(tokens: Tensor) -> bool:
-        return bool((tokens.sum(1) == _span(tokens)[1]).all())
 
-    marks = [mark for mark in (True, False) if all(is_one_run(mask == mark) for mask in masks)]
-    if len(marks) == 2 and not all(mask[:, 0].all() for mask in masks):
-        raise InputError(
-            f"{name} may mark the tokens or the padding. Name it attention_mask if 1 marks a "
-            "token, or key_padding_mask if 1 marks padding, or pass mask=False."
-        )
-    return marks[0] if marks else None
+def _padded_inputs(parts: Sequence[Named], marks: Mapping[str, bool]) -> dict[str, tuple[str, int]]:
+    """Each padded input with its mask and its axis, if every mask has one and all can move."""
+    inputs, padded = {n: t for part in parts for n, t in part.items() if n not in marks}, {}
+    for name in inputs:
+        words = _OF_TOKENS.fullmatch(name)
+        own = f"{words[1]}attention_mask" if words else ""
+        if own in marks or own in inputs:
+            found = [(own, 1)] if own in marks and 1 in _axes(name, own, parts) else []
+        else:
+            found = [(m, axis) for m in marks for axis in _filled_axes(name, m, marks[m], parts)]
+        if len({mask for mask, _ in found}) == 1:
+            padded[name] = found[0]
+    for mask in marks:
+        if all(_is_uniform(inputs[name].flatten()) for name in padded if padded[name][0] == mask):
+            # Without a filler, a lone mask of a standard name goes with the first input that fits.
+            fits = [(name, axis) for name in inputs for axis in _axes(name, mask, parts)]
+            if not (fits and len(marks) == 1 and mask.endswith(_STANDARD)):
+                return {}
+            padded[fits[0][0]] = mask, fits[0][1]
+    moves = any((p[m][:, 0] != mark).any() for m, mark in marks.items() for p in parts if m in p)
+    indices = [n for n, t in inputs.items() if t.shape[1:].numel() == 1 and t.dtype == torch.long]
+    if moves and any("label" not in name and name not in padded for name in indices):
+        return {}  # such an input may point to a position
+    return padded | {mask: (mask, 1) for mask in marks}
+
+
+def _axes(name: str, mask: str, parts: Sequence[Named]) -> list[int]:
+    """The axes of an input that are always as long as the mask."""
+    pairs = [(part[name], part[mask].shape[1]) for part in parts if name in part and mask in part]
+    if not pairs or _is_decoders(name) != _is_decoders(mask):
+        return []
+    axes = range(1, min(tensor.ndim for tensor, _ in pairs))
+    return [axis for axis in axes if all(t.shape[axis] == length for t, length in pairs)]
+
+
+def _filled_axes(name: str, mask: str, mark: bool, parts: Sequence[Named]) -> list[int]:
+    """Those of these axes along which the input holds one filler wherever the mask hides it."""
+    pairs = [(part[name], part[mask] != mark) for part in parts if name in part and mask in part]
+    return [
+        axis
+        for axis in _axes(name, mask, parts)
+        if all(_is_uniform(tensor.movedim(axis, 1)[hidden]) for tensor, hidden in pairs)
+    ]
+
+
+def _is_uniform(rows: Tensor) -> bool:
+    return bool((rows == rows[:1]).all())
+
+
+def _is_flush(tokens: Tensor) -> bool:
+    """Whether each row's tokens are one run, and all begin at the front or all end at the back."""
+    is_one_run = (tokens.sum(1) == _span(tokens)[1]).all()
+    return bool(is_one_run and (tokens[:, 0].all() or tokens[:, -1].all()))
 
 
 def _span(tokens: Tensor) -> tuple[Tensor, Tensor]:
@@ -118,19 +191,19 @@ def _span(tokens: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _is_decoders(name: str) -> bool:
-    return name.startswith(("decoder_", "tgt"))
+    return name.rpartition(".")[2].startswith(("decoder_", "tgt"))
 
 
-def _named(batch: Batch, arguments: Sequence[str]) -> list[tuple[str, Tensor]]:
-    """Each of the batch's tensors, with the name of the argument or the key that holds it."""
+def _named(batch: Batch, arguments: Sequence[str]) -> Named:
+    """Each of the batch's tensors by its argument, and then its keys, as in "query.input_ids"."""
 
     def walk(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
         if isinstance(value, Tensor) and value.ndim:
             yield name, value
-        elif isinstance(value, Mapping | tuple):
-            items = value.items() if isinstance(value, Mapping) else ((name, v) for v in value)
-            for key, item in items:
-                yield from walk(str(key), item)
+        elif isinstance(value, Mapping | tuple | list):
+            for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+                yield from walk(f"{name}.{key}", item)
 
-    positional = zip([*arguments, *[""] * len(batch.args)], batch.args, strict=False)
-    return [pair for name, v in [*positional, *batch.kwargs.items()] for pair in walk(name, v)]
+    names = [*arguments, *map(str, range(len(batch.args)))]
+    given = [*zip(names, batch.args, strict=False), *batch.kwargs.items()]
+    return dict(pair for name, value in given for pair in walk(name, value))

@@ -82,15 +82,77 @@ def test_a_mask_is_known_by_its_name_and_its_shape():
         def forward(self, ids, mask):
             return super().forward(ids, mask if mask.dtype == torch.long else ~mask)
 
-    model, (ids, mask) = randomised(Plain()), padded(length=5).values()
-    for given in mask, mask == 0:
-        assert_matches(
-            layer_kernels(model, (ids, given))["blocks.1"], alone(model, "blocks.1", "mean")
-        )
+    model, (ids, mask) = randomised(Plain()), padded().values()
+    for x in (ids, mask), (ids, mask == 0), (*padded("left").values(),):
+        assert_matches(layer_kernels(model, x)["blocks.1"], alone(model, "blocks.1", "mean"))
     with pytest.raises(InputError, match="tokens or the padding"):
-        layer_kernels(model, tuple(padded("left").values()))
+        layer_kernels(model, (FULL, mask == 0))
     with pytest.raises(InputError, match="hides every position"):
         layer_kernels(Encoder().eval(), (ids, mask * 0))
+
+
+def masked_mean(m, ids, attention_mask):
+    return (m.words(ids) * attention_mask[..., None]).sum(1) / attention_mask.sum(1, keepdim=True)
+
+
+class Pooled(nn.Module):
+    """A model whose output is `features` of its inputs, with their names."""
+
+    def __init__(self, features):
+        super().__init__()
+        self.words, self.others, self.features = nn.Embedding(10, 4), nn.Embedding(10, 4), features
+
+    def forward(self, **inputs):
+        return self.features(self, **inputs)
+
+
+FULL, PLACES = samples(6, 8, tokens=9), torch.arange(8)
+OTHER_INPUTS = {
+    "a second sequence of the same length": (
+        lambda m, other, **x: masked_mean(m, **x) + m.words(other).mean(1),
+        {"other": FULL, **padded()},
+    ),
+    "two sequences with a mask each": (
+        lambda m, a, b: masked_mean(m, **a) + 2 * masked_mean(m, **b),
+        {"a": padded(), "b": padded(sentences=SENTENCES[::-1])},
+    ),
+    "a position": (
+        lambda m, ids, attention_mask, at: m.words(ids.gather(1, at[:, None] % ids.shape[1])),
+        {**padded("left"), "at": 8 - torch.tensor(LENGTHS)},
+    ),
+    "a mask of a span": (
+        lambda m, ids, mask: masked_mean(m, ids, ~mask),
+        {"ids": FULL, "mask": (PLACES - torch.tensor(LENGTHS)[:, None]).abs() < 2},
+    ),
+    "a mask in doubt": (
+        lambda m, ids, mask: masked_mean(m, ids, ~mask),
+        {"ids": FULL, "mask": padded()["attention_mask"] == 0},
+    ),
+    "a mask of the past": (
+        lambda m, ids, mask: masked_mean(m, ids, mask) - m.words(ids).mean(1),
+        {"ids": FULL, "mask": padded()["attention_mask"]},
+    ),
+}
+
+
+@pytest.mark.parametrize("case", OTHER_INPUTS)
+def test_only_padding_is_cut_from_the_inputs(case):
+    features, x = OTHER_INPUTS[case]
+    model = randomised(Pooled(features))
+    assert_matches(empirical_ck(model, x, select=lambda out: out), gram(model(**x)))
+
+
+def test_each_layer_is_pooled_under_its_own_mask():
+    def features(m, a, b):
+        return m.words(a["ids"]).sum(1) + m.others(b["ids"]).sum(1)
+
+    model, others = randomised(Pooled(features)), [SENTENCES[k] for k in (1, 0, 3, 2, 4, 5)]
+    x = {"a": padded(), "b": padded(sentences=others)}
+    for pool in "mean", "flatten":
+        kernels = layer_kernels(model, x, ["words", "others"], pool)
+        for name, sentences in ("words", SENTENCES), ("others", others):
+            h = [POOLINGS[pool](model.get_submodule(name)(ids)) for ids in sentences]
+            assert_matches(kernels[name], gram(torch.stack(h)))
 
 
 def test_a_model_of_one_length_keeps_its_padding_out_of_the_mean():
@@ -112,6 +174,12 @@ def test_the_features_axis_is_followed_where_the_shapes_cannot_tell():
     for name in "0.f", "0":
         assert_matches(kernels[name], gram(patches.f(x).mean((2, 3))))
     assert_matches(kernels["1"], gram(model(x).mean(1)))
+
+
+def test_the_residual_stream_keeps_its_axis_when_a_branch_mixes_the_tokens():
+    mixer = Net(lambda m, x: m.f(x.mT).mT + x, f=nn.Linear(3, 3))
+    model, x = randomised(chain(nn.Linear(2, 4), mixer)), samples(5, 3, 2)
+    assert_matches(layer_kernels(model, x, "1")["1"], gram(model(x).mean(1)))
 
 
 def block():
@@ -167,6 +235,18 @@ def test_refusals(options, message):
 def test_a_statistic_of_the_batch_is_found():
     with pytest.raises(InputError, match="couples"):
         layer_kernels(chain(Net(lambda m, x: x - x.mean(0)), mlp()), samples(40, 4))
+
+
+@pytest.mark.parametrize("rows", [[3, 4, 5, 6], [11, 17, 23, 29], [30, 31, 36, 37]])
+def test_coupling_among_a_few_chosen_samples_is_found(rows):
+    def centre_the_large(m, x):
+        is_large = x[:, :1] > 10
+        return x - is_large * (x * is_large).sum(0) / is_large.sum().clamp(min=1)
+
+    x = samples(40, 4)
+    x[rows] += 20
+    with pytest.raises(InputError, match="couples"):
+        layer_kernels(chain(Net(centre_the_large), mlp()), x)
 
 
 def test_the_limit_is_refused_where_it_would_count_the_padding():
