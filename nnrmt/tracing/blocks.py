@@ -137,7 +137,7 @@ def _hidden_layers(calls: list[Call]) -> list[Call]:
     for call in calls:
         if _matrices(call.module):
             layers.append(call)
-        elif layers and "#" not in call.name and call.output.shape == layers[-1].output.shape:
+        elif layers and call.output.shape == layers[-1].output.shape:
             layers[-1] = call
     has_read_out = len(layers) > 1 and _matrices(layers[-1].module)
     return layers[:-1] if has_read_out else layers or calls

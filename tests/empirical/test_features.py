@@ -191,6 +191,7 @@ MAIN_BLOCKS = {
     "2": chain(nn.Linear(4, 4), nn.LayerNorm(4), nn.ReLU(), nn.Linear(4, 1)),
     "0 1.0 1.1 2.0 2.1": chain(nn.Linear(4, 4), *(chain(block(), block()) for _ in "ab")),
     "0 1": chain(*(chain(nn.Linear(4, 4), nn.Tanh()) for _ in "ab")),
+    "1#1 1#2": chain(nn.Linear(4, 4), (tanh := nn.Tanh()), nn.Linear(4, 4), tanh, nn.Linear(4, 1)),
     "activation#1 activation#2": nnrmt.MLP(4, [3, 3]),
 }
 
