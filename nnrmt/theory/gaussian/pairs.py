@@ -19,8 +19,9 @@ _ROUNDING = 16 * torch.finfo(torch.float64).eps
 _SUMMING = 1e-9  # by which two series, or sums over many neurons, may differ
 _NEARLY_PARALLEL = 1 - 1e-7
 # θ/sin θ for an acute angle θ, as a polynomial in 2·cos θ − 1 that is right to rounding.
+_POINTS = chebyshev.chebpts1(20)
 _ARC_BY_SINE = chebyshev.cheb2poly(
-    chebyshev.chebinterpolate(lambda y: 1 / np.sinc(np.arccos((y + 1) / 2) / np.pi), 19)
+    chebyshev.chebfit(_POINTS, 1 / np.sinc(np.arccos((_POINTS + 1) / 2) / np.pi), 19)
 ).tolist()
 T = TypeVar("T")
 

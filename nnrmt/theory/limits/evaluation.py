@@ -145,7 +145,7 @@ class Evaluation:
             kernels = {name: kernel.zero_() for name, kernel in kernels.items()}
         rules: fusion.Rules = self._on_tile
         seconds = self._schedule.seconds_per_pair * sum(map(tiling.pairs, strips))
-        if seconds > fusion.LEAST_SECONDS and fusion.can_fuse(self._nodes, self._marginals):
+        if fusion.repays(seconds) and fusion.can_fuse(self._nodes, self._marginals):
             rules = fusion.Fused(rules, (tiling.height, tiling.width))
         for rows, others in tiling.walk(
             strips, "infinite-width kernels", progress and not ranks.rank

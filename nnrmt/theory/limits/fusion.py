@@ -7,6 +7,7 @@ loop of each layer. It reads the same rules that otherwise run step by step.
 import warnings
 from collections.abc import Callable, Sequence
 from types import FunctionType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,9 +18,14 @@ from nnrmt.theory.limits.layers.activations import Entrywise
 Kernels = dict[str, Tensor | float]
 Rules = Callable[[Marginals, slice, slice], Kernels]
 
-LEAST_SECONDS = 60.0  # of one core; compiling takes about 20 s, and then saves over half
+LEAST_SECONDS = 60.0  # of one core; compiling takes 20 s or more, and then saves half
 _AGREEMENT = 1e-9
-_OPTIONS = {"assert_indirect_indexing": False}  # the schedule's indices are in range
+_OPTIONS: dict[str, Any] = {"assert_indirect_indexing": False}  # all are in range
+
+
+def repays(seconds: float) -> bool:
+    """Whether work of so many seconds on one core is worth compiling, which only one core does."""
+    return seconds > LEAST_SECONDS * min(max(torch.get_num_threads() / 2, 1), 4)
 
 
 def can_fuse(nodes: Sequence[Node], known: Marginals) -> bool:
@@ -82,5 +88,5 @@ def _with_own_code(function: Callable[[Marginals], Kernels]) -> Callable[[Margin
 
 def _agree(found: Tensor | float, expected: Tensor | float) -> bool:
     if not isinstance(expected, Tensor):
-        return found == expected
+        return bool(found == expected)
     return bool((found - expected).abs().max() <= _AGREEMENT * expected.abs().max())
