@@ -20,7 +20,8 @@ from nnrmt.theory import thresholds
 from nnrmt.theory.answers import require
 from nnrmt.theory.chain import Dense
 from nnrmt.theory.finite_width.bordered import cholesky_root, outer, sandwich, square
-from nnrmt.theory.finite_width.moments import KINDS, FiniteKernel, tangent_inputs
+from nnrmt.theory.finite_width.kinds import KINDS
+from nnrmt.theory.finite_width.moments import FiniteKernel, tangent_inputs
 
 _MEMORY = 8  # the earlier steps that Anderson's method combines
 _RETREATS = 12  # the times that a step may be halved
@@ -115,7 +116,7 @@ class Equations:
         limit, moments = kernel.limit, kernel.limit.moments
         self.n, self._widths = limit.n, kernel.widths
         self._scale, self._offset = limit.scale, limit.offset
-        layers = moments.conditioned if test else moments.conditioned_on_training_rows
+        layers = moments.kinds if test else moments.kinds_on_training_rows
         self._layers = layers[: limit.depth]
         self._tangents: list[TangentPart] = []
         for index, variance in enumerate(limit.outgoing_variances):

@@ -15,15 +15,14 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy.optimize import brentq
-from scipy.special import gammaln
 from torch import Tensor
 
 from nnrmt.errors import InputError
 from nnrmt.numerics.quadrature import Piecewise, gaussian_radius, hermite_coefficients
 from nnrmt.numerics.randomness import Neurons, derive, gaussian
-from nnrmt.numerics.spectra import population_of, power_iteration, rounding_floor
+from nnrmt.numerics.spectra import population_of, rounding_floor
 from nnrmt.theory.chain import Dense
+from nnrmt.theory.entries import with_kurtosis
 from nnrmt.theory.finite_width.bordered import thin_root
 from nnrmt.theory.gaussian import pair_means
 
@@ -31,9 +30,20 @@ _SEED = derive(0, "theory", "neuron sample")
 _COUNT = 1024  # of the neurons that are sampled from a layer
 FIRST_LAYER_NEURONS = 2 * _COUNT  # more, since the first layer's also correct its closed forms
 _TOLERANCE = 1e-4  # of the integrals of fourth moments
-# The weights of Mehler's terms in `weight_shift`. At a kink the terms alternate without decay, so
-# the last is halved.
-_MEHLER_SHARES = (*[1.0] * 7, 0.5)
+
+
+def first_layer(dense: Dense, x: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Sampled pre-activations under the real law, (count, rows), and a standard Gaussian each."""
+    blocks = [
+        (with_kurtosis(w.double(), dense.kurtosis) @ x.T, a.double())
+        for w, a in Neurons(x.shape[1], _SEED).blocks(0, count, _COUNT // 2)
+    ]
+    u, outgoing = (torch.cat(parts) for parts in zip(*blocks, strict=True))
+    u *= math.sqrt(dense.gain / x.shape[1])
+    if dense.bias:
+        normal = gaussian((count, 1), _SEED, "biases")
+        u += dense.bias**0.5 * with_kurtosis(normal, 3 + dense.bias_cumulant / dense.bias**2)
+    return u, outgoing
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +84,7 @@ class NeuronSample:
     def gradients(self, outgoing_variance: float) -> Tensor:
         """s = a·σ′(u) for the first layer, where a² has the mean 1 and this variance."""
         u, normal = self._drawn
-        return self._slopes(u) * _with_kurtosis(normal, 1 + outgoing_variance)[:, None]
+        return self._slopes(u) * with_kurtosis(normal, 1 + outgoing_variance)[:, None]
 
     def _slopes(self, u: Tensor) -> Tensor:
         return self.dense.sigma.slope(u).nan_to_num(0, 0, 0)
@@ -82,19 +92,10 @@ class NeuronSample:
     @cached_property
     def _drawn(self) -> tuple[Tensor, Tensor]:
         """The pre-activations, and for the first layer a standard Gaussian for each neuron."""
-        dense, dim = self.dense, self.x.shape[1]
+        dense = self.dense
         if self.index:
             return self._gaussian_image(self._normal[0], dense.gain, dense.bias), self.x[0, :0]
-        blocks = [
-            (_with_kurtosis(w.double(), dense.kurtosis) @ self.x.T, a.double())
-            for w, a in Neurons(dim, _SEED).blocks(0, FIRST_LAYER_NEURONS, _COUNT // 2)
-        ]
-        u, outgoing = (torch.cat(parts) for parts in zip(*blocks, strict=True))
-        u *= math.sqrt(dense.gain / dim)
-        if dense.bias:
-            normal = gaussian((len(u), 1), _SEED, "biases")
-            u += dense.bias**0.5 * _with_kurtosis(normal, 3 + dense.bias_cumulant / dense.bias**2)
-        return u, outgoing
+        return first_layer(dense, self.x, FIRST_LAYER_NEURONS)
 
     @cached_property
     def _root(self) -> Tensor:
@@ -108,25 +109,6 @@ class NeuronSample:
     def _gaussian_image(self, normal: Tensor, weight: float, bias: float) -> Tensor:
         """Turns standard Gaussian rows into ones of covariance weight·below + bias."""
         return weight**0.5 * normal[..., 1:] @ self._root.T + bias**0.5 * normal[..., :1]
-
-
-def _with_kurtosis(normal: Tensor, kurtosis: float) -> Tensor:
-    """Turns standard Gaussians g into sign(g)·|g|^p, scaled to variance 1, with this kurtosis.
-
-    The power p is 0 for Rademacher weights and 1 for Gaussian ones. The sample thus moves
-    continuously with the kurtosis, which for a traced network is only an estimate.
-    """
-
-    def log_moment(order: float) -> float:  # log E|g|^order
-        return order / 2 * math.log(2) + gammaln((order + 1) / 2) - gammaln(0.5)
-
-    def excess(p: float) -> float:
-        return log_moment(4 * p) - 2 * log_moment(2 * p) - math.log(max(kurtosis, 1))
-
-    if kurtosis == 3:  # only a short cut
-        return normal
-    power = brentq(excess, 0, 20)
-    return normal.abs().pow(power).copysign(normal) / math.exp(log_moment(2 * power) / 2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -183,12 +165,6 @@ class NeuronOutputs:
         return ((self.mean + stds * normal) ** 2).sum(axis=1)
 
     @cached_property
-    def order_by_switch(self) -> np.ndarray:
-        """The order of the sampled neurons along their pre-activations' strongest direction."""
-        u = self.sample.pre_activations
-        return (u @ strongest_direction(self._covariance)).argsort().numpy()
-
-    @cached_property
     def whitening(self) -> np.ndarray:
         """The eigenvalues of (Φ + its median)⁻¹, a metric that evens out Φ's upper half."""
         x = self.population
@@ -230,39 +206,6 @@ class NeuronOutputs:
         except InputError:  # σ² has no Gaussian variance
             return math.inf
         return float((means * self.tangent_inputs**power).sum())
-
-
-def strongest_direction(covariance: Tensor) -> Tensor:
-    """Roughly the top eigenvector v of u's covariance, scaled so that vᵀu has variance 1."""
-    vector = power_iteration(covariance.mv, covariance[covariance.norm(dim=1).argmax()], 50)
-    return vector / (vector @ covariance @ vector).sqrt()
-
-
-def weight_shift(dense: Dense, x: Tensor, derivative: bool = False) -> Tensor:
-    """Roughly the true E σ(u)σ(u)ᵀ less the Gaussian one, or that of σ′, on the rows x.
-
-    This is the first term of Edgeworth's expansion. For u = Xw with weights of variance 1, that is
-    (Kurt − 3)/24 · Σ_k E (x_ik ∂_i + x_jk ∂_j)⁴ σ(u_i)σ(u_j). The bias is one more input.
-    """
-    x = x * math.sqrt(dense.gain / x.shape[1])
-    stds = (x.square().sum(1) + dense.bias).sqrt()
-    f = dense.sigma.piecewise(float(stds.max()), derivative=derivative)
-    # On unit rows, E of f's r-th derivative is √(r!) times its r-th Hermite coefficient.
-    coefficients = hermite_coefficients(f, stds, len(_MEHLER_SHARES) + 4)[0]
-    means = [math.sqrt(math.factorial(r)) * row for r, row in enumerate(coefficients)]
-    scales = 1 / stds.clamp_min(1e-50)
-    units = x * scales[:, None]
-    cosines = units @ units.T + dense.bias * scales.outer(scales)
-    total = x.new_zeros(len(x), len(x))
-    for p in range(5):
-        series = sum(
-            (means[4 - p + k] * share / math.factorial(k)).outer(means[p + k]) * cosines**k
-            for k, share in enumerate(_MEHLER_SHARES)
-        )
-        cumulants = (dense.kurtosis - 3) * units ** (4 - p) @ (units**p).T
-        cumulants += dense.bias_cumulant * (scales ** (4 - p)).outer(scales**p)
-        total += math.comb(4, p) * cumulants * series
-    return total / 24
 
 
 class SampledNoise(NamedTuple):
