@@ -2,10 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from nnrmt.activations import Activation, calculus_of
 from nnrmt.activations.calculus import Calculus
 from nnrmt.numerics.randomness import Entries
+
+
+class Norm(NamedTuple):
+    """A division by √(the features' mean square + eps). A layer norm also `centres` them first."""
+
+    eps: float
+    centres: bool
 
 
 @dataclass(frozen=True)
@@ -20,6 +28,9 @@ class Dense:
         activation: Exactly the function that is applied, or None for the read-out.
         kurtosis: The kurtosis of the weights: 3 if they are Gaussian, and 1.8 if uniform.
         bias_cumulant: The fourth cumulant of the bias, which is 0 if the bias is Gaussian.
+        norm_before: The norm between the linear layer and the activation, if there is one.
+        norm_after: The norm after the activation. Its parameters count in the next layer's rates.
+        responses: √rate·∂σ/∂θ for each gain or bias θ that trains between the linear layer and σ.
     """
 
     width: int
@@ -30,6 +41,9 @@ class Dense:
     activation: Activation | None = None
     kurtosis: float = 3.0
     bias_cumulant: float = 0.0
+    norm_before: Norm | None = None
+    norm_after: Norm | None = None
+    responses: tuple[Activation, ...] = ()
 
     @property
     def is_gaussian(self) -> bool:
@@ -54,6 +68,10 @@ class Chain:
     read_out: Dense
     ck_scale: float
     inner_scales: tuple[float, ...] = ()
+
+    @property
+    def has_norms(self) -> bool:
+        return any(dense.norm_before or dense.norm_after for dense in self.hidden)
 
     @classmethod
     def mlp(

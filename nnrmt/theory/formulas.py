@@ -149,6 +149,11 @@ def dense_layers(case: Case) -> Chain:
     return case.chain
 
 
+def dense_layers_or_norms(case: Case) -> Chain:
+    """A row of dense layers, which may have layer norms between them."""
+    return case.theory.dense_layers(case.width)
+
+
 def one_layer(case: Case) -> None:
     """A kernel with one hidden layer below it, and so a mean over independent neurons."""
     require(len(case.chain.hidden) == 1, "the formula is for one hidden layer")
@@ -316,7 +321,8 @@ PREDICTED = [
     Formula("law", dense_layers, lambda c: c.solve(spectrum.general_law), _EQUATIONS),
     Formula("lambda_min", one_layer, lambda c: c.solve(lambda_min.closed_form),
             "left edge in closed form, with Tracy and Widom's law"),
-    Formula("lambda_min", dense_layers, lambda c: c.solve(lambda_min.general), _EQUATIONS),
+    Formula("lambda_min", dense_layers_or_norms,
+            lambda c: c.solve(lambda_min.general), _EQUATIONS),
     Formula("lambda_max", dense_ck, lambda c: c.ranked.largest(), _BY_RANK),
     Formula("eigenvalue", dense_ck, lambda c: c.ranked.eigenvalue(c.rank), _BY_RANK),
     Formula("label_share", dense_ck, lambda c: c.ranked.label_share(c.labels, c.rank), _BY_RANK),
@@ -340,9 +346,10 @@ PREDICTED = [
             _MOMENTS),
 
     # Ridge regression. The test error and the accuracy both come from a `Forecast`.
-    Formula("train_error", dense_layers, _regression(ridge.train_errors), _EQUATIONS),
-    Formula("test_error test_accuracy", dense_layers, _regression(ridge.test_outputs), _EQUATIONS),
-    Formula("effective_dimension", dense_layers,
+    Formula("train_error", dense_layers_or_norms, _regression(ridge.train_errors), _EQUATIONS),
+    Formula("test_error test_accuracy", dense_layers_or_norms,
+            _regression(ridge.test_outputs), _EQUATIONS),
+    Formula("effective_dimension", dense_layers_or_norms,
             _regression(ridge.effective_dimension), _EQUATIONS),
 
     # One layer at linear width.

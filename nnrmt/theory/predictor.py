@@ -91,7 +91,7 @@ class Theory:
     def release(self) -> None:
         """Drops every n × n matrix, and keeps the answers. What is needed is computed again."""
         x, x_test = self.x, self.x_test
-        self.ladder = Ladder(self.chain, x, x_test, self._is_thorough, self._warn)
+        self.ladder = Ladder(self.dense_layers, x, x_test, self._is_thorough, self._warn)
         kept = max(int(_KEPT_BYTES / (16 * len(x) * (len(x) + len(x_test)) + 1)), 1)
         self._limit = functools.lru_cache(1)(self._read)
         self._expected = functools.lru_cache(kept)(self._evaluate)
@@ -153,10 +153,16 @@ class Theory:
         return self._answers[question, width]
 
     def chain(self, width: int) -> Chain:
-        """The network of this width as a row of dense layers, or else a refusal."""
+        """The network of this width as a plain row of dense layers, or else a refusal."""
+        if (chain := self.dense_layers(width)).has_norms:
+            raise NoTheory("with norms, the finite-width theory gives ridge regression and λ_min only")
+        return chain
+
+    def dense_layers(self, width: int) -> Chain:
+        """The network of this width as a row of dense layers and norms, or else a refusal."""
         common = self.description.common_width
         if common not in (None, width):
-            self.chain(common or width)  # if that is no chain, the others need not be read
+            self.dense_layers(common or width)  # if that is no chain, the others need not be read
         if width not in self._chains:
             self._limit(width)
         if isinstance(chain := self._chains[width], NoTheory):
@@ -334,7 +340,7 @@ class Theory:
         if limit.caveats:
             self._chains[width] = NoTheory("the model's `limit` is itself only approximate")
         else:
-            cause = "the finite-width theory is for a plain row of dense layers"
+            cause = "the finite-width theory is for a plain row of dense layers and layer norms"
             self._chains[width] = limit.chain() or NoTheory(cause)
         return limit
 

@@ -115,7 +115,9 @@ class Equations:
     def __init__(self, kernel: FiniteKernel, test: bool = False) -> None:
         limit, moments = kernel.limit, kernel.limit.moments
         self.n, self._widths = limit.n, kernel.widths
-        self._scale, self._offset = limit.scale, limit.offset
+        self._scale, self._fixed = limit.scale, limit.fixed
+        if isinstance(self._fixed, Tensor) and not test:
+            self._fixed = square(self._fixed, self.n)
         layers = moments.kinds if test else moments.kinds_on_training_rows
         self._layers = layers[: limit.depth]
         self._tangents: list[TangentPart] = []
@@ -139,7 +141,7 @@ class Equations:
         """The K̃ of a state."""
         s, resolvent = self._unpacked(state)
         hidden = self._hidden(s)
-        kernel = self._scale * hidden[-1] + self._offset
+        kernel = self._scale * hidden[-1] + self._fixed
         for tangent, layer, below in zip(self._tangents, self._layers, hidden, strict=False):
             kernel += tangent.damped(below, resolvent)
             if below is not layer.below:

@@ -15,8 +15,8 @@ from torch import Tensor
 from nnrmt.numerics.quadrature import Piecewise, gaussian_rule
 from nnrmt.numerics.spectra import power_iteration
 from nnrmt.theory import thresholds
-from nnrmt.theory.chain import Dense
 from nnrmt.theory.finite_width.bordered import diagonal_of, outer, square
+from nnrmt.theory.finite_width.neurons import Neuron
 
 KINDS = 7  # of neuron, in each layer
 _TERMS = 12  # of Mehler's series for each kind; the exact mean supplies the rest
@@ -109,8 +109,9 @@ class InnerKinds(Kinds):
     probe: Tensor
 
     @classmethod
-    def of(cls, dense: Dense, below: Tensor, mean: Tensor, n: int) -> "InnerKinds":
+    def of(cls, neuron: Neuron, below: Tensor, mean: Tensor, n: int) -> "InnerKinds":
         """The layer whose inputs and outputs have the expected kernels `below` and `mean`."""
+        dense, inner = neuron.dense, neuron.inner
         covariance = dense.gain * below + dense.bias
         probe = _strongest_direction(covariance[:n, :n])
         direction = probe @ covariance[:n]
@@ -118,9 +119,12 @@ class InnerKinds(Kinds):
         stds = diagonal_of(rest, n).clamp_min(0).sqrt()
         cosines = (rest / outer(stds[None], stds[None], n)).nan_to_num_(0, 0, 0).clamp_(-1, 1)
 
-        f = dense.sigma.piecewise(float(diagonal_of(covariance, n).max().sqrt()))
+        f = dense.sigma.piecewise(float(neuron.stds.max()))
         nodes, shares = _gauss_rule(float(stds[:n].norm() / direction[:n].norm()))
-        series = torch.stack([_shifted_hermite(f, z * direction, stds) for z in nodes])
+        shifts = nodes[:, None] * direction
+        series = torch.stack([_shifted_hermite(f, inner * each, inner * stds) for each in shifts])
+        series[:, 0] -= neuron.centre
+        series *= neuron.outer
         moments = below.new_zeros(len(nodes), *below.shape)
         for moment, coefficients in zip(moments, series, strict=True):
             for c in coefficients.flip(0):

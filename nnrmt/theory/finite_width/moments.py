@@ -8,16 +8,18 @@ expected product of the output's gradients at u. Matrices are bordered by the te
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from nnrmt.numerics.capacity import require_memory
 from nnrmt.theory.chain import Chain, Dense
-from nnrmt.theory.finite_width.bordered import bordered, rank_one_fit, square, thin_root
+from nnrmt.theory.finite_width.bordered import bordered, diagonal_of, rank_one_fit, square, thin_root
 from nnrmt.theory.finite_width.kinds import KINDS, InnerKinds, Kinds
 from nnrmt.theory.finite_width.neurons import (
     FIRST_LAYER_NEURONS,
+    Neuron,
     NeuronOutputs,
     NeuronSample,
     NeuronTerm,
@@ -66,13 +68,13 @@ class ChainMoments:
     def kernels(self) -> list[Tensor]:
         """Φ_0, …, Φ_L."""
         self._require_memory(self._bytes(4))
-        return self._expectations(derivative=False)
+        return self._expectations("values")
 
     @cached_property
     def slopes(self) -> list[Tensor]:
         """E σ′(u)σ′(u)ᵀ at each layer."""
         self._require_memory(self._bytes(4))
-        return self._expectations(derivative=True)
+        return self._expectations("slopes")
 
     @cached_property
     def backward(self) -> list[Tensor]:
@@ -83,6 +85,14 @@ class ChainMoments:
             found.append(above * slopes)
             above = dense.gain * found[-1]
         return found[::-1]
+
+    @cached_property
+    def of_norms(self) -> Tensor | float:
+        """What the gains and biases between the linear layers and σ add to the NTK."""
+        above = [dense.gain * b for dense, b in zip(self.layers, self.backward, strict=True)][1:]
+        pairs = zip(self.layers, [*above, self.read_out_gain], strict=True)
+        factors = [factor for dense, factor in pairs for _ in dense.responses]
+        return sum(map(torch.mul, self._expectations("responses"), factors)) if factors else 0.0
 
     @cached_property
     def coherent(self) -> list[Tensor]:
@@ -104,10 +114,13 @@ class ChainMoments:
     def kinds(self) -> list[Kinds]:
         """Each layer's moments for every kind of neuron."""
         self._require_memory(self._bytes(_EQUATION_MATRICES + 2 * _NEURONS_A_ROW))
-        first, *others = zip(self.layers, self.kernels, self.kernels[1:], strict=False)
+        layers = zip(self.layers, self.kernels, self.kernels[1:], strict=False)
+        (neuron, _, _), *others = [
+            (Neuron(dense, diagonal_of(below, self.n)), below, mean) for dense, below, mean in layers
+        ]
         count = max(FIRST_LAYER_NEURONS, _NEURONS_A_ROW * self.n)
-        u, _ = first_layer(first[0], torch.cat([self._x, self._x_test]), count)
-        sampled = Kinds.by_load(first[0].sigma.value(u), *first[1:], self.eigenpairs(1))
+        u, _ = first_layer(self.layers[0], torch.cat([self._x, self._x_test]), count)
+        sampled = Kinds.by_load(neuron.outputs(u), *self.kernels[:2], self.eigenpairs(1))
         return [sampled, *(InnerKinds.of(*layer, self.n) for layer in others)]
 
     @cached_property
@@ -129,8 +142,8 @@ class ChainMoments:
         self._require_memory(8 * self.n * (8 * self.n + _SAMPLE_ROWS))
         return NeuronOutputs(self.samples[0], phi, self.eigenpairs(1))
 
-    def _expectations(self, derivative: bool) -> list[Tensor]:
-        found = layer_expectations(self._chain, self._x, self._x_test, derivative, _TOLERANCE)
+    def _expectations(self, of: Literal["values", "slopes", "responses"]) -> list[Tensor]:
+        found = layer_expectations(self._chain, self._x, self._x_test, of, _TOLERANCE)
         return [bordered(*parts) for parts in found]
 
     def _bytes(self, matrices_a_layer: int) -> int:
@@ -194,11 +207,16 @@ class KernelLimit:
         return self.scale * self.moments.kernels[self.depth]
 
     @property
+    def fixed(self) -> Tensor | float:
+        """The part that is taken as the same in every draw: the offset, and the norms' part."""
+        return self.offset + self.moments.of_norms if self.is_tangent else 0.0
+
+    @property
     def rest(self) -> Tensor:
-        """offset + Σ_l A_l ⊙ B_l, the other part of a tangent kernel."""
+        """`fixed` + Σ_l A_l ⊙ B_l, the other part of a tangent kernel."""
         parts = zip(self.layers, self.moments.kernels, self.moments.backward, strict=False)
         first, *others = (tangent_inputs(dense, below) * b for dense, below, b in parts)
-        return sum(others, start=first) + self.offset
+        return sum(others, start=first) + self.fixed
 
     @cached_property
     def matrix(self) -> Tensor:
@@ -241,9 +259,12 @@ class FiniteKernel:
     def features(self) -> int:
         """The number of features that the kernel is the Gram matrix of, which bounds its rank."""
         limit = self.limit
-        count = self.widths[-1] * bool(limit.scale) + bool(limit.offset)
+        norm = limit.layers[-1].norm_after  # if it centres, the outputs sum to 0
+        count = (self.widths[-1] - bool(norm and norm.centres)) * bool(limit.scale)
+        count += bool(limit.offset)
         if limit.is_tangent:
             fans = [limit.moments.dim, *self.widths]
             for dense, width, fan in zip(limit.layers, self.widths, fans, strict=False):
                 count += width * (fan * bool(dense.weight_rate) + bool(dense.bias_rate))
+                count += width * len(dense.responses)
         return count

@@ -32,6 +32,37 @@ FIRST_LAYER_NEURONS = 2 * _COUNT  # more, since the first layer's also correct i
 _TOLERANCE = 1e-4  # of the integrals of fourth moments
 
 
+class Neuron:
+    """A layer's neuron as a function of its pre-activations u: outer·(σ(inner·u) − centre).
+
+    At infinite width a norm is only such a scale and shift of each row. Without norms it is σ(u).
+
+    Args:
+        dense: The layer.
+        diagonal: That of the expected kernel of its inputs, over all the rows.
+    """
+
+    def __init__(self, dense: Dense, diagonal: Tensor) -> None:
+        self.dense, variances = dense, dense.gain * diagonal + dense.bias
+        self.inner = self.outer = torch.ones_like(variances)
+        self.centre = torch.zeros_like(variances)
+        if dense.norm_before:
+            self.inner = (variances + dense.norm_before.eps).rsqrt()
+        self.stds = self.inner * variances.sqrt()
+        if dense.norm_after:
+            f = dense.sigma.piecewise(float(self.stds.max()))
+            (means,), squares = hermite_coefficients(f, self.stds, 1)
+            self.centre = means * dense.norm_after.centres
+            self.outer = (squares - self.centre**2 + dense.norm_after.eps).rsqrt()
+
+    def outputs(self, u: Tensor) -> Tensor:
+        return (self.dense.sigma.value(self.inner * u) - self.centre).mul_(self.outer)
+
+    def slopes(self, u: Tensor) -> Tensor:
+        slopes = self.dense.sigma.slope(self.inner * u).nan_to_num_(0, 0, 0)
+        return slopes.mul_(self.inner * self.outer)
+
+
 def first_layer(dense: Dense, x: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Sampled pre-activations under the real law, (count, rows), and a standard Gaussian each."""
     blocks = [
@@ -70,7 +101,7 @@ class NeuronSample:
     @cached_property
     def outputs(self) -> Tensor:
         """y = σ(u), of shape (neurons, n)."""
-        return self.dense.sigma.value(self.pre_activations)
+        return self._neuron.outputs(self.pre_activations)
 
     @cached_property
     def probes(self) -> Tensor:
@@ -78,16 +109,17 @@ class NeuronSample:
 
         A neuron's part of the NTK, σ′σ′ᵀ ⊙ A, is the mean of the outer product of either probe.
         """
-        dense, slopes = self.dense, self._slopes(self.pre_activations)
+        dense, slopes = self.dense, self._neuron.slopes(self.pre_activations)
         return slopes * self._gaussian_image(self._normal[1:], dense.weight_rate, dense.bias_rate)
 
     def gradients(self, outgoing_variance: float) -> Tensor:
         """s = a·σ′(u) for the first layer, where a² has the mean 1 and this variance."""
         u, normal = self._drawn
-        return self._slopes(u) * with_kurtosis(normal, 1 + outgoing_variance)[:, None]
+        return self._neuron.slopes(u) * with_kurtosis(normal, 1 + outgoing_variance)[:, None]
 
-    def _slopes(self, u: Tensor) -> Tensor:
-        return self.dense.sigma.slope(u).nan_to_num(0, 0, 0)
+    @cached_property
+    def _neuron(self) -> Neuron:
+        return Neuron(self.dense, self.below.diagonal())
 
     @cached_property
     def _drawn(self) -> tuple[Tensor, Tensor]:
