@@ -22,7 +22,7 @@ class ScaledLinear(nn.Linear):
     """The NTK parametrisation, which the built-in networks have: weights of variance 1."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x / self.in_features**0.5)
+        return super().forward(x) / self.in_features**0.5
 
 
 # ReLU stands twice, since it is the commonest.
