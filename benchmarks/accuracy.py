@@ -1,111 +1,78 @@
-"""How often `predicted` is right, empty or wrong, over activations, data, depths and widths."""
+"""How often `predicted` is right, empty or wrong, on a draw of the grid that tuned nothing."""
 
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn import datasets
-from torch import nn
 
 import nnrmt
+from benchmarks.grid import N_TEST, VERDICTS, Case, cases, verdicts
 from benchmarks.harness import Row
 
-N, TRIALS, RIDGE = 100, 10, 0.01
-WIDTHS = [N // 2, N, 4 * N, 16 * N]
-ACTIVATIONS: dict[str, dict[str, Any]] = {
-    "relu": {"activation": "relu"},
-    "tanh": {"activation": "tanh"},
-    "gelu": {"activation": "gelu"},
-    "cos": {"activation": "cos"},
-    "plain sigmoid": {"activation": "sigmoid", "normalize": False},
-}
-# A user's own networks: `nn.Linear` layers with their default initialisation.
-MODULES = {"nn.ReLU": nn.ReLU, "nn.Tanh": nn.Tanh}
-# The tables that scikit-learn ships, with their preprocessing. Wine's rows share one direction.
-TABLES = {
-    "digits": ["centre", "unit_norm"],
-    "breast_cancer": ["centre", "standardise"],
-    "diabetes": ["centre", "standardise"],
-    "wine": ["standardise", "unit_norm"],
-}
-DATA = ("Gaussian, dim 100", "Gaussian, dim 20", *TABLES)
+SEED, CASES, TRIALS = 2, 70, 20  # after any change that this grid prompts, take a new seed
+RANKS = [1, 2, 5, 20]
 
-# The quantities that the theory has a formula for, at any depth and for the two-layer network.
-AT_ANY_DEPTH = ["train_error", "test_error", "test_accuracy", "effective_dimension", "lambda_min"]
-AT_DEPTH_1 = ["spectral_error", "frobenius_error", "left_edge", "right_edge", "effective_rank"]
-VERDICTS = ("within 5%", "within 15%", "further", "wrong", "empty")
+# The quantities that the theory has a formula for: with norms too, for the CK of a network without
+# them, and for one hidden layer without them.
+OF_ANY = ["train_error", "test_error", "test_accuracy", "effective_dimension", "lambda_min"]
+OF_PLAIN_CK = ["eigenvalue", "label_share", "effective_rank"]
+OF_ONE_LAYER = ["spectral_error", "frobenius_error"]
+GROUPS = ("quantity", "kernel", "data", "initialisation", "norm", "activation", "depth", "widths")
 
 
-def run() -> Iterator[Row]:
-    cells = pd.concat(itertools.starmap(cells_of, cases()), ignore_index=True)
-    for key in ("quantity", "kernel", "data", "activation", "depth", "width"):
-        for value, group in cells.groupby(key, sort=False):
+def run(count: int = CASES) -> Iterator[Row]:
+    yield from summary(pd.concat(map(cells_of, cases(SEED, count)), ignore_index=True))
+
+
+def summary(cells: pd.DataFrame) -> Iterator[Row]:
+    for key in GROUPS:
+        for value, group in cells.groupby(key):
             yield Row(f"{key} {value}", _counts(group), "", None)
-    wrong, filled = cells[cells.verdict == "wrong"], (cells.verdict != "empty").mean()
-    yield Row("all", _counts(cells), "80% filled, none wrong", bool(filled >= 0.8 and wrong.empty))
+    tests = cells[cells.quantity == "test_error"]
+    low, middle, high = (tests.predicted_std / tests.deviation).quantile([0.05, 0.5, 0.95])
+    ratios = f"median {middle:.2f}, and 90% from {low:.2f} to {high:.2f}"
+    yield Row("the test error's `predicted_std` over the measured one", ratios, "", None)
+    wrong, near = cells[cells.verdict == "wrong"], cells.verdict.isin(VERDICTS[:2]).mean()
+    is_met = bool((cells.verdict != "empty").mean() >= 0.9 and near >= 0.85 and wrong.empty)
+    yield Row("all", _counts(cells), "90% filled, 85% within 15%, none wrong", is_met)
     for cell in wrong.itertuples():
-        what = f"wrong: {cell.kernel} {cell.quantity}, {cell.data}, {cell.activation}"
+        network = (
+            f"{cell.initialisation} {cell.activation}, depth {cell.depth}, width {cell.width:g}"
+        )
         numbers = f"{cell.measured:.3g} measured, {cell.predicted:.3g} predicted"
-        yield Row(f"{what}, depth {cell.depth}, width {cell.width:g}", numbers, "", None)
+        yield Row(
+            f"wrong: {cell.kernel} {cell.quantity}, {cell.data}, {network}", numbers, "", None
+        )
 
 
-def cases() -> Iterator[tuple[str, str, int]]:
-    """Every pair of data and activation, at a depth that rotates: three in five are at depth 1."""
-    activations = enumerate([*ACTIVATIONS, *MODULES])
-    for (i, data), (j, activation) in itertools.product(enumerate(DATA), activations):
-        yield data, activation, (1, 2, 1, 3, 1)[(i + j) % 5]
+def cells_of(case: Case) -> pd.DataFrame:
+    """A row for each kernel, quantity, width, ridge and rank, with its verdict."""
+    keys: dict[str, Any] = {"model": case.build, "data": (case.x, case.y), "preprocess": []}
+    keys |= {"n": case.n, "n_test": N_TEST, "ridges": case.ridges, "precision": "float64"}
+    keys |= {"widths": case.widths, "width": case.widths[1], "progress": False, "device": "cpu"}
+    table = nnrmt.run(["concentration", "ridge", "kernels"], trials=TRIALS, **keys).table
+    is_plain, is_by_width = case.norm == "none", table.study != "kernels"
+    is_claimed = is_by_width & table.quantity.isin(OF_ANY)
+    is_claimed |= is_plain & (table.kernel == "ck") & table.quantity.isin(OF_PLAIN_CK)
+    is_claimed |= is_plain & (case.depth == 1) & table.quantity.isin(OF_ONE_LAYER)
+    table = table[is_claimed & (table["rank"].isna() | table["rank"].isin(RANKS))]
+    curve = nnrmt.run("learning_curve", sizes=[case.n // 4, case.n // 2], trials=2, **keys).table
+    cells = judged(pd.concat([table, curve.assign(quantity="learning curve")]))
+    ratios = pd.cut(cells.width / case.n, [0, 1.2, 3, 7], labels=["to 1.2n", "to 3n", "to 6n"])
+    return cells.assign(widths=ratios.astype(str), **case.labels)
 
 
-def cells_of(data: str, activation: str, depth: int) -> pd.DataFrame:
-    """A row for each kernel, quantity and width, with its verdict."""
-    keys = {"n": N, "trials": TRIALS, "ridges": [RIDGE], "progress": False, "device": "cpu"}
-    keys |= _data(data) | _network(activation, depth) | {"widths": WIDTHS, "width": 4 * N}
-    if "model" not in keys:
-        studies = ["concentration", "ridge", "spectrum", "kernels"]
-        table = nnrmt.run(studies, precision="float64", **keys).table
-        is_claimed = table.quantity.isin(AT_ANY_DEPTH + AT_DEPTH_1)
-        table = table[is_claimed | (table.quantity == "lambda_max") & (table.kernel == "ck")]
-        table = table[(table.study != "kernels") | (table.quantity != "lambda_min")]
-        curve = nnrmt.run("learning_curve", sizes=[N // 4, N // 2], **keys | {"trials": 3}).table
-        table = pd.concat([table, curve.assign(quantity="learning curve")])
-    else:
-        keys |= {"widths": WIDTHS[:3]}
-        table = nnrmt.run(["concentration", "ridge"], **keys).table
-        table = table[table.quantity.isin(AT_ANY_DEPTH)]
-    return verdicts(table).assign(data=data, activation=activation, depth=depth)
-
-
-def verdicts(table: pd.DataFrame) -> pd.DataFrame:
-    """A cell is wrong if its mean is over 25% and four standard errors from the prediction."""
-    keys = [key for key in ("kernel", "quantity", "width", "size") if key in table]
+def judged(table: pd.DataFrame) -> pd.DataFrame:
+    """The mean of each cell's trials, with its verdict. A label share is judged beside 1/2."""
+    keys = [key for key in ("kernel", "quantity", "width", "ridge", "size", "rank") if key in table]
     trials = table.assign(gap=table.measured - table.predicted).groupby(keys, dropna=False)
-    cells = trials[["measured", "predicted", "predicted_std", "gap"]].mean()
-    error = np.fmax(trials.gap.sem(), cells.predicted_std / np.sqrt(trials.size()))
-    gap = cells.gap.abs().mask(cells.gap.abs() < 1e-11, 0)  # the rounding of a zero eigenvalue
-    size = cells.measured.abs()
-    is_near = (gap <= 0.25 * size) | (gap <= 4 * error)
-    tests = [gap <= 0.05 * size, gap <= 0.15 * size, is_near, cells.predicted.notna()]
-    return cells.assign(verdict=np.select(tests, VERDICTS[:-1], "empty")).reset_index()
-
-
-def _network(activation: str, depth: int) -> dict[str, Any]:
-    def build(dim: int, width: int) -> nn.Module:
-        fans = [dim, *[width] * (depth - 1)]
-        hidden = [m for fan in fans for m in (nn.Linear(fan, width), MODULES[activation]())]
-        return nn.Sequential(*hidden, nn.Linear(width, 1))
-
-    if activation in MODULES:
-        return {"model": build}
-    return ACTIVATIONS[activation] | ({"model": "mlp", "depth": depth} if depth > 1 else {})
-
-
-def _data(name: str) -> dict[str, Any]:
-    if name not in TABLES:
-        return {"data": "gaussian", "dim": int(name.split()[-1]), "n_test": N}
-    x, y = getattr(datasets, f"load_{name}")(return_X_y=True)
-    return {"data": (x, y), "preprocess": TABLES[name], "n_test": min(N, len(x) - N)}
+    cells = trials[["measured", "predicted", "predicted_std"]].mean()
+    cells["deviation"] = trials.gap.std()
+    error = np.fmax(cells.deviation, cells.predicted_std) / np.sqrt(trials.size())
+    offset = (cells.index.get_level_values("quantity") == "label_share") * (0.5 - cells.measured)
+    verdict = verdicts(cells.measured + offset, cells.predicted + offset, error)
+    return cells.assign(verdict=verdict).reset_index()
 
 
 def _counts(cells: pd.DataFrame) -> str:

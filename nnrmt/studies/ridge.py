@@ -95,21 +95,25 @@ class Scorer:
             scores[penalty] = [self.score(*case) for case in zip(trials, *pieces, strict=True)]
         return scores
 
-    def expect(self, quantity: str, value: Tensor | Forecast | float) -> list[float]:
+    def expect(self, quantity: str, value: Tensor | Forecast | float) -> list[Prediction]:
         """What the theory's value for `y` says of a quantity in each trial."""
         found = []
         for trial, target in enumerate(self._targets):
             if isinstance(value, Tensor):
-                found.append(float(value[self._of(trial)].mean()))
+                found.append(Prediction(float(value[self._of(trial)].mean())))
             elif not isinstance(value, Forecast):
-                found.append(value)
+                found.append(Prediction(value))
             elif quantity == "test_error":
-                found.append(value.columns(self._of(trial)).test_error(target))
+                forecast = value.columns(self._of(trial))
+                found.append(
+                    Prediction(forecast.test_error(target), forecast.test_error_std(target))
+                )
             else:
                 if self._noise is None:
                     draws = min(_OUTPUTS_DRAWN // target.numel() + 1, 1000)
                     self._noise = gaussian((draws, *target.shape), 0, "accuracy")
-                found.append(accuracy(value.columns(self._of(trial)).outputs(self._noise), target))
+                outputs = value.columns(self._of(trial)).outputs(self._noise)
+                found.append(Prediction(accuracy(outputs, target)))
         return found * (len(self.trials) // self._distinct)
 
     def labels(self, trial: int) -> Tensor:
@@ -148,7 +152,7 @@ def _expect(
                 for trial, value in enumerate(predicted):
                     limit = scores[trial].get(asked.quantity, math.nan) if scores else math.nan
                     where = Row(width=width, ridge=penalty, trial=trial)
-                    findings.expect(kernel, asked.quantity, Prediction(value, limit=limit), **where)
+                    findings.expect(kernel, asked.quantity, value._replace(limit=limit), **where)
         dimensions = findings.predict(theory, [question], widths)[question]
         findings.expect_by_width(kernel, question.quantity, dimensions, ridge=penalty)
 

@@ -319,7 +319,7 @@ PREDICTED = [
     Formula("law", one_layers_ck, lambda c: c.solve(spectrum.sample_covariance_law), _COVARIANCE),
     Formula("law", deep_ck, lambda c: c.ranked.law(), _BY_RANK),
     Formula("law", dense_layers, lambda c: c.solve(spectrum.general_law), _EQUATIONS),
-    Formula("lambda_min", one_layer, lambda c: c.solve(lambda_min.closed_form),
+    Formula("lambda_min", dense_layers_or_norms, lambda c: c.solve(lambda_min.closed_form),
             "left edge in closed form, with Tracy and Widom's law"),
     Formula("lambda_min", dense_layers_or_norms,
             lambda c: c.solve(lambda_min.general), _EQUATIONS),

@@ -91,10 +91,14 @@ def checked_sizes(key: str, sizes: Any, n: int) -> list[int]:
 
 
 class CurvePoint(NamedTuple):
-    """Each column's test error at one size, and whether the method's assumption holds there."""
+    """Each column's test error at one size, and how far the method's assumption is from true."""
 
     errors: Tensor
-    holds: bool
+    fluctuation: float
+
+    @property
+    def holds(self) -> bool:
+        return self.fluctuation < thresholds.LEARNING_CURVE_FLUCTUATION
 
 
 class Resampling:
@@ -190,8 +194,7 @@ class _Cavity:
         p, diagonal = self._share, self._diagonal[:, None]
         errors = p * self._solve((self.resolvent @ y).square() / diagonal) / diagonal
         weights = errors.mean(1) / errors.mean(1).sum().clamp_min(1e-300)
-        is_steady = float(weights @ self._fluctuation()) < thresholds.LEARNING_CURVE_FLUCTUATION
-        return CurvePoint(errors.mean(0), is_steady)
+        return CurvePoint(errors.mean(0), float(weights @ self._fluctuation()))
 
     def _fluctuation(self) -> Tensor:
         """How far each row is from the method's assumption, which is that this is 0.

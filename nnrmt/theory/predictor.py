@@ -155,7 +155,7 @@ class Theory:
     def chain(self, width: int) -> Chain:
         """The network of this width as a plain row of dense layers, or else a refusal."""
         if (chain := self.dense_layers(width)).has_norms:
-            raise NoTheory("with norms, the finite-width theory gives ridge regression and λ_min only")
+            raise NoTheory("with norms, the finite-width theory is only for ridge and λ_min")
         return chain
 
     def dense_layers(self, width: int) -> Chain:

@@ -6,58 +6,30 @@ bound that lies where simulations over many activations and data sets begin to m
 formulas are defined in `finite_width/diagnostics.py`, under the names used here.
 """
 
+# ── What the finite-width equations omit, as `python -m benchmarks.cutoffs` derives it ──
+
+# For the scatter, the missed loss and the bottleneck of `finite_width/omissions.py`: the slopes of
+# the logarithm of the correction, and then the cut-offs. A CK has no bottleneck.
+OMISSIONS: dict[tuple[str, str], tuple[tuple[float, ...], tuple[float, ...]]] = {
+    (q, k): ((0.0,), (1.0,))
+    for q in ("train_error", "test_error", "effective_dimension", "lambda_min")
+    for k in ("ck", "ntk")
+}
+
 # ── Scatter: the relative variance of eᵀKe between draws, along the directions e that decide ──
 
-SCATTER_WORTH_SOLVING = 1.0  # of K's diagonal; beyond it no check could pass, so nothing is solved
-SCATTER_CK_RIDGE = 0.8  # for the test error and the effective dimension
-SCATTER_NTK_RIDGE = 0.4  # lower, as the equations hold only a part of the NTK's noise
-SCATTER_NTK_PEAK = 0.16  # in its place, around the NTK's peak at width·dim = n
-SCATTER_CK_TRAIN = 0.075  # for the training error, times the residuals' slope in log λ
-SCATTER_NTK_TRAIN = 0.05  # for the NTK's training error, times that slope
-SCATTER_CK_LAMBDA_MIN = 0.06  # for λ_min by the general solver
-SCATTER_NTK_LAMBDA_MIN = 0.2  # for λ_min of an NTK with one hidden layer
-SCATTER_DEEP_NTK_LAMBDA_MIN = 0.08  # for λ_min of an NTK with more
+SCATTER_WORTH_SOLVING = 2.0  # of K's diagonal; beyond it the equations are not even solved
 SCATTER_CK_LAW = 1.0  # for the law by the general solver
 SCATTER_NTK_LAW = 0.04  # for the law of an NTK with one hidden layer
 
-# ── Missed loss: the share of the NTK that is lost where few neurons tell close rows apart ──
+# ── When a closed form replaces the general solver ──
 
-MISSED_LOSS_RIDGE = 0.6  # for the test error and the effective dimension
-MISSED_LOSS_TRAIN = 0.12  # for the training error, times the residuals' slope in log λ
-MISSED_LOSS_LAMBDA_MIN = 0.5  # for λ_min
-
-# ── Bottleneck: the share of a deep NTK that rests on how an inner layer's loss averages out ──
-
-BOTTLENECK_RIDGE = 0.2  # for the test error and the effective dimension
-BOTTLENECK_TRAIN = 0.15  # for the training error, times the residuals' slope in log λ
-BOTTLENECK_LAMBDA_MIN = 0.3  # for λ_min
-
-# ── Weights that are not Gaussian: Edgeworth's shift of the expected kernel, relative to … ──
-
-SHIFT_RIDGE = 0.2  # the kernel, as the resolvent at the ridge weighs it
-SHIFT_TRAIN = 0.04  # that too, times the residuals' slope in log λ, for the training error
-SHIFT_DEEP_TRAIN = 0.02  # in its place with several hidden layers, where the shift is rougher
-SHIFT_LAMBDA_MIN = 0.05  # the kernel, as the resolvent at the left edge weighs it
-SHIFT_LAW = 0.2  # the kernel, as a resolvent just below the bulk weighs it
-SHIFT_LAMBDA_MAX = 0.15  # λ_max, with the shift in spectral norm
-SHIFT_FROBENIUS_NORM = 0.1  # ‖EK‖_F, with the shift in spectral norm
-SHIFT_CENTRED_EDGE = 0.3  # an end of K − EK, with the shift in spectral norm
-SHIFT_NOISE = 0.15  # ‖K − EK‖_F, with both squared
-
-# ── When a closed form replaces the general solver: the share of the kernel that it leaves out ──
-
-CLOSED_RIDGE = 0.033  # below it the two are equally accurate
-CLOSED_RIDGE_CHEAP = 0.05  # under theory=cheap, where the general solver does not run
-CLOSED_NTK_LAMBDA_MIN = 0.06  # below it the two are equally accurate
-CLOSED_NTK_LAMBDA_MIN_CHEAP = 0.12  # under theory=cheap
+CLOSED_FORM = 0.06  # the loss that only the closed form misses; below it they are as accurate
 
 # ── λ_min ──
 
 CK_EDGE_CORRECTION = 0.15  # the closed form's relative correction for a neuron's true law
 CK_EDGE_LOAD_SPREAD = 1 / 3  # the relative standard deviation of 1 + yᵀRy/width, in the closed form
-CK_EDGE_SWITCH = 0.1  # the part of that spread from a bias or a mean; beyond it a solve does better
-CK_EDGE_AGREEMENT = 0.85  # a lower bound on the solver's value over the closed form's: they agree
-LOAD_DISPERSION = 0.25  # of the last layer's loads, in the general solver
 LAMBDA_MIN_SPREAD = 0.3  # its standard deviation over its mean; beyond it there is no clear edge
 LEAST_FEATURES_A_ROW = 1.05  # a lower bound: nearer to a short rank, only one CK formula holds
 

@@ -30,6 +30,12 @@ def outer(a: Tensor, b: Tensor, n: int) -> Tensor:
     return bordered(a[:, :n].T @ b, (a * b).sum(0))
 
 
+def forms(weights: Tensor, a: Tensor, n: int | None = None) -> Tensor:
+    """The sum of weights ⊙ a_k a_kᵀ for each row a_k of a. Without n the weights are square."""
+    found = (a[:, :n] @ weights[:n] * a).sum(1)
+    return found if n in (None, len(weights)) else found + a.square() @ weights[n]
+
+
 def residual_weights(gains: Tensor) -> Tensor:
     """The weights whose entrywise product with any K sums to Σ_t e_tᵀKe_t.
 

@@ -41,7 +41,6 @@ def centred_law(ladder: Ladder, name: str, width: int, checked: bool = True) -> 
         own = term.tangent_noise * max(n / neurons, 1)
         evidence = f"{own:.2g} times the CK's, in the bulk"
         require(own < thresholds.TANGENT_NOISE, diagnostics.TANGENT_NOISE, evidence)
-        diagnostics.require_unshifted_noise(kernel)
     bulk = outputs.covariance_spectrum if outputs.covariance_spectrum.any() else outputs.population
     return DeformedSemicircle(term.scale * bulk, n / neurons)
 
@@ -84,7 +83,6 @@ def frobenius_error(ladder: Ladder, name: str, width: int, bias: float = 0.0) ->
     noise, sampled = term.noise / neurons, term.sampled_noise
     if noise >= thresholds.NEGLIGIBLE_NOISE * bias**2:
         diagnostics.require_typical_noise(term, neurons)
-    diagnostics.require_unshifted_noise(kernel)
     square = noise + bias**2
     variance = (sampled.variance / neurons + 2 * sampled.overlap) * (noise / square) ** 2
     shape = 1 / max(variance, 1e-12)
@@ -145,7 +143,6 @@ def _end(kernel: FiniteKernel, side: int) -> _End:
         factor, spread = thresholds.TOP_SPREAD_FACTOR, term.top_spread
         evidence = f"the strongest direction varies {spread:.2g} times as much as the law's"
         require(1 / factor < spread < factor, diagnostics.FAR_FROM_GAUSSIAN, evidence)
-    diagnostics.require_shift(kernel.limit.shift_norm / abs(bare), thresholds.SHIFT_CENTRED_EDGE)
     std, along = (math.sqrt((stretch * each) ** 2 + shared / width) for each in (std, along))
     return _End(Extreme(stretch * mean, std), stretch * apart, along)
 

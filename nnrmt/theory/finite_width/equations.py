@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,7 +21,7 @@ from nnrmt.theory import thresholds
 from nnrmt.theory.answers import require
 from nnrmt.theory.chain import Dense
 from nnrmt.theory.finite_width.bordered import cholesky_root, outer, sandwich, square
-from nnrmt.theory.finite_width.kinds import KINDS
+from nnrmt.theory.finite_width.kinds import KINDS, InnerKinds, Kinds
 from nnrmt.theory.finite_width.moments import FiniteKernel, tangent_inputs
 
 _MEMORY = 8  # the earlier steps that Anderson's method combines
@@ -105,6 +106,23 @@ def _gamma_rule(variance: float) -> tuple[Tensor, Tensor]:
     return logs.exp() / (shares @ logs.exp()), shares
 
 
+class LoadedLayer(NamedTuple):
+    """One layer at a state of the equations, under some weights W on the kernel's entries.
+
+    Attributes:
+        dampings: The factor s of each kind.
+        below: K̃ of the layer's inputs.
+        weights: As much of W as reaches the layer's outputs.
+        traces: The sum of the products of those weights with each kind's moments.
+    """
+
+    kinds: Kinds
+    dampings: Tensor
+    below: Tensor
+    weights: Tensor
+    traces: Tensor
+
+
 class Equations:
     """The equations of one kernel, on the training rows or, if `test`, on the test rows too.
 
@@ -121,6 +139,7 @@ class Equations:
         layers = moments.kinds if test else moments.kinds_on_training_rows
         self._layers = layers[: limit.depth]
         self._tangents: list[TangentPart] = []
+        self._latest: tuple[Tensor | None, list[Tensor]] = None, []
         for index, variance in enumerate(limit.outgoing_variances):
             dense = replace(limit.layers[index], width=kernel.widths[index])
             matrices = moments.backward[index], moments.coherent[index]
@@ -139,8 +158,7 @@ class Equations:
 
     def equivalent(self, state: Tensor) -> Tensor:
         """The K̃ of a state."""
-        s, resolvent = self._unpacked(state)
-        hidden = self._hidden(s)
+        hidden, resolvent = self._hidden(state), self._resolvent(state)
         kernel = self._scale * hidden[-1] + self._fixed
         for tangent, layer, below in zip(self._tangents, self._layers, hidden, strict=False):
             kernel += tangent.damped(below, resolvent)
@@ -156,42 +174,43 @@ class Equations:
         return following
 
     def loads(self, state: Tensor, weights: Tensor) -> Tensor:
-        """Tr(P̃R)/width for each layer and kind, if `weights` is R.
+        """Tr(P̃R)/width for each layer and kind, if `weights` is R."""
+        pairs = zip(self.loaded(state, weights), self._widths, strict=True)
+        return torch.stack([layer.traces / width for layer, width in pairs])
 
-        R is carried down the layers by the transpose of the map that carries K̃ up: by autograd.
-        """
-        pulls = [t.dense.weight_rate * t.coherent * weights for t in self._tangents[1:]]
-        with torch.enable_grad():
-            s = self.dampings(state).requires_grad_()
-            _, *inner, last = self._hidden(s)
-            pulled = zip([last, *inner], [self._scale * weights, *pulls], strict=False)
-            total = torch.stack([kernel.flatten() @ pull.flatten() for kernel, pull in pulled])
-            (traces,) = torch.autograd.grad(total.sum(), s)
-        counts = [layer.shares * m for layer, m in zip(self._layers, self._widths, strict=True)]
-        return traces / torch.stack(counts)
+    def loaded(self, state: Tensor, weights: Tensor) -> list[LoadedLayer]:
+        """Carries the weights down the layers, by the transpose of the map that carries K̃ up."""
+        found, pulled = list[LoadedLayer](), self._scale * weights
+        layers = zip(self._layers, self.dampings(state), self._hidden(state), strict=False)
+        for index, (kinds, s, below) in reversed([*enumerate(layers)]):
+            found.append(LoadedLayer(kinds, s, below, pulled, kinds.traces(below, pulled)))
+            if isinstance(kinds, InnerKinds):
+                pulled = kinds.pulled_back(s, pulled)
+                for tangent in self._tangents[index : index + 1]:
+                    pulled.addcmul_(tangent.coherent, weights, value=tangent.dense.weight_rate)
+        return found[::-1]
 
     def tangent_derivative(self, state: Tensor, weights: Tensor) -> Tensor:
         """The derivative of K̃'s tangent parts on the training rows, as R moves along `weights`."""
-        s, resolvent = self._unpacked(state)
-        pairs = zip(self._tangents, self._hidden(s), strict=False)
+        resolvent = self._resolvent(state)
+        pairs = zip(self._tangents, self._hidden(state), strict=False)
         parts = (tangent.derivative(below, resolvent, weights) for tangent, below in pairs)
         return sum(parts, start=weights.new_zeros(self.n, self.n))
 
-    def bottleneck(self, state: Tensor, resolvent: Tensor) -> float:
-        """The share of Tr K̃R that rests on the fitted form of `TangentPart.averaged_out`."""
-        if len(self._tangents) < 2:
-            return 0.0
-        parts = zip(self._tangents, self._layers, self._hidden(self.dampings(state)), strict=False)
+    def doubtful_loss(self, state: Tensor, weights: Tensor) -> float:
+        """The part of Tr(K̃·weights) that rests on the fitted form of `TangentPart.averaged_out`."""
+        parts = [*zip(self._tangents, self._layers, self._hidden(state), strict=False)][1:]
         losses = (tangent.incoherent_loss(layer.below - below) for tangent, layer, below in parts)
-        total = sum(float((loss * resolvent).sum()) for loss in losses)
-        return total / float((self.equivalent(state) * resolvent).sum())
+        return sum(float((loss * weights).sum()) for loss in losses)
 
-    def _hidden(self, s: Tensor) -> list[Tensor]:
-        """K̃_0, …, K̃_L."""
-        kernels = [self._layers[0].below]
-        for layer, damping in zip(self._layers, s, strict=True):
-            kernels.append(layer.output(damping, kernels[-1]))
-        return kernels
+    def _hidden(self, state: Tensor) -> list[Tensor]:
+        """K̃_0, …, K̃_L. A sweep asks twice, so those of the latest state are kept."""
+        if self._latest[0] is not state:
+            kernels = [self._layers[0].below]
+            for layer, s in zip(self._layers, self.dampings(state), strict=True):
+                kernels.append(layer.output(s, kernels[-1]))
+            self._latest = state, kernels
+        return self._latest[1]
 
     def _packed(self, s: Tensor, resolvent: Tensor) -> Tensor:
         if not self._tangents:
@@ -199,9 +218,9 @@ class Equations:
         size = resolvent.norm()
         return torch.cat([s.log().flatten(), size.log()[None], resolvent.flatten() / size])
 
-    def _unpacked(self, state: Tensor) -> tuple[Tensor, Tensor]:
-        s, rest = self.dampings(state), state[len(self._layers) * KINDS :]
-        return s, (rest[0].exp() * rest[1:].view(self.n, self.n) if self._tangents else rest)
+    def _resolvent(self, state: Tensor) -> Tensor:
+        rest = state[len(self._layers) * KINDS :]
+        return rest[0].exp() * rest[1:].view(self.n, self.n) if self._tangents else rest
 
 
 class MeanResolvent:
@@ -209,6 +228,7 @@ class MeanResolvent:
 
     Attributes:
         ridge: The ridge that was solved at, which stands in for one too small to resolve.
+        size: The mean of the infinite-width kernel's diagonal.
         null_space: The eigenvectors of the infinite-width kernel's eigenvalue 0, in columns.
         state: The solution.
         matrix: R = (K̃ + ridge)⁻¹, outside that null space.
@@ -222,7 +242,7 @@ class MeanResolvent:
         tolerance: float = 2e-3,
     ) -> None:
         values, vectors = kernel.limit.eigenpairs
-        size = float(values.mean())
+        self.size = size = float(values.mean())
         is_null = values <= rounding_floor(float(values[-1]), len(values))
         self.ridge = max(ridge, thresholds.LEAST_RIDGE * size)
         margin = thresholds.LEAST_RIDGE_MARGIN * self.ridge
@@ -266,7 +286,7 @@ class MeanResolvent:
 
         def along(direction: Tensor) -> tuple[Tensor, Tensor, float]:
             h = _STEP / (size + float(direction.norm()))
-            return state + h * direction, equations.equivalent(state + h * direction), h
+            return (moved := state + h * direction), equations.equivalent(moved), h
 
         direction = fixed_point(lambda v: change(*along(v)), source, 1e-2 * size, reach=math.inf)
         _, kernel, h = along(direction)

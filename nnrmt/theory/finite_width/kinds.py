@@ -15,7 +15,7 @@ from torch import Tensor
 from nnrmt.numerics.quadrature import Piecewise, gaussian_rule
 from nnrmt.numerics.spectra import power_iteration
 from nnrmt.theory import thresholds
-from nnrmt.theory.finite_width.bordered import diagonal_of, outer, square
+from nnrmt.theory.finite_width.bordered import diagonal_of, forms, outer, square
 from nnrmt.theory.finite_width.neurons import Neuron
 
 KINDS = 7  # of neuron, in each layer
@@ -66,6 +66,10 @@ class Kinds:
     def output(self, s: Tensor, below: Tensor) -> Tensor:
         """K̃ of the outputs, from K̃ of the inputs and the factor s by which each kind is damped."""
         return torch.tensordot(self.shares * s, self.moments, 1)
+
+    def traces(self, below: Tensor, weights: Tensor) -> Tensor:
+        """Tr(P̃·weights) for each kind, whose moments are P̃ if K̃ of the inputs is `below`."""
+        return self.moments.flatten(1) @ weights.flatten()
 
     def on_training_rows(self, n: int) -> "Kinds":
         return Kinds(square(self.below, n), self.shares, square(self.moments, n))
@@ -139,8 +143,25 @@ class InnerKinds(Kinds):
         return cls(below, shares, moments, slopes, direction, probe)
 
     def output(self, s: Tensor, below: Tensor) -> Tensor:
-        linear = outer((self.shares * s)[:, None] * self.slopes, self.slopes, len(self.probe))
-        return super().output(s, below).addcmul(linear, self.without_direction(below - self.below))
+        loss = self.without_direction(below - self.below)
+        return super().output(s, below).addcmul_(self.linear_part(s), loss)
+
+    def traces(self, below: Tensor, weights: Tensor) -> Tensor:
+        loss = weights * self.without_direction(below - self.below)
+        return super().traces(below, weights) + forms(loss, self.slopes, len(self.probe))
+
+    def pulled_back(self, s: Tensor, weights: Tensor) -> Tensor:
+        """Weights on the outputs' K̃ as weights on the inputs', by the transpose of `output`."""
+        n, t, pulled = len(self.probe), self.direction, self.linear_part(s) * weights
+        along = t[:n] @ pulled[:n] + (2 * pulled[n] * t if len(pulled) > n else 0)
+        along[:n] += pulled[:n] @ t
+        along[:n] -= self.probe * (along @ t) / 2
+        pulled[:n].addr_(self.probe, along, alpha=-1)
+        return pulled
+
+    def linear_part(self, s: Tensor) -> Tensor:
+        """Σ_k w_k s_k d_k d_kᵀ, by which a change in the inputs' K̃ passes to the outputs'."""
+        return outer((self.shares * s)[:, None] * self.slopes, self.slopes, len(self.probe))
 
     def on_training_rows(self, n: int) -> "InnerKinds":
         below, moments = square(self.below, n), square(self.moments, n)

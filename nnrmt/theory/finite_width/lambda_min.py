@@ -19,12 +19,13 @@ from nnrmt.errors import AccuracyError
 from nnrmt.numerics.spectra import rounding_floor
 from nnrmt.theory import thresholds
 from nnrmt.theory.answers import require
-from nnrmt.theory.finite_width import diagnostics
+from nnrmt.theory.finite_width import diagnostics, omissions
 from nnrmt.theory.finite_width.bordered import square
 from nnrmt.theory.finite_width.equations import Equations, fixed_point
 from nnrmt.theory.finite_width.ladder import Ladder
 from nnrmt.theory.finite_width.moments import FiniteKernel, KernelLimit
 from nnrmt.theory.finite_width.neurons import NeuronOutputs
+from nnrmt.theory.finite_width.omissions import Omissions
 from nnrmt.theory.tracy_widom import Extreme, at_edge, at_turning_point
 
 _ZERO = Extreme(0.0, 0.0)
@@ -48,24 +49,8 @@ def closed_form(ladder: Ladder, name: str, width: int) -> Extreme:
         return _ZERO
     if kernel.limit.is_tangent:
         ladder.charge_checks()
-        edge, resolvent, loss = _edge_of_ntk(ladder, name, kernel)
-        is_accurate = edge > 0 and loss < _tolerated_loss(ladder)
-        require(is_accurate, diagnostics.TANGENT_NOISE, f"it lowers λ_min by about {loss:.0%}")
-        return _checked(kernel, Extreme(edge, 0.0), resolvent)
-
-    least, gaps, correction, spread = found = _least_of_ck(kernel)
-    evidence = f"in the CK's weakest directions, by {max(abs(correction), spread):.0%}"
-    require(found.is_accurate, diagnostics.FAR_FROM_GAUSSIAN, evidence)
-    if ladder.is_thorough:  # the general solver sorts the neurons by that switch, and does better
-        switch = diagnostics.switch_spread(kernel, gaps)
-        cause = "a bias or a mean switches whole neurons on and off"
-        require(switch < thresholds.CK_EDGE_SWITCH, cause, f"their dampings vary by {switch:.0%}")
-    if kernel.limit.shift is not None:
-        ladder.charge_checks()
-        vectors = kernel.limit.eigenpairs[1]
-        shift = diagnostics.relative_shift(kernel.limit, (vectors / gaps) @ vectors.T)
-        diagnostics.require_shift(shift, thresholds.SHIFT_LAMBDA_MIN)
-    return least
+        return _least_of_ntk(ladder, name, kernel)
+    return _least_of_ck(kernel)
 
 
 def general(ladder: Ladder, name: str, width: int) -> Extreme:
@@ -76,12 +61,6 @@ def general(ladder: Ladder, name: str, width: int) -> Extreme:
     if _is_singular(kernel):
         return _ZERO
     _require_spare_features(kernel)
-    if limit.depth == 1 and limit.is_tangent:
-        edge, resolvent, loss = _edge_of_ntk(ladder, name, kernel)
-        if edge > 0 and loss < _tolerated_loss(ladder):
-            # A solve would give much the same resolvent, so it could not pass what this one fails.
-            _checked(kernel, Extreme(edge, 0.0), resolvent)
-
     ladder.charge_sweeps(kernel, _SWEEPS)
     equations, values = Equations(kernel), limit.eigenpairs[0]
     if (start := ladder.warm_start(name, width)) is None:  # the level, and then the state
@@ -89,20 +68,8 @@ def general(ladder: Ladder, name: str, width: int) -> Extreme:
         start = torch.cat([level[None], equations.undamped()])
     least, (first, _, last) = _climb(equations, float(start[0]), start[1:])
     ladder.keep_start(name, width, torch.cat([start.new_tensor([first.level]), first.state]))
-    bottleneck = equations.bottleneck(last.state, last.resolvent)
-    diagnostics.require_bottleneck(bottleneck, thresholds.BOTTLENECK_LAMBDA_MIN)
-    if limit.is_tangent or limit.depth > 1:
-        return _checked(kernel, least, last.resolvent)
-
-    # Unequal neurons lower a one-layer CK's λ_min by more than the closed form's correction does.
-    # So a value above the closed form's means that the kinds of neuron miss how they differ.
-    closed = _least_of_ck(kernel)
-    ceiling, std = closed.least
-    is_confirmed = closed.is_accurate and least.mean > thresholds.CK_EDGE_AGREEMENT * ceiling
-    least = _checked(kernel, least, last.resolvent, is_confirmed)
-    is_below = least.mean <= ceiling + std / 2
-    require(is_below, diagnostics.FAR_FROM_GAUSSIAN, "in the CK's weakest directions")
-    return least
+    omitted = Omissions.of_equations(kernel, equations, last.state, last.resolvent)
+    return _corrected(kernel, least, omitted, last.resolvent)
 
 
 def _is_singular(kernel: FiniteKernel) -> bool:
@@ -120,34 +87,21 @@ def _require_spare_features(kernel: FiniteKernel) -> None:
     require(has_spare, _NEAR_ZERO, "the rank is barely full")
 
 
-def _checked(
-    kernel: FiniteKernel, least: Extreme, resolvent: Tensor, is_confirmed: bool = False
+def _corrected(
+    kernel: FiniteKernel, least: Extreme, omitted: Omissions, resolvent: Tensor
 ) -> Extreme:
-    """Checks λ_min in the directions of the resolvent at the edge, and completes its spread.
-
-    A CK's value that `is_confirmed` by the closed form needs no check of how its neurons differ.
-    """
+    """λ_min with its whole spread, corrected for what is omitted at the resolvent of its edge."""
     limit = kernel.limit
-    _require_spare_features(kernel)
     is_sharp = least.std < thresholds.LAMBDA_MIN_SPREAD * least.mean
     require(is_sharp, _NEAR_ZERO, "the law has no clear edge")
-    shift = diagnostics.relative_shift(limit, resolvent)
-    diagnostics.require_shift(shift, thresholds.SHIFT_LAMBDA_MIN)
-    scatter = diagnostics.scatter(kernel, resolvent)
-    if limit.is_tangent:
-        most = thresholds.SCATTER_NTK_LAMBDA_MIN, thresholds.SCATTER_DEEP_NTK_LAMBDA_MIN
-        diagnostics.require_scatter(scatter, most[limit.depth > 1])
-        missed = diagnostics.missed_loss(kernel, resolvent)
-        diagnostics.require_missed_loss(missed, thresholds.MISSED_LOSS_LAMBDA_MIN)
-    elif not is_confirmed:
-        diagnostics.require_scatter(scatter, thresholds.SCATTER_CK_LAMBDA_MIN)
-        dispersion = diagnostics.load_dispersion(kernel, resolvent)
-        cause = "a few neurons carry the CK's weakest directions; a wider network has more of them"
-        evidence = f"their loads vary by {math.sqrt(dispersion):.0%}"
-        require(dispersion < thresholds.LOAD_DISPERSION, cause, evidence)
+    # The more eigenvalues lie near the edge, the further any noise pushes the least of them.
+    crowding = 1 + least.mean * float(resolvent.trace()) / limit.n
+    share = 1 if limit.is_tangent else 1 - 1 / limit.depth  # a CK's first kinds hold their scatter
+    effects = omitted.times(share * crowding, 1 / crowding, 1)
+    factor = omissions.correction("lambda_min", limit.family, effects)
     # In simulations this much of the scatter moves the edge as a whole.
-    shared = scatter / (3 if limit.is_tangent else 8)
-    return least._replace(std=math.sqrt(least.std**2 + shared * least.mean**2))
+    shared = omitted.scatter / (3 if limit.is_tangent else 8)
+    return Extreme(least.mean, math.sqrt(least.std**2 + shared * least.mean**2)).times(factor)
 
 
 # ── The closed form ──
@@ -209,50 +163,28 @@ class Pencil:
         self._intercepts = values.numpy() - self._t * self.slopes
 
 
-def _edge_of_ntk(ladder: Ladder, name: str, kernel: FiniteKernel) -> tuple[float, Tensor, float]:
-    """The pencil's edge, the mean resolvent there, and the share of the edge that it overstates.
+def _least_of_ntk(ladder: Ladder, name: str, kernel: FiniteKernel) -> Extreme:
+    """The pencil's edge, if the noise of the first layer's part takes little from it.
 
     λ_min's own distance from the edge, by Tracy and Widom, is left out: it is upwards, and so
-    offsets the loss to the first layer's noise, which is left out too.
+    offsets that loss, which is left out too.
     """
+    _require_spare_features(kernel)
     limit, (width,) = kernel.limit, kernel.widths
     pencil = ladder.closed_form(name, limit, lambda: Pencil(limit))
-    edge, gaps = pencil.at(pencil.turning_point(width), width)
+    edge, gaps = pencil.at(logit := pencil.turning_point(width), width)
     gaps = gaps.clip(1e-12 * abs(edge))
     resolvent = (pencil.vectors / torch.from_numpy(gaps)) @ pencil.vectors.T
-    return edge, resolvent, diagnostics.first_layer_loss(kernel, resolvent, resolvent @ resolvent)
+    omitted = Omissions.of_closed_form(kernel, resolvent, float(expit(logit)))
+    most = thresholds.CLOSED_FORM * (1 if ladder.is_thorough else 2)
+    evidence = f"it lowers λ_min by about {omitted.missed_loss:.0%}"
+    require(edge > 0 and omitted.missed_loss < most, diagnostics.TANGENT_NOISE, evidence)
+    return _corrected(kernel, Extreme(edge, 0.0), omitted, resolvent)
 
 
-def _tolerated_loss(ladder: Ladder) -> float:
-    if ladder.is_thorough:
-        return thresholds.CLOSED_NTK_LAMBDA_MIN
-    return thresholds.CLOSED_NTK_LAMBDA_MIN_CHEAP
-
-
-class _LeastOfCk(NamedTuple):
-    """λ_min of a one-layer CK, with what its checks need.
-
-    Attributes:
-        least: The prediction.
-        gaps: The inverse eigenvalues of the mean resolvent at the edge, in Φ's eigenbasis.
-        correction: The relative change in `least` for the true law of a neuron's outputs.
-        spread: The relative standard deviation over the neurons of 1 + their load.
-    """
-
-    least: Extreme
-    gaps: Tensor
-    correction: float
-    spread: float
-
-    @property
-    def is_accurate(self) -> bool:
-        is_slight = abs(self.correction) < thresholds.CK_EDGE_CORRECTION
-        return is_slight and self.spread < thresholds.CK_EDGE_LOAD_SPREAD
-
-
-def _least_of_ck(kernel: FiniteKernel) -> _LeastOfCk:
+def _least_of_ck(kernel: FiniteKernel) -> Extreme:
     """The pencil's edge, moved inwards by Tracy and Widom's law, and corrected for y's true law."""
-    limit, (width,) = kernel.limit, kernel.widths
+    limit, width = kernel.limit, kernel.features
     # One more neuron in the edge, and a wider spread, match Wishart matrices down to width n.
     pencil, neurons, spare = Pencil(limit), width + 1, width + 1 - limit.n
     logit = pencil.turning_point(neurons)
@@ -266,8 +198,14 @@ def _least_of_ck(kernel: FiniteKernel) -> _LeastOfCk:
     shift, spread = _shift_of_edge(limit.moments.first_outputs, width, limit.scale / gaps)
     # Where the neurons' dampings hardly vary, the shift shows as spread alone.
     correction = limit.scale * shift / mean * min(3.5 * spread, 1)
-    least = Extreme(mean * math.exp(min(correction, 1)), std * (1 + 1.2 / spare))
-    return _LeastOfCk(least, torch.from_numpy(gaps), correction, spread)
+    is_slight = abs(correction) < thresholds.CK_EDGE_CORRECTION
+    evidence = f"in the CK's weakest directions, by {max(abs(correction), spread):.0%}"
+    require(
+        is_slight and spread < thresholds.CK_EDGE_LOAD_SPREAD,
+        diagnostics.FAR_FROM_GAUSSIAN,
+        evidence,
+    )
+    return Extreme(mean * math.exp(correction), std * (1 + 1.2 / spare))
 
 
 def _shift_of_edge(outputs: NeuronOutputs, width: int, r: np.ndarray) -> tuple[float, float]:

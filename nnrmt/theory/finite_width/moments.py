@@ -15,7 +15,13 @@ from torch import Tensor
 
 from nnrmt.numerics.capacity import require_memory
 from nnrmt.theory.chain import Chain, Dense
-from nnrmt.theory.finite_width.bordered import bordered, diagonal_of, rank_one_fit, square, thin_root
+from nnrmt.theory.finite_width.bordered import (
+    bordered,
+    diagonal_of,
+    rank_one_fit,
+    square,
+    thin_root,
+)
 from nnrmt.theory.finite_width.kinds import KINDS, InnerKinds, Kinds
 from nnrmt.theory.finite_width.neurons import (
     FIRST_LAYER_NEURONS,
@@ -86,13 +92,17 @@ class ChainMoments:
             above = dense.gain * found[-1]
         return found[::-1]
 
+    def above(self, index: int) -> Tensor | float:
+        """The expected product of the output's gradients at this layer's outputs."""
+        if index + 1 == len(self.layers):
+            return self.read_out_gain
+        return self.layers[index + 1].gain * self.backward[index + 1]
+
     @cached_property
     def of_norms(self) -> Tensor | float:
         """What the gains and biases between the linear layers and σ add to the NTK."""
-        above = [dense.gain * b for dense, b in zip(self.layers, self.backward, strict=True)][1:]
-        pairs = zip(self.layers, [*above, self.read_out_gain], strict=True)
-        factors = [factor for dense, factor in pairs for _ in dense.responses]
-        return sum(map(torch.mul, self._expectations("responses"), factors)) if factors else 0.0
+        above = [self.above(i) for i, dense in enumerate(self.layers) for _ in dense.responses]
+        return sum(map(torch.mul, self._expectations("responses"), above)) if above else 0.0
 
     @cached_property
     def coherent(self) -> list[Tensor]:
@@ -114,14 +124,15 @@ class ChainMoments:
     def kinds(self) -> list[Kinds]:
         """Each layer's moments for every kind of neuron."""
         self._require_memory(self._bytes(_EQUATION_MATRICES + 2 * _NEURONS_A_ROW))
-        layers = zip(self.layers, self.kernels, self.kernels[1:], strict=False)
-        (neuron, _, _), *others = [
-            (Neuron(dense, diagonal_of(below, self.n)), below, mean) for dense, below, mean in layers
-        ]
+        pairs = zip(self.layers, self.kernels, strict=False)
+        first, *others = (Neuron(dense, diagonal_of(below, self.n)) for dense, below in pairs)
         count = max(FIRST_LAYER_NEURONS, _NEURONS_A_ROW * self.n)
         u, _ = first_layer(self.layers[0], torch.cat([self._x, self._x_test]), count)
-        sampled = Kinds.by_load(neuron.outputs(u), *self.kernels[:2], self.eigenpairs(1))
-        return [sampled, *(InnerKinds.of(*layer, self.n) for layer in others)]
+        sampled = Kinds.by_load(
+            first.outputs(u), self.kernels[0], self.kernels[1], self.eigenpairs(1)
+        )
+        inner = zip(others, self.kernels[1:], self.kernels[2:], strict=False)
+        return [sampled, *(InnerKinds.of(*layer, self.n) for layer in inner)]
 
     @cached_property
     def kinds_on_training_rows(self) -> list[Kinds]:
@@ -191,6 +202,11 @@ class KernelLimit:
     def is_tangent(self) -> bool:
         """Whether this is the NTK or Ψ, rather than a CK."""
         return bool(self.outgoing_variances)
+
+    @property
+    def family(self) -> str:
+        """The name under which the kernel's cut-offs are listed."""
+        return "ntk" if self.is_tangent else "ck"
 
     @property
     def layers(self) -> Sequence[Dense]:

@@ -23,7 +23,7 @@ from nnrmt.numerics.randomness import Neurons, derive, gaussian
 from nnrmt.numerics.spectra import population_of, rounding_floor
 from nnrmt.theory.chain import Dense
 from nnrmt.theory.entries import with_kurtosis
-from nnrmt.theory.finite_width.bordered import thin_root
+from nnrmt.theory.finite_width.bordered import cholesky_root, forms
 from nnrmt.theory.gaussian import pair_means
 
 _SEED = derive(0, "theory", "neuron sample")
@@ -131,7 +131,7 @@ class NeuronSample:
 
     @cached_property
     def _root(self) -> Tensor:
-        return thin_root(self.below, len(self.below))
+        return cholesky_root(self.below, len(self.below))
 
     @property
     def _normal(self) -> Tensor:
@@ -295,17 +295,17 @@ class NeuronTerm:
     def sampled_noise(self) -> SampledNoise:
         """The moments of the noise that no integral over pairs of rows gives."""
         y, mean = self.outputs.sample.outputs * self.scale**0.5, self.mean
-        along = _forms(y, mean) if self.scale else y.new_zeros(len(y))
+        along = forms(mean, y) if self.scale else y.new_zeros(len(y))
         # Each neuron's term is multiplied with itself, and with that of the neuron before it.
         products = [(y * y.roll(lag, 0)).sum(1).square() for lag in (0, 1)]
         if self.gain:
             s, a = self._gradients, self.gain * self.outputs.tangent_inputs
-            along += _forms(s, mean * a)
+            along += forms(mean * a, s)
             for lag, product in enumerate(products):
                 other_y, other_s = y.roll(lag, 0), s.roll(lag, 0)
-                product += _forms(s * other_s, a * a)
+                product += forms(a * a, s * other_s)
                 if self.scale:
-                    product += _forms(y * other_s, a) + _forms(s * other_y, a)
+                    product += forms(a, y * other_s) + forms(a, s * other_y)
         own, mixed = (p - along - along.roll(lag) + self.signal for lag, p in enumerate(products))
         unit = own.mean().clamp_min(1e-300)
         moments = own.mean(), (own / unit).var(), (mixed / unit).square().mean()
@@ -317,7 +317,7 @@ class NeuronTerm:
         outputs, v = self.outputs, self.outputs.eigenpairs[1][:, -1]
         along = self.scale * (outputs.sample.outputs @ v).square()
         if self.gain:
-            along += self.gain * _forms(self._gradients * v, outputs.tangent_inputs)
+            along += self.gain * forms(outputs.tangent_inputs, self._gradients * v)
         gaussian_variance = 2 * max(outputs.population[-1] ** 2 - outputs.mean[-1] ** 4, 1e-300)
         return float(along.std()) / (self.scale * math.sqrt(gaussian_variance))
 
@@ -344,8 +344,3 @@ class NeuronTerm:
     @property
     def _gradients(self) -> Tensor:
         return self.outputs.sample.gradients(self.outgoing_variance)
-
-
-def _forms(rows: Tensor, matrix: Tensor) -> Tensor:
-    """The quadratic form of a matrix at each row."""
-    return ((rows @ matrix) * rows).sum(1)

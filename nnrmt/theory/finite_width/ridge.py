@@ -5,7 +5,6 @@ gives them, wherever it is as accurate as the general equations. The labels y ha
 """
 
 import math
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -17,11 +16,12 @@ from nnrmt.numerics.roots import bisect
 from nnrmt.numerics.spectra import rounding_floor
 from nnrmt.theory import thresholds
 from nnrmt.theory.answers import Refusal, require
-from nnrmt.theory.finite_width import diagnostics
+from nnrmt.theory.finite_width import omissions
 from nnrmt.theory.finite_width.bordered import diagonal_of, residual_weights, square
 from nnrmt.theory.finite_width.equations import Equations, MeanResolvent
 from nnrmt.theory.finite_width.ladder import Ladder
 from nnrmt.theory.finite_width.moments import FiniteKernel, KernelLimit
+from nnrmt.theory.finite_width.omissions import Omissions
 
 _SWEEPS = 17  # that the general solver usually takes
 
@@ -30,15 +30,23 @@ class Forecast(NamedTuple):
     """The law of ridge regression's outputs on the test rows, over the draws of the weights.
 
     At test row j the k outputs have the mean `mean[j]` and the covariance `spread[j] * covariance`.
+
+    Attributes:
+        overlap: The mean square of the correlation between the outputs at two test rows.
+        fluctuation: The relative variance of the outputs' variance itself, between draws.
+        correction: The factor by which what the equations omit raises the test error.
     """
 
     mean: Tensor  # (n_test, k)
     spread: Tensor  # (n_test,)
     covariance: Tensor  # (k, k)
+    overlap: float = 0.0
+    fluctuation: float = 0.0
+    correction: float = 1.0
 
     def columns(self, which: slice) -> "Forecast":
         """The forecast for some of the columns of labels."""
-        return Forecast(self.mean[:, which], self.spread, self.covariance[which, which])
+        return self._replace(mean=self.mean[:, which], covariance=self.covariance[which, which])
 
     @property
     def variance(self) -> float:
@@ -47,7 +55,15 @@ class Forecast(NamedTuple):
 
     def test_error(self, target: Tensor) -> float:
         """The expected mean square of the outputs' distance from the target."""
-        return float((self.mean - target).square().mean()) + self.variance
+        return self.correction * (float((self.mean - target).square().mean()) + self.variance)
+
+    def test_error_std(self, target: Tensor) -> float:
+        """The standard deviation of one draw's test error, a quadratic form in Gaussian outputs."""
+        bias, v = self.mean - target, self.spread
+        terms = 4 * (bias @ self.covariance * bias).sum(1) + 2 * self.covariance.square().sum() * v
+        total = (1 - self.overlap) * (v @ terms) + self.overlap * v.sum() * terms.sum()
+        variance = float(total) / bias.numel() ** 2 + self.fluctuation * self.variance**2
+        return self.correction * math.sqrt(max(variance, 0))
 
     def outputs(self, standard: Tensor) -> Tensor:
         """Gaussian outputs with these moments, from standard ones of shape (draws, n_test, k)."""
@@ -58,29 +74,34 @@ class Forecast(NamedTuple):
 
 def train_errors(ladder: Ladder, name: str, width: int, y: Tensor, ridge: float) -> Tensor:
     """The expected mean square of the training residuals, for each column of labels."""
-    fit, found = _checked_fit(ladder, name, width, y, ridge)
-    # An error in the kernel moves the residuals only as much as a change of the ridge would.
-    most = thresholds.SCATTER_NTK_TRAIN if found.is_tangent else thresholds.SCATTER_CK_TRAIN
-    diagnostics.require_scatter(found.scatter * fit.sensitivity, most)
-    diagnostics.require_missed_loss(found.missed * fit.sensitivity, thresholds.MISSED_LOSS_TRAIN)
-    diagnostics.require_bottleneck(fit.bottleneck * fit.sensitivity, thresholds.BOTTLENECK_TRAIN)
-    most = thresholds.SHIFT_TRAIN if found.depth == 1 else thresholds.SHIFT_DEEP_TRAIN
-    diagnostics.require_shift(found.shift * fit.sensitivity, most)
+    fit, omitted, family = _fit(ladder, name, width, y, ridge)
+    # A loss moves the residuals as a larger ridge would, and as a step towards the peak would.
+    slope, feedback = fit.sensitivity, fit.feedback * (ridge > 0 or fit.train_errors.any().item())
+    effects = omitted.times(slope, slope + feedback, slope)
+    factor = omissions.correction("train_error", family, effects)
     if ridge:  # without one, the training error at the peak is simply 0
         _require_typical_draws(fit)
-    return fit.train_errors
+    return factor * fit.train_errors
 
 
 def test_outputs(ladder: Ladder, name: str, width: int, y: Tensor, ridge: float) -> Forecast:
     """The law of the outputs on the test rows, which gives the test error and the accuracy."""
-    fit, _ = _checked_fit(ladder, name, width, y, ridge)
+    fit, omitted, family = _fit(ladder, name, width, y, ridge)
     _require_typical_draws(fit)
-    return fit.forecast
+    slope = fit.sensitivity
+    factor = omissions.correction(
+        "test_error", family, omitted.times(slope, slope + fit.feedback, slope)
+    )
+    # The first term is that of an inverse Wishart matrix, 2/(width − n).
+    fluctuation = 2 * fit.feedback / max(fit.dimension, 1) + slope * omitted.scatter / 2
+    return fit.forecast._replace(fluctuation=fluctuation, correction=factor)
 
 
 def effective_dimension(ladder: Ladder, name: str, width: int, y: Tensor, ridge: float) -> float:
     """The mean of Tr K(K + λ)⁻¹. The labels only name the solve, which the errors share."""
-    return _checked_fit(ladder, name, width, y, ridge)[0].dimension
+    fit, omitted, family = _fit(ladder, name, width, y, ridge)
+    effects = omitted.times(*[fit.dimension_slope] * 3)
+    return fit.dimension * omissions.correction("effective_dimension", family, effects)
 
 
 class SolvedRidge(NamedTuple):
@@ -92,7 +113,7 @@ class SolvedRidge(NamedTuple):
         dimension: Tr K(K + λ)⁻¹.
         amplification: The factor by which feedback multiplies the noise, largest at the peak.
         sensitivity: The slope of the log residuals in log λ: 1 if K fits the labels, 0 if not.
-        bottleneck: The share of a deep NTK that the equations only estimate.
+        dimension_slope: The slope of the log dimension in −log λ.
     """
 
     train_errors: Tensor
@@ -100,58 +121,27 @@ class SolvedRidge(NamedTuple):
     dimension: float
     amplification: float
     sensitivity: float
-    bottleneck: float = 0.0
+    dimension_slope: float
+
+    @property
+    def feedback(self) -> float:
+        return max(self.amplification - 1, 0)
 
 
-@dataclass(frozen=True)
-class _Statistics:
-    """The diagnostics of a fit, which stand in for its resolvent once that is dropped."""
-
-    depth: int
-    is_tangent: bool
-    scatter: float
-    shift: float
-    missed: float = 0.0
-    saturation: float = 1.0
-
-    @classmethod
-    def of(cls, kernel: FiniteKernel, resolvent: Tensor) -> "_Statistics":
-        depth, scatter = kernel.limit.depth, diagnostics.scatter(kernel, resolvent)
-        shift = diagnostics.relative_shift(kernel.limit, resolvent)
-        if not kernel.limit.is_tangent:
-            return cls(depth, False, scatter, shift)
-        saturation = max(diagnostics.saturation(kernel, resolvent), 1)
-        missed = diagnostics.missed_loss(kernel, resolvent)
-        return cls(depth, True, scatter, shift, missed, saturation)
-
-
-def _checked_fit(
+def _fit(
     ladder: Ladder, name: str, width: int, y: Tensor, ridge: float
-) -> tuple[SolvedRidge, _Statistics]:
-    """The fit, solved only once, if it passes the checks that all three quantities need."""
+) -> tuple[SolvedRidge, Omissions, str]:
+    """The fit, which three quantities share, with what it omits and the kernel's family."""
     key = name, width, ridge, y  # a tensor is hashed by its identity
     if key not in ladder.fits:
         try:
             kernel = ladder.kernel(name, width, test=True)
-            fit, resolvent = _solve(ladder, kernel, name, width, y, ridge)
-            ladder.fits[key] = fit, _Statistics.of(kernel, resolvent)
+            ladder.fits[key] = *_solve(ladder, kernel, name, width, y, ridge), kernel.limit.family
         except (Refusal, AccuracyError, InputError) as error:
             ladder.fits[key] = error
     if isinstance(solved := ladder.fits[key], Exception):
         raise solved.with_traceback(None)  # whose frames held the solver's matrices
-
-    fit, found = solved
-    diagnostics.require_shift(found.shift, thresholds.SHIFT_RIDGE)
-    if found.is_tangent:
-        is_peak = found.saturation > 1
-        most = thresholds.SCATTER_NTK_PEAK if is_peak else thresholds.SCATTER_NTK_RIDGE
-        diagnostics.require_scatter(found.scatter, most)
-        missed = found.missed / found.saturation
-        diagnostics.require_missed_loss(missed, thresholds.MISSED_LOSS_RIDGE)
-        diagnostics.require_bottleneck(fit.bottleneck, thresholds.BOTTLENECK_RIDGE)
-    else:
-        diagnostics.require_scatter(found.scatter, thresholds.SCATTER_CK_RIDGE)
-    return fit, found
+    return solved
 
 
 def _require_typical_draws(fit: SolvedRidge) -> None:
@@ -165,21 +155,36 @@ def _require_typical_draws(fit: SolvedRidge) -> None:
 
 def _solve(
     ladder: Ladder, kernel: FiniteKernel, name: str, width: int, y: Tensor, ridge: float
-) -> tuple[SolvedRidge, Tensor]:
-    """The fit and the mean resolvent, in closed form if that is accurate."""
+) -> tuple[SolvedRidge, Omissions]:
+    """The fit and what it omits, in closed form if a solve would gain little or is barred."""
     limit = kernel.limit
     ladder.charge_checks()
     if limit.depth == 1:
         key = name, ridge, y
         closed = ladder.closed_form(key, limit, lambda: SampleCovarianceRidge(limit, y, ridge))
-        fit, resolvent, defect = closed.fit(kernel)
-        most = thresholds.CLOSED_RIDGE if ladder.is_thorough else thresholds.CLOSED_RIDGE_CHEAP
-        if defect < most:
-            return fit, resolvent
+        fit, resolvent, s = closed.fit(kernel)
+        omitted = Omissions.of_closed_form(kernel, resolvent, s)
+        # Even Gaussian neurons miss about 2(1 − s)/dimension, which no kinds would recover.
+        gain = omitted.missed_loss - 2 * (1 - s) / max(fit.dimension, 1) * (not limit.is_tangent)
+        if gain * (1 + fit.feedback) < thresholds.CLOSED_FORM or not ladder.is_thorough:
+            return fit, omitted
     ladder.charge_sweeps(kernel, _SWEEPS)
     solved = MeanResolvent(kernel, ridge, ladder.warm_start((name, ridge), width))
     ladder.keep_start((name, ridge), width, solved.state)
-    return general_fit(kernel, solved, y, ridge), solved.matrix
+    omitted = Omissions.of_equations(kernel, solved.equations, solved.state, solved.matrix)
+    return general_fit(kernel, solved, y, ridge), omitted
+
+
+def _overlap(limit: KernelLimit, resolvent: Tensor) -> float:
+    """The mean squared correlation between the features that two left-out rows leave unexplained.
+
+    It stands in for that of two test rows, whose kernel with each other is never formed.
+    """
+    columns = resolvent[:, :: 1 + limit.n // 256]
+    products, count = columns.T @ limit.training @ columns, columns.shape[1]
+    sizes = products.diagonal().clamp_min(1e-100)
+    squares = (products.square() / sizes / sizes[:, None]).clamp_max(1).fill_diagonal_(0)
+    return float(squares.sum()) / max(count * (count - 1), 1)
 
 
 # ── The closed form ──
@@ -212,18 +217,17 @@ class SampleCovarianceRidge:
         self._phi, self._basis, self._lengths = phi, basis, basis.square().sum(0)
         self._labels, self._cross = basis.T @ y, basis.T @ top[:n, n:]
         self._diagonal = diagonal_of(top, n)[n:]
-        self._squares = limit.scale * (limit.moments.samples[0].outputs @ basis).square()
 
     def fit(self, kernel: FiniteKernel) -> tuple[SolvedRidge, Tensor, float]:
-        """The fit, a multiple of the mean resolvent, and the share of the kernel that they miss."""
+        """The fit, the mean resolvent, and the damping s."""
         (width,), phi, is_tangent = kernel.widths, self._phi, kernel.limit.is_tangent
         kappa, q = self._kappa(width)
         cross = self._cross + kappa * self._cross_rest
-        fit, gains = q[:, None] * self._labels, q[:, None] * cross
+        weights, gains = q[:, None] * self._labels, q[:, None] * cross
         spread = self._diagonal + ((phi[:, None] * gains - 2 * self._cross) * gains).sum(0)
         freedom = max(width - float((phi * q).square().sum()), 1e-6)
-        covariance = fit.T @ (phi[:, None] * fit) / freedom
-        residuals = (self._basis @ fit).square().sum(0)
+        covariance = weights.T @ (phi[:, None] * weights) / freedom
+        residuals = (self._basis @ weights).square().sum(0)
         residuals += covariance.diagonal() * (phi * q**2 * self._lengths).sum()
         gain = self._damping * kappa if kappa > 1e-60 else 0.0
         train = (gain**2 * residuals + self._unfitted.square().sum(0)) / kernel.limit.n
@@ -232,24 +236,21 @@ class SampleCovarianceRidge:
         spread = spread.clamp_min(0) * (not is_exact)
         resolvent = (self._basis * q) @ self._basis.T
         # λ(K + λ)⁻¹y moves with κ, which follows λ only as far as the features can fit.
-        mean = gain * self._basis @ fit
+        mean = gain * self._basis @ weights
         pace = 1.0 if is_tangent else self._least / kappa * width / freedom
         slopes = pace * (mean - gain * resolvent @ mean)
-        found = SolvedRidge(
+        rest = gain * resolvent  # λ(K + λ)⁻¹
+        dimension = len(q) - float(rest.trace())
+        fit = SolvedRidge(
             train,
-            Forecast(gains.T @ self._labels, spread, covariance),
-            dimension=len(q) - gain * float(q @ self._lengths),
+            Forecast(gains.T @ self._labels, spread, covariance, _overlap(kernel.limit, resolvent)),
+            dimension,
             amplification=1.0 if is_exact else width / freedom,
             sensitivity=_sensitivity(mean, slopes, self._unfitted),
+            dimension_slope=pace * float(rest.trace() - rest.square().sum()) / (dimension + 1e-100),
         )
-        # It misses that the neurons' loads vary more than a Gaussian vector's, and the noise in F.
-        shares, loads = phi * q, self._squares @ q
-        excess = float(loads.var() - 2 * shares.square().sum())
-        defect = abs(excess) / (2 * float(shares.sum()) * width + 1e-100)
-        if is_tangent:
-            resolvent *= kappa
-            defect += diagnostics.first_layer_loss(kernel, resolvent, resolvent)
-        return found, resolvent, defect
+        s = max(1 - float(phi @ q) / width, 1e-9)
+        return fit, resolvent / s, s
 
     def _kappa(self, width: int) -> tuple[float, Tensor]:
         """The κ that solves its equation, or nearly 0 if none does, and the diagonal of Q."""
@@ -298,13 +299,15 @@ def general_fit(
     limit = kernel.limit.matrix
     pulls = square(limit, n) @ gains - 2 * limit[:n, n:]
     spread = (diagonal_of(limit, n)[n:] + (pulls * gains).sum(0)).clamp_min(1e-300)
+    dimension = resolvent.effective_dimension
+    falls = r.trace() - resolvent.ridge * (r @ growth * r).sum() - null.shape[1] / resolvent.size
     return SolvedRidge(
         train / n,
-        Forecast(cross.T @ fit, spread / spread.sum(), covariance),
-        resolvent.effective_dimension,
+        Forecast(cross.T @ fit, spread / spread.sum(), covariance, _overlap(kernel.limit, r)),
+        dimension,
         amplification,
         _sensitivity(ridge * fit, ridge * slopes, unfitted),
-        resolvent.equations.bottleneck(state, r),
+        abs(float(falls)) * resolvent.ridge / (dimension + 1e-100),
     )
 
 
