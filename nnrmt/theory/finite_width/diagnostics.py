@@ -9,15 +9,12 @@ measure how far that is from the truth, without drawing a network. Their cut-off
 import math
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from nnrmt.theory import thresholds
 from nnrmt.theory.answers import require
-from nnrmt.theory.finite_width.moments import FiniteKernel, KernelLimit
+from nnrmt.theory.finite_width.moments import FiniteKernel
 from nnrmt.theory.finite_width.neurons import NeuronOutputs, NeuronTerm
-
-_DIRECTIONS = 48  # along which the scatter is averaged
 
 FAR_FROM_GAUSSIAN = "a neuron's outputs on these rows are too far from a Gaussian vector"
 TANGENT_NOISE = "the first layer's part of the NTK has too much noise of its own"
@@ -34,45 +31,11 @@ def scatter(kernel: FiniteKernel, resolvent: Tensor | None = None) -> float:
     """The relative variance of eᵀKe between draws, for single rows e or the directions R weighs.
 
     Of those two averages it is the larger. Column i of R is what is left of row i once the other
-    rows have explained what they can, and the columns are sampled by their squared norms.
+    rows have explained what they can.
     """
-    limit = kernel.limit
-    identity = torch.eye(limit.n, dtype=torch.float64, device="cpu")
-    found = []
-    for matrix in [identity] if resolvent is None else [identity, resolvent]:
-        mass = matrix.square().sum(0).cumsum(0)
-        marks = (torch.arange(_DIRECTIONS, device="cpu").to(mass) + 0.5) * (mass[-1] / _DIRECTIONS)
-        variances = _variances_by_layer(limit, matrix[:, torch.searchsorted(mass, marks)])
-        found.append(sum(v / width for v, width in zip(variances, kernel.widths, strict=True)))
-    return max(found)
-
-
-def _variances_by_layer(limit: KernelLimit, e: Tensor) -> list[float]:
-    """The relative variance that one neuron of each layer gives eᵀKe, averaged over the columns e.
-
-    A layer's outputs scale the parts of the kernel above it, and its slopes those up to its own.
-    """
-    moments, n = limit.moments, limit.n
-
-    def size(part: Tensor) -> Tensor:
-        return (part[:n, :n] @ e * e).sum(0).clamp_min(1e-200)
-
-    whole = size(limit.matrix)
-    share, variances = torch.zeros_like(whole), []
-    for index, sample in enumerate(moments.samples[: limit.depth]):
-        outputs = (sample.outputs @ e).square() / size(moments.kernels[index + 1])
-        if limit.is_tangent:
-            inputs = limit.inputs(index)
-            share += size(inputs * moments.backward[index][:n, :n]) / whole
-            gain = share / size(inputs * moments.slopes[index][:n, :n])
-            one, other = gain * (sample.probes @ e).square()
-            above = (1 - share) * outputs
-            second = above * (above + one + other)
-            second += (1 + limit.outgoing_variances[index]) * one * other
-        else:
-            second = outputs.square()
-        variances.append(max(float(second.mean()) - 1, 0))
-    return variances
+    found = [kernel.limit.variances_of_rows]
+    found += [] if resolvent is None else [kernel.limit.variances_along(resolvent)]
+    return max(sum(np.divide(variances, kernel.widths).tolist()) for variances in found)
 
 
 def require_scatter(found: float, most: float) -> None:

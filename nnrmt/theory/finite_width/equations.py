@@ -239,7 +239,7 @@ class MeanResolvent:
         kernel: FiniteKernel,
         ridge: float,
         start: Tensor | None = None,
-        tolerance: float = 2e-3,
+        tolerance: float = 5e-3,
     ) -> None:
         values, vectors = kernel.limit.eigenpairs
         self.size = size = float(values.mean())
@@ -288,7 +288,7 @@ class MeanResolvent:
             h = _STEP / (size + float(direction.norm()))
             return (moved := state + h * direction), equations.equivalent(moved), h
 
-        direction = fixed_point(lambda v: change(*along(v)), source, 1e-2 * size, reach=math.inf)
+        direction = fixed_point(lambda v: change(*along(v)), source, 2e-2 * size, reach=math.inf)
         _, kernel, h = along(direction)
         return shift + (kernel - self._equivalent) / h, float(direction.norm()) / size
 

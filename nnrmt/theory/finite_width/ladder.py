@@ -134,7 +134,8 @@ class Ladder:
                 del self._limits[moments]
                 break
         self._closed_forms.clear()
-        moments = ChainMoments(chain, self._x, self._x_test if test else self._x[:0])
+        x_test, latest = self._x_test if test else self._x[:0], next(reversed(self._limits), None)
+        moments = ChainMoments(chain, self._x, x_test, latest)
         _make_room(self._limits, moments.most_bytes)
         self._limits[moments] = {}
         return moments

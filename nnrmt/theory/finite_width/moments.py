@@ -6,7 +6,7 @@ expected product of the output's gradients at u. Matrices are bordered by the te
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
@@ -34,6 +34,7 @@ from nnrmt.theory.finite_width.neurons import (
 from nnrmt.theory.limits import layer_expectations
 
 _NEURONS_A_ROW = 6  # at least, in the sample that the first layer's kinds are drawn from
+_DIRECTIONS = 48  # along which a variance is averaged
 _TOLERANCE = 1e-10  # of the layers' integrals
 _EQUATION_MATRICES = 2 * KINDS + 12  # that the equations hold at once, for each layer
 _SAMPLE_ROWS = 8 * FIRST_LAYER_NEURONS  # of length n, that the sample's statistics hold at once
@@ -44,17 +45,33 @@ def tangent_inputs(dense: Dense, below: Tensor) -> Tensor:
     return dense.weight_rate * below + dense.bias_rate
 
 
+@dataclass
+class _FirstLayer:
+    """What has been sampled of a first layer."""
+
+    dense: Dense
+    has_test_rows: bool
+    sample: NeuronSample | None = field(default=None, compare=False)
+    kinds: Kinds | None = field(default=None, compare=False)
+
+
 class ChainMoments:
     """The moments of every layer of a chain, each computed when it is first asked for.
 
     They do not depend on the hidden layers' widths, so a whole ladder of widths can share them.
+    Where the variances change with the width, the `other` moments may still lend their first layer.
     """
 
-    def __init__(self, chain: Chain, x: Tensor, x_test: Tensor) -> None:
+    def __init__(
+        self, chain: Chain, x: Tensor, x_test: Tensor, other: "ChainMoments | None" = None
+    ) -> None:
         self._chain, self._x, self._x_test = chain, x, x_test
         self.layers, (self.n, self.dim), self.has_test_rows = chain.hidden, x.shape, len(x_test) > 0
         self.read_out_gain = chain.read_out.width * chain.read_out.gain
         self._eigenpairs: dict[int, tuple[Tensor, Tensor]] = {}
+        self._first = _FirstLayer(replace(self.layers[0], width=0), self.has_test_rows)
+        if other and other._first == self._first:
+            self._first = other._first
 
     def serves(self, chain: Chain) -> bool:
         """Whether another chain has these moments too."""
@@ -126,13 +143,13 @@ class ChainMoments:
         self._require_memory(self._bytes(_EQUATION_MATRICES + 2 * _NEURONS_A_ROW))
         pairs = zip(self.layers, self.kernels, strict=False)
         first, *others = (Neuron(dense, diagonal_of(below, self.n)) for dense, below in pairs)
-        count = max(FIRST_LAYER_NEURONS, _NEURONS_A_ROW * self.n)
-        u, _ = first_layer(self.layers[0], torch.cat([self._x, self._x_test]), count)
-        sampled = Kinds.by_load(
-            first.outputs(u), self.kernels[0], self.kernels[1], self.eigenpairs(1)
-        )
+        if self._first.kinds is None:
+            count = max(FIRST_LAYER_NEURONS, _NEURONS_A_ROW * self.n)
+            u, _ = first_layer(self.layers[0], torch.cat([self._x, self._x_test]), count)
+            below, mean, *_ = self.kernels
+            self._first.kinds = Kinds.by_load(first.outputs(u), below, mean, self.eigenpairs(1))
         inner = zip(others, self.kernels[1:], self.kernels[2:], strict=False)
-        return [sampled, *(InnerKinds.of(*layer, self.n) for layer in inner)]
+        return [self._first.kinds, *(InnerKinds.of(*layer, self.n) for layer in inner)]
 
     @cached_property
     def kinds_on_training_rows(self) -> list[Kinds]:
@@ -141,10 +158,12 @@ class ChainMoments:
     @cached_property
     def samples(self) -> list[NeuronSample]:
         """A Monte Carlo sample of each layer's neurons."""
-        return [
+        first, *others = (
             NeuronSample(dense, square(self.kernels[index], self.n), index, self._x)
             for index, dense in enumerate(self.layers)
-        ]
+        )
+        self._first.sample = self._first.sample or first
+        return [self._first.sample, *others]
 
     @cached_property
     def first_outputs(self) -> NeuronOutputs:
@@ -252,6 +271,41 @@ class KernelLimit:
             return values, vectors
         values, vectors = self.moments.eigenpairs(self.depth)
         return self.scale * values, vectors
+
+    @cached_property
+    def variances_of_rows(self) -> list[float]:
+        """The `variances_along` single rows."""
+        return self.variances_along(torch.eye(self.n, dtype=torch.float64, device="cpu"))
+
+    def variances_along(self, matrix: Tensor) -> list[float]:
+        """The relative variance that one neuron of each layer gives eᵀKe, for the columns e.
+
+        It is averaged over columns that are sampled by their squared norms. A layer's outputs scale
+        the parts of the kernel above it, and its slopes those up to its own.
+        """
+        moments, n, mass = self.moments, self.n, matrix.square().sum(0).cumsum(0)
+        marks = (torch.arange(_DIRECTIONS, device="cpu").to(mass) + 0.5) * (mass[-1] / _DIRECTIONS)
+        e = matrix[:, torch.searchsorted(mass, marks)]
+
+        def size(part: Tensor) -> Tensor:
+            return forms(part[:n, :n], e.T).clamp_min(1e-200)
+
+        whole = size(self.matrix)
+        share, variances = torch.zeros_like(whole), []
+        for index, sample in enumerate(moments.samples[: self.depth]):
+            outputs = (sample.outputs @ e).square() / size(moments.kernels[index + 1])
+            if self.is_tangent:
+                inputs = self.inputs(index)
+                share += size(inputs * moments.backward[index][:n, :n]) / whole
+                gain = share / size(inputs * moments.slopes[index][:n, :n])
+                one, other = gain * (sample.probes @ e).square()
+                above = (1 - share) * outputs
+                second = above * (above + one + other)
+                second += (1 + self.outgoing_variances[index]) * one * other
+            else:
+                second = outputs.square()
+            variances.append(max(float(second.mean()) - 1, 0))
+        return variances
 
     @cached_property
     def term(self) -> NeuronTerm:

@@ -110,7 +110,7 @@ class NeuronSample:
         A neuron's part of the NTK, σ′σ′ᵀ ⊙ A, is the mean of the outer product of either probe.
         """
         dense, slopes = self.dense, self._neuron.slopes(self.pre_activations)
-        return slopes * self._gaussian_image(self._normal[1:], dense.weight_rate, dense.bias_rate)
+        return slopes * self._gaussian_image(self._normal(2), dense.weight_rate, dense.bias_rate)
 
     def gradients(self, outgoing_variance: float) -> Tensor:
         """s = a·σ′(u) for the first layer, where a² has the mean 1 and this variance."""
@@ -126,17 +126,16 @@ class NeuronSample:
         """The pre-activations, and for the first layer a standard Gaussian for each neuron."""
         dense = self.dense
         if self.index:
-            return self._gaussian_image(self._normal[0], dense.gain, dense.bias), self.x[0, :0]
+            return self._gaussian_image(self._normal(1)[0], dense.gain, dense.bias), self.x[0, :0]
         return first_layer(dense, self.x, FIRST_LAYER_NEURONS)
 
     @cached_property
     def _root(self) -> Tensor:
         return cholesky_root(self.below, len(self.below))
 
-    @property
-    def _normal(self) -> Tensor:
-        count = _COUNT if self.index else FIRST_LAYER_NEURONS
-        return gaussian((3, count, self._root.shape[1] + 1), 0, "theory", "layer", self.index)
+    def _normal(self, sets: int) -> Tensor:
+        shape = sets, _COUNT if self.index else FIRST_LAYER_NEURONS, self._root.shape[1] + 1
+        return gaussian(shape, 0, "theory", "layer", self.index, sets)
 
     def _gaussian_image(self, normal: Tensor, weight: float, bias: float) -> Tensor:
         """Turns standard Gaussian rows into ones of covariance weight·below + bias."""

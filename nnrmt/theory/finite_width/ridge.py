@@ -169,8 +169,10 @@ def _solve(
         if gain * (1 + fit.feedback) < thresholds.CLOSED_FORM or not ladder.is_thorough:
             return fit, omitted
     ladder.charge_sweeps(kernel, _SWEEPS)
-    solved = MeanResolvent(kernel, ridge, ladder.warm_start((name, ridge), width))
-    ladder.keep_start((name, ridge), width, solved.state)
+    # An NTK's solutions are alike at all the ridges below its spectrum.
+    curve = name, 0 if limit.is_tangent and ridge < limit.eigenpairs[0][0] else ridge
+    solved = MeanResolvent(kernel, ridge, ladder.warm_start(curve, width))
+    ladder.keep_start(curve, width, solved.state)
     omitted = Omissions.of_equations(kernel, solved.equations, solved.state, solved.matrix)
     return general_fit(kernel, solved, y, ridge), omitted
 
