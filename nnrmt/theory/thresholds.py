@@ -42,12 +42,17 @@ NOISE_RATIO = 0.3, 2.5  # the range of the exact noise over the law's, for the e
 FEW_DIRECTIONS = 1.5  # an end of K − EK that fewer directions shape depends on the top one's law
 TOP_SPREAD_FACTOR = 1.3  # then, between the spread along it and a Gaussian vector's, either way
 SAMPLED_NOISE_FACTOR = 1.4  # between the sampled noise and the exact one, either way
-SAMPLED_NOISE_FACTOR_NON_GAUSSIAN = 1.25  # in its place, once the kurtosis is 1 or more from 3
 NOISE_VARIANCE = 0.6  # the relative variance of ‖K − EK‖_F² between draws
 NEGLIGIBLE_NOISE = 0.1  # of a squared norm; below it the noise need not be typical
 HEAVIEST_NEURON = 0.33  # the share of an extreme eigenvalue that one neuron may add
 EDGE_SPREAD = 0.6  # the standard deviation of an end of K − EK, over its mean
 SEPARATED_SPIKE = 0.5  # a lower bound on z′ at Φ's top eigenvalue, for λ_max to be an outlier
+
+# ── K − EK under weights that are not Gaussian, where EK itself has an error ──
+
+CUBATURE_WIDTH = 0.25  # the width, over the number of points that integrate the first layer
+SHIFT_NOISE = 0.15  # Edgeworth's shift of a Gaussian EK over ‖K − EK‖_F, with both squared
+SHIFT_CENTRED_EDGE = 0.3  # that shift in spectral norm, over an end of K − EK
 
 # ── Eigenvalues by rank, with the statistics of `finite_width/ranks.py` ──
 

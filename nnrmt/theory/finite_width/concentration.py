@@ -41,6 +41,7 @@ def centred_law(ladder: Ladder, name: str, width: int, checked: bool = True) -> 
         own = term.tangent_noise * max(n / neurons, 1)
         evidence = f"{own:.2g} times the CK's, in the bulk"
         require(own < thresholds.TANGENT_NOISE, diagnostics.TANGENT_NOISE, evidence)
+        diagnostics.require_known_mean(kernel)
     bulk = outputs.covariance_spectrum if outputs.covariance_spectrum.any() else outputs.population
     return DeformedSemicircle(term.scale * bulk, n / neurons)
 
@@ -83,6 +84,7 @@ def frobenius_error(ladder: Ladder, name: str, width: int, bias: float = 0.0) ->
     noise, sampled = term.noise / neurons, term.sampled_noise
     if noise >= thresholds.NEGLIGIBLE_NOISE * bias**2:
         diagnostics.require_typical_noise(term, neurons)
+    diagnostics.require_known_mean(kernel)
     square = noise + bias**2
     variance = (sampled.variance / neurons + 2 * sampled.overlap) * (noise / square) ** 2
     shape = 1 / max(variance, 1e-12)
@@ -143,6 +145,7 @@ def _end(kernel: FiniteKernel, side: int) -> _End:
         factor, spread = thresholds.TOP_SPREAD_FACTOR, term.top_spread
         evidence = f"the strongest direction varies {spread:.2g} times as much as the law's"
         require(1 / factor < spread < factor, diagnostics.FAR_FROM_GAUSSIAN, evidence)
+    diagnostics.require_known_mean(kernel, abs(bare))
     std, along = (math.sqrt((stretch * each) ** 2 + shared / width) for each in (std, along))
     return _End(Extreme(stretch * mean, std), stretch * apart, along)
 
@@ -157,8 +160,7 @@ def _stretches(term: NeuronTerm) -> tuple[float, float]:
         require(low < ratio < high, cause, f"the exact noise is {ratio:.2g} times the law's")
         return math.sqrt(ratio)
 
-    own = outputs.fourth_moment(0) - float(outputs.population @ outputs.population)
-    of_outputs = stretch(own, diagnostics.FAR_FROM_GAUSSIAN)
+    of_outputs = stretch(NeuronTerm(outputs, 1.0).noise, diagnostics.FAR_FROM_GAUSSIAN)
     if term.psi is None:
         return of_outputs, of_outputs
     # The draw of the read-out's norm moves the spectrum, and does not widen it.

@@ -11,6 +11,7 @@ import math
 import numpy as np
 from torch import Tensor
 
+from nnrmt.numerics.spectra import rough_norm
 from nnrmt.theory import thresholds
 from nnrmt.theory.answers import require
 from nnrmt.theory.finite_width.moments import FiniteKernel
@@ -75,6 +76,26 @@ def fourth_moment_excess(outputs: NeuronOutputs) -> float:
     return float(np.mean((outputs.squares @ outputs.whitening) ** 2) / gaussian - 1)
 
 
+def require_known_mean(kernel: FiniteKernel, end: float = math.inf) -> None:
+    """Refuses if the error in EK is not small beside K − EK, or beside an `end` of its spectrum.
+
+    For weights that are not Gaussian, EK is a cubature or else the Gaussian kernel.
+    """
+    limit, (width,) = kernel.limit, kernel.widths
+    if limit.layers[0].is_gaussian:
+        return
+    cause = (
+        "the first layer's weights are not Gaussian, and at this width the kernel is nearer to its "
+        "mean than that mean is known; Gaussian weights, as from nn.init.normal_, have an exact one"
+    )
+    if size := limit.moments.cubature_size:
+        require(width <= thresholds.CUBATURE_WIDTH * size, cause)
+    else:
+        shift, noise = limit.scale * limit.term.outputs.shift, limit.term.noise / width
+        require(float(shift.square().sum()) <= thresholds.SHIFT_NOISE * noise, cause)
+        require(rough_norm(shift) <= thresholds.SHIFT_CENTRED_EDGE * end, cause)
+
+
 def require_typical_noise(term: NeuronTerm, width: int) -> None:
     """Refuses unless a typical draw of ‖K − EK‖_F² is near to its mean."""
     is_resolved = term.noise > thresholds.RESOLVED_NOISE * term.signal
@@ -83,11 +104,8 @@ def require_typical_noise(term: NeuronTerm, width: int) -> None:
     seen, most = sampled.mean / term.noise, thresholds.SAMPLED_NOISE_FACTOR
     evidence = f"{len(sample.outputs)} neurons show {seen:.0%} of the noise that is predicted"
     require(1 / most <= seen <= most, HEAVY_TAILS, evidence)
-    # The exact noise is for Gaussian weights, and the sampled one for their true kurtosis.
-    factors = most, thresholds.SAMPLED_NOISE_FACTOR_NON_GAUSSIAN
-    most = float(np.interp(abs(sample.dense.kurtosis - 3), [0, 1], factors))
-    require(1 / most <= seen <= most, FAR_FROM_GAUSSIAN, evidence)
-    is_steady = sampled.variance <= thresholds.NOISE_VARIANCE * width
+    # The sample, too, must be large enough to show the mean.
+    is_steady = sampled.variance <= thresholds.NOISE_VARIANCE * min(width, len(sample.outputs) / 16)
     require(is_steady, HEAVY_TAILS, "the noise varies as much as its mean")
 
 

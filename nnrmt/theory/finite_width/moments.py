@@ -18,6 +18,7 @@ from nnrmt.theory.chain import Chain, Dense
 from nnrmt.theory.finite_width.bordered import (
     bordered,
     diagonal_of,
+    forms,
     rank_one_fit,
     square,
     thin_root,
@@ -31,7 +32,7 @@ from nnrmt.theory.finite_width.neurons import (
     NeuronTerm,
     first_layer,
 )
-from nnrmt.theory.limits import layer_expectations
+from nnrmt.theory.limits import cubature_size, layer_expectations
 
 _NEURONS_A_ROW = 6  # at least, in the sample that the first layer's kinds are drawn from
 _DIRECTIONS = 48  # along which a variance is averaged
@@ -171,6 +172,11 @@ class ChainMoments:
         phi = square(self.kernels[1], self.n)
         self._require_memory(8 * self.n * (8 * self.n + _SAMPLE_ROWS))
         return NeuronOutputs(self.samples[0], phi, self.eigenpairs(1))
+
+    @cached_property
+    def cubature_size(self) -> int:
+        """The number of points that integrate the first layer, or 0 if it is taken as Gaussian."""
+        return cubature_size(self._chain, self._x)
 
     def _expectations(self, of: Literal["values", "slopes", "responses"]) -> list[Tensor]:
         found = layer_expectations(self._chain, self._x, self._x_test, of, _TOLERANCE)

@@ -146,7 +146,7 @@ class NeuronSample:
 class NeuronOutputs:
     """The law of a first-layer neuron's outputs y, whose second moments are Φ.
 
-    The exact moments take the weights as Gaussian, and the sampled ones take their kurtosis.
+    Φ and the sampled moments are those of the weights' real law. The others take it as Gaussian.
     """
 
     sample: NeuronSample
@@ -213,10 +213,33 @@ class NeuronOutputs:
         return dense.gain * self.sample.below + dense.bias
 
     @cached_property
+    def shift(self) -> Tensor:
+        """Roughly the true Φ less that of Gaussian weights, for many inputs.
+
+        It is the first term of Edgeworth's expansion, (kurtosis − 3)/24 · Σ_k E (x_ik ∂_i +
+        x_jk ∂_j)⁴ σ(u_i)σ(u_j), with u_i and u_j taken as independent.
+        """
+        dense, x = self.sample.dense, self.sample.x
+        stds = self._covariance.diagonal().sqrt().clamp_min(1e-50)
+        units = x * math.sqrt(dense.gain / x.shape[1]) / stds[:, None]
+        # E of σ's r-th derivative is √(r!) times its r-th Hermite coefficient, over std^r.
+        parts = [
+            math.factorial(r) ** -0.5 * c[:, None] * units**r for r, c in enumerate(self._hermite)
+        ]
+        return (dense.kurtosis - 3) * torch.stack(
+            [parts[r] @ parts[4 - r].T for r in range(5)]
+        ).sum(0)
+
+    @property
     def _mean(self) -> Tensor:
+        return self._hermite[0]
+
+    @cached_property
+    def _hermite(self) -> Tensor:
         stds = self._covariance.diagonal().sqrt()
-        f = self.sample.dense.sigma.piecewise(float(stds.max()))
-        return hermite_coefficients(f, stds, 1)[0][0]
+        return hermite_coefficients(self.sample.dense.sigma.piecewise(float(stds.max())), stds, 5)[
+            0
+        ]
 
     def _integrate(self, power: int) -> float:
         sigma, covariance = self.sample.dense.sigma, self._covariance
@@ -284,7 +307,12 @@ class NeuronTerm:
 
     @cached_property
     def noise(self) -> float:
-        """width·E‖K − EK‖_F², exactly and at every width, or infinity if σ has no fourth moment."""
+        """width·E‖K − EK‖_F² at every width, or infinity if σ has no fourth moment.
+
+        The integrals are for Gaussian weights, so for any others it is the sample's mean.
+        """
+        if not self.outputs.sample.dense.is_gaussian:
+            return self.sampled_noise.mean
         scale, gain = self.scale, self.gain
         factors = scale**2, 2 * scale * gain, gain**2 * (1 + self.outgoing_variance)
         total = sum(f * self.outputs.fourth_moment(power) for power, f in enumerate(factors) if f)

@@ -14,7 +14,7 @@ initialisation   tests that the parameters are fresh and independent draws
 validity         tests of the whole graph
 """
 
-from nnrmt.theory.limits.chains import layer_expectations
+from nnrmt.theory.limits.chains import cubature_size, layer_expectations
 from nnrmt.theory.limits.limit import Limit, limit_kernels
 
-__all__ = ["Limit", "layer_expectations", "limit_kernels"]
+__all__ = ["Limit", "cubature_size", "layer_expectations", "limit_kernels"]

@@ -97,6 +97,12 @@ def layer_expectations(
     ]
 
 
+def cubature_size(chain: Chain, x: Tensor) -> int:
+    """The number of points that integrate the first layer, or 0 if it is taken as Gaussian."""
+    first = _below_norm(chain_graph(chain, x, None, trains=False)[0]["ck_1"].node)[0]
+    return first.law.neurons if isinstance(first, Entrywise) and first.law else 0
+
+
 def _derivatives(dense: Dense, output: Node, is_slope: bool) -> list[Node]:
     """The derivative of a layer's output by its pre-activation, or else by each gain and bias."""
     h, scales = _below_norm(output)[0], [*output.inputs[1:]]
