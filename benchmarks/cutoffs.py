@@ -19,7 +19,7 @@ import torch
 from scipy.optimize import least_squares
 from torch import Tensor, nn
 
-from benchmarks.grid import Case, cases, kernels, verdicts
+from benchmarks.grid import TABLES, Case, cases, kernels, verdicts
 from nnrmt.errors import AccuracyError
 from nnrmt.theory.answers import Refusal
 from nnrmt.theory.chain import Chain
@@ -28,7 +28,7 @@ from nnrmt.theory.finite_width.ladder import Ladder
 from nnrmt.theory.learning_curve import Resampling
 from nnrmt.theory.limits import Limit
 
-SEED, DEEP, SHALLOW, AT_PEAK = 1, 140, 28, 14  # and the numbers of cases of each sort
+SEED, DEEP, SHALLOW, AT_PEAK, WIDE = 1, 140, 28, 14, 10  # and the numbers of cases of each sort
 TRIALS, SPLITS = (48, 32, 14), 60  # the trials are for each of the three widths
 EFFECTS = list(omissions.Omissions._fields)
 ROUND = np.outer([0.01, 0.1, 1], [1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 8]).ravel().round(3)
@@ -46,7 +46,7 @@ def main() -> None:
 
 
 def grid() -> Iterator[Case]:
-    """The random grid, more cases of one hidden layer, and some around the NTK's peak."""
+    """The random grid, and more of one hidden layer: as drawn, at the NTK's peak, and on clusters."""
     for index, case in enumerate(cases(SEED, DEEP + SHALLOW + AT_PEAK)):
         if index >= DEEP:
             case = replace(case, depth=1, norm="none")
@@ -55,6 +55,11 @@ def grid() -> Iterator[Case]:
             widths = [round(ratio * case.n / x.shape[1]) for ratio in (0.7, 1.1, 2.5)]
             case = replace(case, x=x / x.std(), initialisation="NTK", widths=widths)
         yield case
+    for case in cases(SEED + 100, WIDE * len(TABLES)):
+        if case.data == "clusters":
+            network = {"activation": nn.ReLU, "initialisation": "NTK", "norm": "none", "depth": 1}
+            linear = case.x.sum(1) / case.x.shape[1] ** 0.5 + case.y
+            yield replace(case, y=linear, widths=[4 * width for width in case.widths], **network)
 
 
 def measured(case: Case) -> Trials:

@@ -1,13 +1,27 @@
 """The benchmarks run, at toy sizes and without their peers, and their oracles are right."""
 
+from dataclasses import replace
+
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
 from benchmarks import __main__ as command
-from benchmarks import kernels, layers, module_ntk, oracles, precision, theory, training
+from benchmarks import (
+    accuracy,
+    cutoffs,
+    grid,
+    kernels,
+    layers,
+    module_ntk,
+    oracles,
+    precision,
+    theory,
+    training,
+)
 from benchmarks.harness import NO_GPU, NO_PEER, Row, gaussian_data
-from nnrmt import MarchenkoPastur
+from nnrmt import MarchenkoPastur, empirical_ntk
 
 
 def test_the_table(monkeypatch, capsys):
@@ -77,3 +91,26 @@ def test_layers(monkeypatch):
 def test_training():
     rows = training.step(4, 8000, training.Method(richness=1.0), 2), training.many_classes(30)
     assert "a plain loop" in rows[0].measured and "that with 3" in rows[1].measured
+
+
+@pytest.mark.parametrize("norm", grid.NORMS[-2:])
+def test_the_grids_own_ntk(norm):
+    case = replace(next(grid.cases(0, 1)), norm=norm, depth=2, outputs=2)
+    x = torch.tensor(case.x[:5])
+    model = case.build(x.shape[1], 8).double()
+    torch.testing.assert_close(grid.kernels(model, x)["ntk"], empirical_ntk(model, x))
+
+
+def test_a_cutoff_lies_where_the_corrected_cells_begin_to_miss():
+    effects = np.linspace(0, 1, 201)[:, None]
+    measured = np.exp(2 * effects[:, 0]) * np.where(effects[:, 0] > 0.41, 2, 1)
+    cells = pd.DataFrame({"measured": measured, "predicted": 1.0, "error": 0.0})
+    slopes, found, verdicts = cutoffs.derive(cells, effects, is_corrected=True)
+    assert (*slopes, *found) == (2, 0.4) and set(verdicts) == {"within 5%", "empty"}
+
+
+def test_one_case_of_the_accuracy_grid(monkeypatch):
+    monkeypatch.setattr(accuracy, "TRIALS", 2)
+    case = replace(next(grid.cases(0, 1)), n=24, depth=1, widths=[16, 40, 80], ridges=[0.1])
+    *_, whole = (row for row in accuracy.summary(accuracy.cells_of(case)) if row.what == "all")
+    assert "within 15%" in whole.measured and whole.met is not None

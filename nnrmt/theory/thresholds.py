@@ -11,9 +11,14 @@ formulas are defined in `finite_width/diagnostics.py`, under the names used here
 # For the scatter, the missed loss and the bottleneck of `finite_width/omissions.py`: the slopes of
 # the logarithm of the correction, and then the cut-offs. A CK has no bottleneck.
 OMISSIONS: dict[tuple[str, str], tuple[tuple[float, ...], tuple[float, ...]]] = {
-    (q, k): ((0.0,), (1.0,))
-    for q in ("train_error", "test_error", "effective_dimension", "lambda_min")
-    for k in ("ck", "ntk")
+    ("effective_dimension", "ck"): ((-0.6, -0.9), (0.4, 0.04)),
+    ("effective_dimension", "ntk"): ((-0.6, -0.1, -0.1), (0.8, 1.0, 0.04)),
+    ("lambda_min", "ck"): ((-1.0, 0.2), (0.12, 0.3)),
+    ("lambda_min", "ntk"): ((-0.9, 0.1, 0.3), (0.5, 0.4, 0.25)),
+    ("test_error", "ck"): ((0.4, 0.0), (0.15, 0.25)),
+    ("test_error", "ntk"): ((0.2, 0.2, 0.1), (1.0, 0.5, 0.4)),
+    ("train_error", "ck"): ((2.6, 0.0), (0.04, 0.25)),
+    ("train_error", "ntk"): ((2.2, 0.4, -0.4), (0.4, 0.3, 0.08)),
 }
 
 # ── Scatter: the relative variance of eᵀKe between draws, along the directions e that decide ──
@@ -39,8 +44,8 @@ COUNT_ERROR = 0.05  # the change that y's true law makes to the CK's distributio
 FOURTH_MOMENT_EXCESS = 0.35  # of whitened y, relative to a Gaussian vector's, for the centred law
 TANGENT_NOISE = 0.35  # the noise of Ψ over the CK's, whitened, for the NTK's centred law
 NOISE_RATIO = 0.3, 2.5  # the range of the exact noise over the law's, for the ends of K − EK
-FEW_DIRECTIONS = 1.5  # an end of K − EK that fewer directions shape depends on the top one's law
-TOP_SPREAD_FACTOR = 1.3  # then, between the spread along it and a Gaussian vector's, either way
+FEW_DIRECTIONS = 3.0  # an end of K − EK that fewer directions shape depends on the top one's law
+TOP_SPREAD_FACTOR = 1.15  # then, between the spread along it and a Gaussian vector's, either way
 SAMPLED_NOISE_FACTOR = 1.4  # between the sampled noise and the exact one, either way
 NOISE_VARIANCE = 0.6  # the relative variance of ‖K − EK‖_F² between draws
 NEGLIGIBLE_NOISE = 0.1  # of a squared norm; below it the noise need not be typical

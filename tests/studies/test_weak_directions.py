@@ -1,16 +1,12 @@
 """What decides λ_min and a ridgeless fit lies far below the entries: it is right, or withheld."""
 
-import itertools
 from functools import partial
 
 import pytest
 import torch
 from torch import nn
 
-import nnrmt
-from nnrmt.theory.chain import Dense
-from nnrmt.theory.finite_width import diagnostics
-from nnrmt.theory.finite_width.neurons import weight_shift
+from benchmarks.grid import Sine
 from nnrmt.theory.limits import Limit
 from tests.studies.helpers import agree, means, run, says
 
@@ -26,25 +22,6 @@ def network(dim, width, activation=nn.Tanh, depth=1, gaussian=False):
     return nn.Sequential(*hidden, nn.Linear(width, 1))
 
 
-@pytest.mark.parametrize("derivative", [False, True])
-def test_the_shift_is_that_of_all_the_sign_patterns(derivative):
-    dim, gain, bias = 12, 1.0, 0.2
-    x = torch.randn(5, dim, generator=torch.Generator().manual_seed(0)).double()
-    rows = torch.cat([x * (gain / dim) ** 0.5, x.new_full((5, 1), bias**0.5)], 1)
-    u = torch.tensor([*itertools.product([-1.0, 1.0], repeat=dim + 1)]).double() @ rows.T
-    y = u.sin() if derivative else u.cos()
-    covariance = rows @ rows.T
-    damping = (-covariance.diag() / 2).exp()
-    gaussian = damping.outer(damping) * (covariance.sinh() if derivative else covariance.cosh())
-    exact = y.T @ y / len(y) - gaussian
-
-    def error(**law):
-        dense = Dense(1, gain, bias, 1, 1, nnrmt.Activation(torch.cos, normalize=False), **law)
-        return (weight_shift(dense, x, derivative) - exact).norm() / exact.norm()
-
-    assert error(kurtosis=1, bias_cumulant=-2 * bias**2) < 0.25 < error(kurtosis=1)
-
-
 def test_the_law_of_a_bias_is_read_off_the_model():
     torch.manual_seed(0)
     uniform, gaussian = (
@@ -54,24 +31,62 @@ def test_the_law_of_a_bias_is_read_off_the_model():
     assert uniform.bias_cumulant == pytest.approx(-1.2 / 24**2, rel=0.1) and gaussian.is_gaussian
 
 
-def test_uniform_weights_on_few_inputs_get_no_smallest_eigenvalue(monkeypatch):
-    report = run("kernels", model=network, **FEW_INPUTS)
-    assert report.table.query("quantity == 'lambda_min'").predicted.isna().all()
-    assert says(report, "are not Gaussian") and says(report, "twice too high")
-
-    monkeypatch.setattr(diagnostics, "relative_shift", lambda *_: 0.0)
-    unchecked = means(run("kernels", model=network, **FEW_INPUTS), "lambda_min", "ntk")
-    assert unchecked.predicted.item() > 1.25 * unchecked.measured.item()
-
-
-def test_the_remedy_brings_the_prediction_back():
-    report = run("kernels", model=partial(network, gaussian=True), **FEW_INPUTS)
-    assert agree(means(report, "lambda_min", "ntk"), 0.05) and not says(report, "Gaussian")
+def test_uniform_weights_on_few_inputs_have_a_smallest_eigenvalue_of_their_own():
+    uniform, gaussian = (
+        means(run("kernels", model=model, **FEW_INPUTS | {"trials": trials}), "lambda_min", "ntk")
+        for model, trials in [(network, 8), (partial(network, gaussian=True), 1)]
+    )
+    assert agree(uniform, 0.05) and gaussian.predicted.item() > 1.25 * uniform.measured.item()
 
 
 def test_uniform_weights_on_many_inputs_keep_their_prediction():
     report = run("kernels", model=network, **FEW_INPUTS | {"dim": 200, "width": 400})
     assert agree(means(report, "lambda_min"), 0.05) and not says(report, "Gaussian")
+
+
+def kaiming(dim, width, activation):
+    layers = nn.Linear(dim, width), nn.Linear(width, 1)
+    for layer in layers:
+        nn.init.kaiming_normal_(layer.weight)
+        nn.init.zeros_(layer.bias)
+    return nn.Sequential(layers[0], activation(), layers[1])
+
+
+def of_gaussian_rows(dim, width, activation=None, **keys):
+    x = torch.randn(200, dim, generator=torch.Generator().manual_seed(0))
+    keys |= {"data": (x, x[:, 0].sin() + x[:, 1] * x[:, 2]), "widths": [width]}
+    if activation:
+        keys |= {"model": partial(kaiming, activation=activation), "preprocess": []}
+    return keys
+
+
+@pytest.mark.parametrize(
+    ("quantity", "kernel", "keys"),
+    [
+        ("lambda_min", "ck", of_gaussian_rows(12, 200, Sine)),
+        ("lambda_min", "ntk", of_gaussian_rows(8, 100, Sine)),
+        ("train_error", "ck", of_gaussian_rows(20, 128, nn.ELU, ridges=[1e-5])),
+        (
+            "train_error",
+            "ck",
+            of_gaussian_rows(10, 300, ridges=[1e-4], preprocess=["scale"]) | {"activation": "silu"},
+        ),
+    ],
+)
+def test_neurons_of_unequal_norms_on_a_few_columns(quantity, kernel, keys):
+    study = "concentration" if quantity == "lambda_min" else "ridge"
+    report = run(study, n=100, trials=30, kernels=[kernel], precision="float64", **keys)
+    found = means(report, quantity, kernel)
+    assert agree(found, 0.1, errors=2) and not agree(found.assign(predicted=found.limit), 0.1)
+
+
+@pytest.mark.parametrize("separation", [100, 1000])
+def test_the_test_error_on_tight_clusters_is_right_or_withheld(separation):
+    data = {"data": "gaussian_mixture", "data.separation": separation, "data.target": "linear"}
+    keys = {"preprocess": ["scale"], "kernels": ["ntk"], "n": 100, "n_test": 100, "widths": [1000]}
+    report = run("ridge", trials=10, **data | keys)
+    found = means(report, "test_error", "ntk")
+    assert agree(found, 0.1) or (found.predicted.isna().all() and says(report, "a wider network"))
 
 
 def test_a_smallest_eigenvalue_below_the_error_of_the_integrals_is_left_empty():

@@ -13,9 +13,11 @@ raises a `Refusal` with the cause. docs/finite_width.md derives them.
 They rest on these modules, of which each imports only from those after it:
 
     ladder          what the widths of one network share, and the budget of work
-    diagnostics     the statistics that tell whether a formula holds, and the causes of refusals
+    omissions       what the equations leave out, and the corrections and refusals that follow
+    diagnostics     the scatter, and the checks of the formulas for one hidden layer
     equations       the self-consistent equations for the mean resolvent, and their solver
     moments         the infinite-width moments of each layer, and a kernel as a sum of them
+    kinds           a layer's neurons, sorted into kinds of nearly one load
     neurons         the law of one neuron: its exact moments, and a Monte Carlo sample
     bordered        the form in which kernels on the training and test rows are stored
 """

@@ -108,9 +108,12 @@ class NeuronSample:
         """σ′(u) ⊙ v for two independent v ~ N(0, A), of shape (2, neurons, n).
 
         A neuron's part of the NTK, σ′σ′ᵀ ⊙ A, is the mean of the outer product of either probe.
+        Neurons 2j and 2j + 1 have the same v.
         """
         dense, slopes = self.dense, self._neuron.slopes(self.pre_activations)
-        return slopes * self._gaussian_image(self._normal(2), dense.weight_rate, dense.bias_rate)
+        normal = self._normal(2, len(slopes) // 2)
+        v = self._gaussian_image(normal, dense.weight_rate, dense.bias_rate)
+        return slopes * v.repeat_interleave(2, dim=1)
 
     def gradients(self, outgoing_variance: float) -> Tensor:
         """s = a·σ′(u) for the first layer, where a² has the mean 1 and this variance."""
@@ -126,15 +129,17 @@ class NeuronSample:
         """The pre-activations, and for the first layer a standard Gaussian for each neuron."""
         dense = self.dense
         if self.index:
-            return self._gaussian_image(self._normal(1)[0], dense.gain, dense.bias), self.x[0, :0]
+            return self._gaussian_image(self._normal(1, _COUNT)[0], dense.gain, dense.bias), self.x[
+                0, :0
+            ]
         return first_layer(dense, self.x, FIRST_LAYER_NEURONS)
 
     @cached_property
     def _root(self) -> Tensor:
         return cholesky_root(self.below, len(self.below))
 
-    def _normal(self, sets: int) -> Tensor:
-        shape = sets, _COUNT if self.index else FIRST_LAYER_NEURONS, self._root.shape[1] + 1
+    def _normal(self, sets: int, count: int) -> Tensor:
+        shape = sets, count, self._root.shape[1] + 1
         return gaussian(shape, 0, "theory", "layer", self.index, sets)
 
     def _gaussian_image(self, normal: Tensor, weight: float, bias: float) -> Tensor:
@@ -223,12 +228,9 @@ class NeuronOutputs:
         stds = self._covariance.diagonal().sqrt().clamp_min(1e-50)
         units = x * math.sqrt(dense.gain / x.shape[1]) / stds[:, None]
         # E of σ's r-th derivative is √(r!) times its r-th Hermite coefficient, over std^r.
-        parts = [
-            math.factorial(r) ** -0.5 * c[:, None] * units**r for r, c in enumerate(self._hermite)
-        ]
-        return (dense.kurtosis - 3) * torch.stack(
-            [parts[r] @ parts[4 - r].T for r in range(5)]
-        ).sum(0)
+        terms = enumerate(self._hermite)
+        parts = [c[:, None] * units**r / math.factorial(r) ** 0.5 for r, c in terms]
+        return (dense.kurtosis - 3) * torch.cat(parts, 1) @ torch.cat(parts[::-1], 1).T
 
     @property
     def _mean(self) -> Tensor:
@@ -237,9 +239,8 @@ class NeuronOutputs:
     @cached_property
     def _hermite(self) -> Tensor:
         stds = self._covariance.diagonal().sqrt()
-        return hermite_coefficients(self.sample.dense.sigma.piecewise(float(stds.max())), stds, 5)[
-            0
-        ]
+        f = self.sample.dense.sigma.piecewise(float(stds.max()))
+        return hermite_coefficients(f, stds, 5)[0]
 
     def _integrate(self, power: int) -> float:
         sigma, covariance = self.sample.dense.sigma, self._covariance

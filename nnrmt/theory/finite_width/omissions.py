@@ -115,19 +115,21 @@ def _by_slopes(
 ) -> float:
     """The loss in the NTK's parts A ⊙ B because each neuron has a τ of its own.
 
-    The equations give them all the mean τ, and a part that `is_fixed` is given no τ at all.
+    The equations give them all the mean τ, and a part that `is_fixed` is given no τ at all. A spread
+    in τ that all neurons share is harmless in simulations, unlike one that rare neurons make. So
+    the excess over the mean τ's loss is weighed by its own ratio to that loss.
     """
     limit, moments, total = kernel.limit, kernel.limit.moments, 0.0
     for index, variance in enumerate(limit.outgoing_variances):
         above, width = moments.above(index), kernel.widths[index]
         above = square(above, limit.n) if isinstance(above, Tensor) else above
-        inputs, slopes = limit.inputs(index), square(moments.slopes[index], limit.n)
-        one, other = moments.samples[index].probes[:, :_NEURONS]
-        r, w = above * resolvent, above * weights
-        loss = float(((one @ r * other).sum(1) * (one @ w * other).sum(1)).mean())
-        tau, along = inputs @ (slopes * r), inputs @ (slopes * w)
-        of_mean = float((tau * along.T).sum())
-        load = of_mean / float(along.trace() + 1e-300) / width
-        loss = max(loss, of_mean) if is_fixed else (loss - of_mean) / (1 + load) ** 2
+        one, other = moments.samples[index].probes[:, : 2 * _NEURONS]
+        images = one @ (above * weights)
+        r, w = ((each * other).sum(1).view(-1, 2) for each in (one @ (above * resolvent), images))
+        # Two neurons share each v, so the products across a pair are those of the mean τ.
+        of_mean = abs(float((r * w.flip(1)).mean())) + 1e-300
+        excess = max(float((r * w).mean()) - of_mean, 0)
+        load = of_mean / (abs(float((images * one).sum(1).mean())) + 1e-300) / width
+        loss = excess**2 / of_mean / (1 + load) ** 2 + is_fixed * of_mean
         total += (1 + variance) * loss / width
     return total

@@ -23,7 +23,7 @@ from nnrmt.theory.finite_width.ladder import Ladder
 from nnrmt.theory.finite_width.moments import FiniteKernel, KernelLimit
 from nnrmt.theory.finite_width.omissions import Omissions
 
-_SWEEPS = 17  # that the general solver usually takes
+_SWEEPS = 12  # that the general solver usually takes
 
 
 class Forecast(NamedTuple):

@@ -12,7 +12,7 @@ from nnrmt.errors import InputError
 from nnrmt.numerics import capacity
 from nnrmt.theory import thresholds
 from nnrmt.theory.answers import Refusal
-from nnrmt.theory.finite_width import concentration, diagnostics, spectrum
+from nnrmt.theory.finite_width import concentration, spectrum
 from nnrmt.theory.tracy_widom import outer_edge
 from tests.theory.finite_width.networks import (
     OneLayer,
@@ -109,17 +109,20 @@ def test_a_function_with_no_fourth_moment_has_no_noise_to_predict():
 
 
 def test_edgeworths_term_is_the_bias_of_rademacher_weights():
-    x, sigma = gaussian_rows(8, 14), nnrmt.Activation("cos")
-    ladder = OneLayer(x, sigma, "rademacher").ladder
-    signs = 1.0 - 2 * (np.arange(2**14)[:, None] >> np.arange(14) & 1)
-    y, limit = sigma(torch.from_numpy(signs) @ x.T), ladder.kernel("ck", 20).limit
-    exact = y.T @ y / len(y) - limit.training
-    assert (limit.shift - exact).norm() < 0.4 * exact.norm()
-    diagnostics.require_unshifted_noise(ladder.kernel("ck", 20))
-    with pytest.raises(Refusal, match=r"are not Gaussian.*beside the noise"):
-        diagnostics.require_unshifted_noise(ladder.kernel("ck", 10_000))
-    with pytest.raises(Refusal, match="are not Gaussian"):
-        concentration.frobenius_error(ladder, "ck", 10_000)
+    x = gaussian_rows(30, 60)
+    net = OneLayer(x, nnrmt.Activation(torch.cos, normalize=False), "rademacher")
+    limit = net.ladder.kernel("ck", 20).limit
+    exact = sum((x[:, None] + sign * x).cos().prod(2) for sign in (1, -1)) / 2 - limit.training
+    assert (limit.term.outputs.shift - exact).norm() < 0.3 * exact.norm()
+
+
+@pytest.mark.parametrize("dim", [8, 60])
+def test_the_noise_is_withheld_once_it_is_below_the_error_of_a_mean_that_is_not_gaussian(dim):
+    net = OneLayer(gaussian_rows(20, dim), weights="uniform")
+    sample = np.linalg.norm(net.noises("ck", 100, 400), axis=1)
+    assert_describes(concentration.frobenius_error(net.ladder, "ck", 100), sample, 0.03)
+    with pytest.raises(Refusal, match="than that mean is known"):
+        concentration.frobenius_error(net.ladder, "ck", 10**6)
 
 
 def test_a_noise_that_is_tiny_beside_the_mean_is_still_exact_until_it_is_rounding():

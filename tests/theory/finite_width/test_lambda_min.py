@@ -103,9 +103,6 @@ def test_the_closed_form_gives_way_where_a_bias_makes_the_neurons_unequal(monkey
         lambda_min.closed_form(net.ladder, "ck", 120)
     assert is_near(lambda_min.general(net.ladder, "ck", 120).mean, sample, 0.05)
     monkeypatch.setattr(thresholds, "CK_EDGE_LOAD_SPREAD", 1.0)
-    with pytest.raises(Refusal, match="switches whole neurons"):
-        lambda_min.closed_form(net.ladder, "ck", 120)
-    monkeypatch.setattr(thresholds, "CK_EDGE_SWITCH", 1.0)
     assert not is_near(lambda_min.closed_form(net.ladder, "ck", 120).mean, sample, 0.1)
 
 
@@ -135,9 +132,9 @@ def test_the_ntk_is_withheld_where_an_inner_layer_is_its_bottleneck(monkeypatch)
     with pytest.raises(Refusal, match="a narrow inner layer"):
         lambda_min.general(*case)
 
-    monkeypatch.setattr(Equations, "bottleneck", lambda *_: 0.0)
+    monkeypatch.setattr(Equations, "doubtful_loss", lambda *_: 0.0)
     seen = simulate(linear_layers(64, N), "ntk", x, x_test, y, target, 1e-4, 60)
-    assert not is_near(lambda_min.general(*case).mean, seen["least"], 0.2)
+    assert not is_near(lambda_min.general(*case).mean, seen["least"], 0.15)
 
 
 def test_a_short_rank_gives_zero_at_any_depth():

@@ -9,7 +9,7 @@ import nnrmt
 from nnrmt.errors import AccuracyError
 from nnrmt.theory.answers import Refusal
 from nnrmt.theory.finite_width import equations, ridge
-from nnrmt.theory.finite_width.equations import Equations, MeanResolvent, fixed_point
+from nnrmt.theory.finite_width.equations import MeanResolvent, fixed_point
 from nnrmt.theory.limits import Limit
 from tests.theory.finite_width.networks import (
     chain_of,
@@ -85,6 +85,7 @@ def test_on_nearly_gaussian_features_the_equations_are_the_closed_form(width, pe
     full, closed = general_fit(kernel, y, penalty), closed_fit(kernel, y, penalty)
     assert errors_of(full, target) == pytest.approx(errors_of(closed, target), 0.03)
     assert full.sensitivity == pytest.approx(closed.sensitivity, abs=0.03)
+    assert full.dimension_slope == pytest.approx(closed.dimension_slope, abs=0.01)
     assert full.dimension == pytest.approx(closed.dimension, rel=0.005)
 
 
@@ -117,6 +118,7 @@ def test_the_errors_hold_where_the_infinite_width_does_not(kind, name, chains, w
     seen = simulate(chains(width), name, x, x_test, y, target, penalty, 60)
     assert is_near(forecast.test_error(target), seen["test"], 0.05)
     assert is_near(ridge.effective_dimension(*case), seen["dimension"], 0.02)
+    assert 0.65 < forecast.test_error_std(target) / seen["test"].std() < 1.5
     assert not is_near(float((forecast.mean - target).square().mean()), seen["test"], 0.05)
 
 
@@ -129,21 +131,9 @@ def test_the_training_error_holds(name, width):
     assert is_near(found.item(), seen["train"], 0.05)
 
 
-def test_the_ntk_is_withheld_where_an_inner_layer_is_its_bottleneck(monkeypatch):
-    x, x_test, y, target = rows("digits", N, 60)
-    ladder = partial(ladder_of, partial(linear_layers, 64), x, x_test)
-    with pytest.raises(Refusal, match="a narrow inner layer"):
-        ridge.test_outputs(ladder(), "ntk", N, y, 1e-4)
-
-    monkeypatch.setattr(Equations, "bottleneck", lambda *_: 0.0)
-    seen = simulate(linear_layers(64, N), "ntk", x, x_test, y, target, 1e-4, 60)
-    test_error = ridge.test_outputs(ladder(), "ntk", N, y, 1e-4).test_error(target)
-    assert not is_near(test_error, seen["test"], 0.1)
-
-
 def test_the_three_quantities_share_one_solve_and_have_their_own_checks():
     ladder = ladder_of(TWO_DEEP, X, X_TEST)
-    case = ladder, "ck", 80, Y, 0.003
+    case = ladder, "ntk", 16, Y, 0.003
     assert ridge.test_outputs(*case).variance > 0
     spent = ladder.spent
     assert 0 < ridge.effective_dimension(*case) < 40

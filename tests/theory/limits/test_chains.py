@@ -33,12 +33,19 @@ def scaled():
     return Net(body, first=dense(24, 40), act=nn.ELU(), second=second, head=dense(24, 2))
 
 
+def normed(norm):
+    first, second = [dense(6, 32), norm(32), nn.ReLU()], [dense(32, 32), nn.ReLU(), norm(32)]
+    return nn.Sequential(*first, *second, dense(32, 2))
+
+
 @pytest.mark.parametrize(
     ("build", "x", "widths"),
     [
         (lambda: CASES["a_different_activation_in_each_layer"].build(32), X, [32, 32, 32, 3]),
         (lambda: nnrmt.MLP(6, [20, 30], "relu", weight_std=1.3, bias_std=0.4), X, [20, 30, 1]),
         (lambda: nnrmt.TwoLayerNet(6, 50, "tanh"), X, [50, 1]),
+        (lambda: normed(nn.LayerNorm), X, [32, 32, 2]),
+        (lambda: normed(nn.RMSNorm), X, [32, 32, 2]),
         (scaled, IMAGES.double(), [40, 24, 2]),
     ],
 )
@@ -67,8 +74,8 @@ def test_each_layer_against_the_closed_form_for_erf(n):
         spread = (1 + 2 * covariance.diag()).outer(1 + 2 * covariance.diag())
         kernels.append(2 / torch.pi * (2 * covariance / spread.sqrt()).asin())
         slopes.append(4 / torch.pi / (spread - 4 * covariance**2).sqrt())
-    for derivative, exact in [(False, kernels), (True, slopes)]:
-        found = layer_expectations(chain, X[:n], X[n:], derivative)
+    for of, exact in [("values", kernels), ("slopes", slopes)]:
+        found = layer_expectations(chain, X[:n], X[n:], of)
         assert_close(found, [(k[:n], k.diag()) for k in exact], rtol=0, atol=1e-9)
     limit = Limit.of_chain(chain, X, kernels=["ck_1", "psi", "ntk"])
     found = limit.square()
@@ -103,7 +110,8 @@ def row(*layers):
     "build",
     [
         lambda: CASES["residual_sums"].build(32),
-        lambda: row(dense(6, 32), nn.LayerNorm(32), nn.ReLU()),
+        lambda: row(dense(6, 32), nn.LayerNorm(32), nn.ReLU(), nn.LayerNorm(32), nn.Tanh()),
+        lambda: row(nn.LayerNorm(6), dense(6, 32), nn.ReLU()),
         lambda: row(dense(6, 32), nn.PReLU(32)),
         lambda: row(filled(dense(6, 32), "bias", 0.5), nn.ReLU()),
         lambda: row(nn.Tanh(), dense(6, 32), nn.ReLU()),
