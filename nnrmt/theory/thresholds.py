@@ -30,6 +30,7 @@ SCATTER_NTK_LAW = 0.04  # for the law of an NTK with one hidden layer
 # ── When a closed form replaces the general solver ──
 
 CLOSED_FORM = 0.06  # the loss that only the closed form misses; below it they are as accurate
+CLOSED_EDGE = 0.03  # in its place for the NTK's λ_min; twice that under theory=cheap
 
 # ── λ_min ──
 
@@ -138,7 +139,7 @@ LAZY_FITTED = 0.01  # the share of the initial loss below which that speed no lo
 
 # ── Other formulas ──
 
-LEARNING_CURVE_FLUCTUATION = 0.13  # the relative variance of a row's posterior variance
+LEARNING_CURVE_FLUCTUATION = 0.4  # the relative variance of a row's posterior variance
 LEARNING_CURVE_ROUNDING = 0.2  # the relative error that the kernel's rounding leaves in residuals
 
 # ── Where a first layer takes its real law. Beyond, a Gaussian one has λ_min to about 10% ──
