@@ -1,8 +1,10 @@
 """A network that is a plain row of dense layers, as the finite-width theory reads it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from torch import Tensor
 
 from nnrmt.activations import Activation, calculus_of
 from nnrmt.activations.calculus import Calculus
@@ -62,16 +64,22 @@ class Chain:
     The CK is `ck_scale` times the last hidden layer's C, and the NTK is summed over the read-out's
     `width` outputs. In a traced network, `inner_scales` are the like factors of the inputs of its
     earlier linear layers, from the second on.
+
+    One convolution with global pooling is a chain too, whose neurons are its channels. For the
+    first so many samples, `patches` then gives the (samples, positions, entries) under its kernel,
+    and the pooling's weights.
     """
 
     hidden: tuple[Dense, ...]
     read_out: Dense
     ck_scale: float
     inner_scales: tuple[float, ...] = ()
+    patches: Callable[[int], tuple[Tensor, Tensor]] | None = field(default=None, compare=False)
 
     @property
-    def has_norms(self) -> bool:
-        return any(dense.norm_before or dense.norm_after for dense in self.hidden)
+    def is_plain(self) -> bool:
+        """Whether it has dense layers and nothing else."""
+        return not (self.patches or any(d.norm_before or d.norm_after for d in self.hidden))
 
     @classmethod
     def mlp(

@@ -149,9 +149,10 @@ def dense_layers(case: Case) -> Chain:
     return case.chain
 
 
-def dense_layers_or_norms(case: Case) -> Chain:
-    """A row of dense layers, which may have layer norms between them."""
-    return case.theory.dense_layers(case.width)
+def layers_of_neurons(case: Case) -> None:
+    """A row of dense layers that may have layer norms, or the CK of one pooled convolution."""
+    if case.theory.dense_layers(case.width).patches:
+        require(case.question.kernel == "ck", "a convolution's NTK has no formula for it")
 
 
 def one_layer(case: Case) -> None:
@@ -319,9 +320,9 @@ PREDICTED = [
     Formula("law", one_layers_ck, lambda c: c.solve(spectrum.sample_covariance_law), _COVARIANCE),
     Formula("law", deep_ck, lambda c: c.ranked.law(), _BY_RANK),
     Formula("law", dense_layers, lambda c: c.solve(spectrum.general_law), _EQUATIONS),
-    Formula("lambda_min", dense_layers_or_norms, lambda c: c.solve(lambda_min.closed_form),
+    Formula("lambda_min", layers_of_neurons, lambda c: c.solve(lambda_min.closed_form),
             "left edge in closed form, with Tracy and Widom's law"),
-    Formula("lambda_min", dense_layers_or_norms,
+    Formula("lambda_min", layers_of_neurons,
             lambda c: c.solve(lambda_min.general), _EQUATIONS),
     Formula("lambda_max", dense_ck, lambda c: c.ranked.largest(), _BY_RANK),
     Formula("eigenvalue", dense_ck, lambda c: c.ranked.eigenvalue(c.rank), _BY_RANK),
@@ -346,10 +347,10 @@ PREDICTED = [
             _MOMENTS),
 
     # Ridge regression. The test error and the accuracy both come from a `Forecast`.
-    Formula("train_error", dense_layers_or_norms, _regression(ridge.train_errors), _EQUATIONS),
-    Formula("test_error test_accuracy", dense_layers_or_norms,
+    Formula("train_error", layers_of_neurons, _regression(ridge.train_errors), _EQUATIONS),
+    Formula("test_error test_accuracy", layers_of_neurons,
             _regression(ridge.test_outputs), _EQUATIONS),
-    Formula("effective_dimension", dense_layers_or_norms,
+    Formula("effective_dimension", layers_of_neurons,
             _regression(ridge.effective_dimension), _EQUATIONS),
 
     # One layer at linear width.

@@ -154,12 +154,12 @@ class Theory:
 
     def chain(self, width: int) -> Chain:
         """The network of this width as a plain row of dense layers, or else a refusal."""
-        if (chain := self.dense_layers(width)).has_norms:
-            raise NoTheory("with norms, the finite-width theory is only for ridge and λ_min")
+        if not (chain := self.dense_layers(width)).is_plain:
+            raise NoTheory("with norms or pooling, the finite width gives only ridge and λ_min")
         return chain
 
     def dense_layers(self, width: int) -> Chain:
-        """The network of this width as a row of dense layers and norms, or else a refusal."""
+        """The network of this width as a chain, with any norms or pooling, or else a refusal."""
         common = self.description.common_width
         if common not in (None, width):
             self.dense_layers(common or width)  # if that is no chain, the others need not be read
@@ -350,7 +350,8 @@ class Theory:
             return limit
         has_test_rows = len(self.x_test) > 0
         seconds = limit.seconds() + (has_test_rows and limit.seconds(cross=True))
-        if seconds > _LONG_SECONDS and not isinstance(self._chains[width], Chain):
+        is_dense = isinstance(chain := self._chains[width], Chain) and not chain.patches
+        if seconds > _LONG_SECONDS and not is_dense:
             cost = f"infinite-width kernels take about {seconds / 60:.0f} min"
             if not self._is_thorough:
                 return NoTheory(f"the {cost}, so they are skipped; theory=full computes them")
@@ -359,7 +360,7 @@ class Theory:
             square = limit.square(self._memory, self._progress)
             cross = limit.cross(self._memory, self._progress) if has_test_rows else {}
         except InputError as error:
-            if self.description.common_width and isinstance(self._chains[width], Chain):
+            if self.description.common_width and is_dense:
                 raise  # a built-in network's fault lies in the request
             return NoTheory(f"the infinite-width kernels fail. {cause_of(error).rstrip('.')}")
         for caveat in limit.caveats:

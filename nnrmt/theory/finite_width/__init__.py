@@ -16,6 +16,7 @@ They rest on these modules, of which each imports only from those after it:
     omissions       what the equations leave out, and the corrections and refusals that follow
     diagnostics     the scatter, and the checks of the formulas for one hidden layer
     equations       the self-consistent equations for the mean resolvent, and their solver
+    pooled          the moments of one convolution with global pooling
     moments         the infinite-width moments of each layer, and a kernel as a sum of them
     kinds           a layer's neurons, sorted into kinds of nearly one load
     neurons         the law of one neuron: its exact moments, and a Monte Carlo sample

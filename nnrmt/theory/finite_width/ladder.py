@@ -13,6 +13,7 @@ from nnrmt.theory.chain import Chain
 from nnrmt.theory.finite_width.diagnostics import require_scatter, scatter
 from nnrmt.theory.finite_width.moments import ChainMoments, FiniteKernel, KernelLimit
 from nnrmt.theory.finite_width.neurons import FIRST_LAYER_NEURONS
+from nnrmt.theory.finite_width.pooled import PooledMoments
 
 T = TypeVar("T")
 
@@ -135,7 +136,7 @@ class Ladder:
                 break
         self._closed_forms.clear()
         x_test, latest = self._x_test if test else self._x[:0], next(reversed(self._limits), None)
-        moments = ChainMoments(chain, self._x, x_test, latest)
+        moments = (PooledMoments if chain.patches else ChainMoments)(chain, self._x, x_test, latest)
         _make_room(self._limits, moments.most_bytes)
         self._limits[moments] = {}
         return moments

@@ -13,7 +13,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from nnrmt.numerics.capacity import require_memory
+from nnrmt.numerics import capacity
 from nnrmt.theory.chain import Chain, Dense
 from nnrmt.theory.finite_width.bordered import (
     bordered,
@@ -66,7 +66,7 @@ class ChainMoments:
     def __init__(
         self, chain: Chain, x: Tensor, x_test: Tensor, other: "ChainMoments | None" = None
     ) -> None:
-        self._chain, self._x, self._x_test = chain, x, x_test
+        self.chain, self._x, self.x_test = chain, x, x_test
         self.layers, (self.n, self.dim), self.has_test_rows = chain.hidden, x.shape, len(x_test) > 0
         self.read_out_gain = chain.read_out.width * chain.read_out.gain
         self._eigenpairs: dict[int, tuple[Tensor, Tensor]] = {}
@@ -81,7 +81,7 @@ class ChainMoments:
             top = chain.read_out
             return [*(replace(dense, width=0) for dense in chain.hidden), top.width * top.gain]
 
-        return essence(chain) == essence(self._chain)
+        return essence(chain) == essence(self.chain)
 
     @property
     def most_bytes(self) -> int:
@@ -91,13 +91,13 @@ class ChainMoments:
     @cached_property
     def kernels(self) -> list[Tensor]:
         """Φ_0, …, Φ_L."""
-        self._require_memory(self._bytes(4))
+        self.require_memory(self._bytes(4))
         return self._expectations("values")
 
     @cached_property
     def slopes(self) -> list[Tensor]:
         """E σ′(u)σ′(u)ᵀ at each layer."""
-        self._require_memory(self._bytes(4))
+        self.require_memory(self._bytes(4))
         return self._expectations("slopes")
 
     @cached_property
@@ -141,12 +141,12 @@ class ChainMoments:
     @cached_property
     def kinds(self) -> list[Kinds]:
         """Each layer's moments for every kind of neuron."""
-        self._require_memory(self._bytes(_EQUATION_MATRICES + 2 * _NEURONS_A_ROW))
+        self.require_memory(self._bytes(_EQUATION_MATRICES + 2 * _NEURONS_A_ROW))
         pairs = zip(self.layers, self.kernels, strict=False)
         first, *others = (Neuron(dense, diagonal_of(below, self.n)) for dense, below in pairs)
         if self._first.kinds is None:
             count = max(FIRST_LAYER_NEURONS, _NEURONS_A_ROW * self.n)
-            u, _ = first_layer(self.layers[0], torch.cat([self._x, self._x_test]), count)
+            u, _ = first_layer(self.layers[0], torch.cat([self._x, self.x_test]), count)
             below, mean, *_ = self.kernels
             self._first.kinds = Kinds.by_load(first.outputs(u), below, mean, self.eigenpairs(1))
         inner = zip(others, self.kernels[1:], self.kernels[2:], strict=False)
@@ -170,23 +170,23 @@ class ChainMoments:
     def first_outputs(self) -> NeuronOutputs:
         """The law of a first-layer neuron's outputs."""
         phi = square(self.kernels[1], self.n)
-        self._require_memory(8 * self.n * (8 * self.n + _SAMPLE_ROWS))
+        self.require_memory(8 * self.n * (8 * self.n + _SAMPLE_ROWS))
         return NeuronOutputs(self.samples[0], phi, self.eigenpairs(1))
 
     @cached_property
     def cubature_size(self) -> int:
         """The number of points that integrate the first layer, or 0 if it is taken as Gaussian."""
-        return cubature_size(self._chain, self._x)
+        return cubature_size(self.chain, self._x)
 
     def _expectations(self, of: Literal["values", "slopes", "responses"]) -> list[Tensor]:
-        found = layer_expectations(self._chain, self._x, self._x_test, of, _TOLERANCE)
+        found = layer_expectations(self.chain, self._x, self.x_test, of, _TOLERANCE)
         return [bordered(*parts) for parts in found]
 
     def _bytes(self, matrices_a_layer: int) -> int:
-        return 8 * matrices_a_layer * (len(self.layers) + 1) * self.n * (self.n + len(self._x_test))
+        return 8 * matrices_a_layer * (len(self.layers) + 1) * self.n * (self.n + len(self.x_test))
 
-    def _require_memory(self, size: int) -> None:
-        require_memory(size, f"n={self.n} at depth {len(self.layers)}")
+    def require_memory(self, size: int) -> None:
+        capacity.require_memory(size, f"n={self.n} at depth {len(self.layers)}")
 
 
 @dataclass(frozen=True)

@@ -115,9 +115,9 @@ def _by_slopes(
 ) -> float:
     """The loss in the NTK's parts A ⊙ B because each neuron has a τ of its own.
 
-    The equations give them all the mean τ, and a part that `is_fixed` is given no τ at all. A spread
-    in τ that all neurons share is harmless in simulations, unlike one that rare neurons make. So
-    the excess over the mean τ's loss is weighed by its own ratio to that loss.
+    The equations give them all the mean τ, and a part that `is_fixed` is given no τ at all. A
+    spread in τ that all neurons share is harmless in simulations, unlike one that rare neurons
+    make. So the excess over the mean τ's loss is weighed by its own ratio to that loss.
     """
     limit, moments, total = kernel.limit, kernel.limit.moments, 0.0
     for index, variance in enumerate(limit.outgoing_variances):

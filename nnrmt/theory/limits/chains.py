@@ -12,13 +12,14 @@ from torch import Tensor
 from nnrmt.numerics.tensors import as_float64
 from nnrmt.theory.chain import Chain, Dense, Norm
 from nnrmt.theory.limits.evaluation import Evaluation
-from nnrmt.theory.limits.first_layer import choose_laws
+from nnrmt.theory.limits.first_layer import choose_laws, design_of
 from nnrmt.theory.limits.graph import Endpoint, Marginals, Node, Term
 from nnrmt.theory.limits.layers.activations import Composition, Entrywise, Nonlinearity, unwind
 from nnrmt.theory.limits.layers.arithmetic import Product, Scale, Shift, Sum
 from nnrmt.theory.limits.layers.inputs import Vectors
 from nnrmt.theory.limits.layers.linear import Weights
 from nnrmt.theory.limits.layers.normalisation import Statistic
+from nnrmt.theory.limits.layers.pooling import Patches, Pooling
 
 
 def chain_graph(
@@ -148,6 +149,26 @@ def as_chain(features: Endpoint, output: Endpoint) -> Chain | None:
     is_chain = len(layers) > 1 and h.is_sample and not after
     hidden, inner = tuple(layers[:0:-1]), tuple(scales[-2:0:-1])
     return Chain(hidden, layers[0], ck_factor, inner) if is_chain else None
+
+
+def as_pooled_chain(features: Endpoint, data: dict[Node, Tensor]) -> Chain | None:
+    """The CK as that of one convolution with global pooling, or None if it is anything else."""
+    pooling, ck_factor = _unscaled(features.node)
+    if not (isinstance(pooling, Pooling) and isinstance(h := pooling.inputs[0], Entrywise)):
+        return None
+    if features.size != features.width or not (affine := _affine(h.inputs[0], features.width)):
+        return None
+    (dense, weights), known = affine, Marginals(data)
+    (below,) = weights.inputs
+    if not (isinstance(below, Patches) and isinstance(below.inputs[0], Vectors)):
+        return None
+
+    def patches(count: int) -> tuple[Tensor, Tensor]:
+        z = design_of(below, known, slice(count)).inputs.cpu()[pooling.index[0]]
+        return z.transpose(0, 1) * math.sqrt(z.shape[2]), pooling.weights[0]
+
+    hidden = replace(dense, activation=h.nonlinearity.value)
+    return Chain((hidden,), Dense(1, 0.0, 0.0, 0.0, 0.0), ck_factor, patches=patches)
 
 
 def _below_norm(node: Node) -> tuple[Node, Norm | None]:

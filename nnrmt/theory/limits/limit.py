@@ -18,7 +18,7 @@ from nnrmt.numerics.samples import Batch, Samples, Source
 from nnrmt.numerics.tensors import as_float64
 from nnrmt.theory.chain import Chain
 from nnrmt.theory.limits.by_layer import LayerLimits, with_positions
-from nnrmt.theory.limits.chains import as_chain, chain_graph
+from nnrmt.theory.limits.chains import as_chain, as_pooled_chain, chain_graph
 from nnrmt.theory.limits.evaluation import Evaluation, in_dtype
 from nnrmt.theory.limits.graph import Endpoint, Node, Term, ancestry, no_limit
 from nnrmt.theory.limits.initialisation import PooledMoments
@@ -233,7 +233,7 @@ class Limit:
         depths = {name: name.partition("#")[2] or len(chain.hidden) for name in layers or ()}
         limit._layers = {name: terms[f"ck_{depth}"].node for name, depth in depths.items()}
         limit._parameters = {}
-        limit._n, limit._chain = len(x), lambda: chain
+        limit._n, limit._chain = len(x), lambda data: chain
         limit.caveats, limit.account, limit.unavailable = [], [], {}
         return limit
 
@@ -257,9 +257,9 @@ class Limit:
         return self._evaluation(cross, 1e9).seconds(self._n)
 
     def chain(self) -> Chain | None:
-        """The network as a row of dense layers on the flattened samples, if it is one."""
+        """The network as a row of dense layers on the flattened samples, or as pooled channels."""
         try:
-            return self._chain()
+            return self._chain(self._data)
         except InputError:  # an activation that the kernels did not need cannot be analysed
             return None
 
@@ -308,12 +308,13 @@ class Limit:
         self._terms = {name: terms[name] for name in wanted if name not in self.unavailable}
         if not self._terms:
             raise InputError(cause)
-        self._chain: Callable[[], Chain | None] = lambda: None
+        self._chain: Callable[[dict[Node, Tensor]], Chain | None] = lambda data: None
         with contextlib.suppress(InputError):  # an end that no wanted kernel needs may have no rule
             if "ntk" not in terms:
                 require_rules(trace, nodes := ancestry([forward.output.node]))
                 require_independence(trace, nodes)
-            self._chain = partial(as_chain, forward.features, forward.output)
+            ends = forward.features, forward.output
+            self._chain = lambda data: as_chain(*ends) or as_pooled_chain(ends[0], data)
 
 
 def _refuse_padding(model: nn.Module, inputs: Inputs, features: Endpoint) -> None:

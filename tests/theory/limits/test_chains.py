@@ -110,7 +110,7 @@ def row(*layers):
     "build",
     [
         lambda: CASES["residual_sums"].build(32),
-        lambda: row(dense(6, 32), nn.LayerNorm(32), nn.ReLU(), nn.LayerNorm(32), nn.Tanh()),
+        lambda: row(dense(6, 32), nn.ReLU(), nn.LayerNorm(32), nn.LayerNorm(32)),
         lambda: row(nn.LayerNorm(6), dense(6, 32), nn.ReLU()),
         lambda: row(dense(6, 32), nn.PReLU(32)),
         lambda: row(filled(dense(6, 32), "bias", 0.5), nn.ReLU()),
