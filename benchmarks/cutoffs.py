@@ -46,7 +46,7 @@ def main() -> None:
 
 
 def grid() -> Iterator[Case]:
-    """The random grid, and more of one hidden layer: as drawn, at the NTK's peak, and on clusters."""
+    """The random grid, and more with one hidden layer: as drawn, at the NTK's peak, on clusters."""
     for index, case in enumerate(cases(SEED, DEEP + SHALLOW + AT_PEAK)):
         if index >= DEEP:
             case = replace(case, depth=1, norm="none")
@@ -138,12 +138,11 @@ def derive(
         if is_corrected:
             scales = (0.05 + noise.to_numpy())[is_kept]
             slopes = _robust_fit(effects[is_kept] / scales[:, None], misses[is_kept] / scales)
-        verdict = verdicts(
-            cells.measured, cells.predicted * np.exp(effects @ slopes), cells.error / 2
-        )
+        corrected = cells.predicted * np.exp((effects @ slopes).clip(-20, 20))
+        verdict = verdicts(cells.measured, corrected, cells.error / 2)
         cutoffs = _best_cutoffs(np.abs(effects), np.array([WORTH[each] for each in verdict]))
         is_kept = (np.abs(effects) <= cutoffs).all(1)
-    verdict = verdicts(cells.measured, cells.predicted * np.exp(effects @ slopes), cells.error)
+    verdict = verdicts(cells.measured, corrected, cells.error)
     return slopes, cutoffs, np.where(is_kept, verdict, "empty")
 
 

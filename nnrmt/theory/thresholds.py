@@ -11,14 +11,14 @@ formulas are defined in `finite_width/diagnostics.py`, under the names used here
 # For the scatter, the missed loss and the bottleneck of `finite_width/omissions.py`: the slopes of
 # the logarithm of the correction, and then the cut-offs. A CK has no bottleneck.
 OMISSIONS: dict[tuple[str, str], tuple[tuple[float, ...], tuple[float, ...]]] = {
-    ("effective_dimension", "ck"): ((-0.6, -0.9), (0.4, 0.04)),
-    ("effective_dimension", "ntk"): ((-0.6, -0.1, -0.1), (0.8, 1.0, 0.04)),
-    ("lambda_min", "ck"): ((-1.0, 0.2), (0.12, 0.3)),
-    ("lambda_min", "ntk"): ((-0.9, 0.1, 0.3), (0.5, 0.4, 0.25)),
-    ("test_error", "ck"): ((0.4, 0.0), (0.15, 0.25)),
-    ("test_error", "ntk"): ((0.2, 0.2, 0.1), (1.0, 0.5, 0.4)),
-    ("train_error", "ck"): ((2.6, 0.0), (0.04, 0.25)),
-    ("train_error", "ntk"): ((2.2, 0.4, -0.4), (0.4, 0.3, 0.08)),
+    ("effective_dimension", "ck"): ((-0.3, -1.6), (0.4, 0.04)),
+    ("effective_dimension", "ntk"): ((-0.6, -0.1, -0.1), (0.8, 2.5, 0.05)),
+    ("lambda_min", "ck"): ((-0.7, -0.3), (0.12, 0.15)),
+    ("lambda_min", "ntk"): ((-0.8, 0.1, 0.4), (0.2, 0.5, 0.4)),
+    ("test_error", "ck"): ((0.4, 0.1), (0.3, 0.25)),
+    ("test_error", "ntk"): ((0.4, 0.1, 0.0), (0.8, 0.4, 0.6)),
+    ("train_error", "ck"): ((1.9, 0.8), (0.2, 0.06)),
+    ("train_error", "ntk"): ((2.4, 0.6, -0.5), (0.1, 0.5, 0.2)),
 }
 
 # ── Scatter: the relative variance of eᵀKe between draws, along the directions e that decide ──

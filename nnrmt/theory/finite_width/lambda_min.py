@@ -69,6 +69,8 @@ def general(ladder: Ladder, name: str, width: int) -> Extreme:
     least, (first, _, last) = _climb(equations, float(start[0]), start[1:])
     ladder.keep_start(name, width, torch.cat([start.new_tensor([first.level]), first.state]))
     omitted = Omissions.of_equations(kernel, equations, last.state, last.resolvent)
+    # As in the closed form, one more feature in the edge matches Wishart matrices.
+    least = least.times((1 + 1 / (kernel.features - limit.n)) ** 2)
     return _corrected(kernel, least, omitted, last.resolvent)
 
 

@@ -77,7 +77,7 @@ def train_errors(ladder: Ladder, name: str, width: int, y: Tensor, ridge: float)
     fit, omitted, family = _fit(ladder, name, width, y, ridge)
     # A loss moves the residuals as a larger ridge would, and as a step towards the peak would.
     slope, feedback = fit.sensitivity, fit.feedback * (ridge > 0 or fit.train_errors.any().item())
-    effects = omitted.times(slope, slope + feedback, slope)
+    effects = omitted.times(slope * math.sqrt(1 + feedback), slope + feedback / 4, slope)
     factor = omissions.correction("train_error", family, effects)
     if ridge:  # without one, the training error at the peak is simply 0
         _require_typical_draws(fit)
