@@ -29,8 +29,9 @@ SCATTER_NTK_LAW = 0.04  # for the law of an NTK with one hidden layer
 
 # ── When a closed form replaces the general solver ──
 
-CLOSED_FORM = 0.06  # the loss that only the closed form misses; below it they are as accurate
-CLOSED_EDGE = 0.03  # in its place for the NTK's λ_min; twice that under theory=cheap
+CLOSED_RIDGE = 0.06  # the loss that only the closed form misses; below it they are as accurate
+CLOSED_EDGE = 0.03  # likewise, for the NTK's λ_min
+CHEAP_LEEWAY = 2.0  # the factor on both under theory=cheap, where the general solver does not run
 
 # ── λ_min ──
 

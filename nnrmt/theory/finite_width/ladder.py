@@ -59,6 +59,11 @@ class Ladder:
         self._closed_forms: dict[Hashable, tuple[KernelLimit, Any]] = {}
         self._starts: dict[Hashable, dict[int, Tensor]] = {}
 
+    @property
+    def leeway(self) -> float:
+        """How much more a closed form may miss, if there is no solve to take its place."""
+        return 1.0 if self.is_thorough else thresholds.CHEAP_LEEWAY
+
     def kernel(self, name: str, width: int, test: bool = False) -> FiniteKernel:
         """The kernel of this name at this width, with the test rows too if `test`."""
         chain = self._chain_at(width)

@@ -6,6 +6,8 @@ has a `closed_form`. The `general` solver finds it at any depth.
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +32,7 @@ from nnrmt.theory.tracy_widom import Extreme, at_edge, at_turning_point
 
 _ZERO = Extreme(0.0, 0.0)
 _NEAR_ZERO = "it is too near to 0"
+_STEP_BACK = 0.5  # from the edge, as a share of it, to where the omissions are measured
 _REACH = 0.15  # in log t: how far from its own t the pencil's eigendecomposition is used
 _SWEEPS = 22  # that the general solver usually takes
 _STRIDE = 0.4  # of its climb, in log Tr R
@@ -68,7 +71,7 @@ def general(ladder: Ladder, name: str, width: int) -> Extreme:
         start = torch.cat([level[None], equations.undamped()])
     least, (first, _, last) = _climb(equations, float(start[0]), start[1:])
     ladder.keep_start(name, width, torch.cat([start.new_tensor([first.level]), first.state]))
-    omitted = Omissions.of_equations(kernel, equations, last.state, last.resolvent)
+    omitted = partial(Omissions.of_equations, kernel, equations, last.state)
     # As in the closed form, one more feature in the edge matches Wishart matrices.
     least = least.times((1 + 1 / (kernel.features - limit.n)) ** 2)
     return _corrected(kernel, least, omitted, last.resolvent)
@@ -90,20 +93,28 @@ def _require_spare_features(kernel: FiniteKernel) -> None:
 
 
 def _corrected(
-    kernel: FiniteKernel, least: Extreme, omitted: Omissions, resolvent: Tensor
+    kernel: FiniteKernel, least: Extreme, omitted_at: Callable[[Tensor], Omissions], edge: Tensor
 ) -> Extreme:
-    """λ_min with its whole spread, corrected for what is omitted at the resolvent of its edge."""
+    """λ_min with its whole spread, corrected for what is omitted. `edge` is the resolvent there."""
     limit = kernel.limit
     is_sharp = least.std < thresholds.LAMBDA_MIN_SPREAD * least.mean
     require(is_sharp, _NEAR_ZERO, "the law has no clear edge")
+    omitted = omitted_at(_stepped_back(edge, least.mean))
     # The more eigenvalues lie near the edge, the further any noise pushes the least of them.
-    crowding = 1 + least.mean * float(resolvent.trace()) / limit.n
+    crowding = 1 + least.mean * float(edge.trace()) / limit.n
     share = 1 if limit.is_tangent else 1 - 1 / limit.depth  # a CK's first kinds hold their scatter
     effects = omitted.times(share * crowding, 1 / crowding, 1)
     factor = omissions.correction("lambda_min", limit.family, effects)
     # In simulations this much of the scatter moves the edge as a whole.
     shared = omitted.scatter / (3 if limit.is_tangent else 8)
     return Extreme(least.mean, math.sqrt(least.std**2 + shared * least.mean**2)).times(factor)
+
+
+def _stepped_back(resolvent: Tensor, edge: float) -> Tensor:
+    """The resolvent a step below the edge, at which itself a first-order loss would diverge."""
+    pulled = _STEP_BACK * edge * resolvent
+    pulled.diagonal().add_(1)
+    return torch.linalg.solve(pulled, resolvent)
 
 
 # ── The closed form ──
@@ -177,11 +188,16 @@ def _least_of_ntk(ladder: Ladder, name: str, kernel: FiniteKernel) -> Extreme:
     edge, gaps = pencil.at(logit := pencil.turning_point(width), width)
     gaps = gaps.clip(1e-12 * abs(edge))
     resolvent = (pencil.vectors / torch.from_numpy(gaps)) @ pencil.vectors.T
-    omitted = Omissions.of_closed_form(kernel, resolvent, float(expit(logit)))
-    most = thresholds.CLOSED_FORM * (1 if ladder.is_thorough else 2)
-    evidence = f"it lowers λ_min by about {omitted.missed_loss:.0%}"
-    require(edge > 0 and omitted.missed_loss < most, diagnostics.TANGENT_NOISE, evidence)
-    return _corrected(kernel, Extreme(edge, 0.0), omitted, resolvent)
+    require(edge > 0, diagnostics.TANGENT_NOISE)
+
+    def omitted_at(resolvent: Tensor) -> Omissions:
+        omitted = Omissions.of_closed_form(kernel, resolvent, float(expit(logit)))
+        most = thresholds.CLOSED_EDGE * ladder.leeway
+        evidence = f"it takes about {omitted.missed_loss:.0%} of the weakest directions"
+        require(omitted.missed_loss < most, diagnostics.TANGENT_NOISE, evidence)
+        return omitted
+
+    return _corrected(kernel, Extreme(edge, 0.0), omitted_at, resolvent)
 
 
 def _least_of_ck(kernel: FiniteKernel) -> Extreme:

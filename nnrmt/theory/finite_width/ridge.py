@@ -156,7 +156,7 @@ def _require_typical_draws(fit: SolvedRidge) -> None:
 def _solve(
     ladder: Ladder, kernel: FiniteKernel, name: str, width: int, y: Tensor, ridge: float
 ) -> tuple[SolvedRidge, Omissions]:
-    """The fit and what it omits, in closed form if a solve would gain little or is barred."""
+    """The fit and what it omits, in closed form if a solve would gain little."""
     limit = kernel.limit
     ladder.charge_checks()
     if limit.depth == 1:
@@ -166,7 +166,7 @@ def _solve(
         omitted = Omissions.of_closed_form(kernel, resolvent, s)
         # Even Gaussian neurons miss about 2(1 − s)/dimension, which no kinds would recover.
         gain = omitted.missed_loss - 2 * (1 - s) / max(fit.dimension, 1) * (not limit.is_tangent)
-        if gain * (1 + fit.feedback) < thresholds.CLOSED_FORM or not ladder.is_thorough:
+        if gain * (1 + fit.feedback) < thresholds.CLOSED_RIDGE * ladder.leeway:
             return fit, omitted
     ladder.charge_sweeps(kernel, _SWEEPS)
     # An NTK's solutions are alike at all the ridges below its spectrum.

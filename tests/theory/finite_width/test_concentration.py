@@ -84,7 +84,7 @@ def test_an_end_is_withheld_if_one_direction_shapes_it_and_is_not_gaussian(monke
 
 def test_the_first_layer_of_a_deep_network_is_served_and_no_other():
     x = gaussian_rows(20, 30)
-    shallow, deep = (ladder_of(partial(chain_of, 30, depth=d, bias=0.1), x) for d in (1, 3))
+    shallow, deep = (ladder_of(partial(chain_of, 30, depth=d, bias=0.02), x) for d in (1, 3))
     for formula in (concentration.spectral_error, spectrum.effective_rank):
         assert formula(deep, "ck_1", 200) == pytest.approx(formula(shallow, "ck", 200))
         with pytest.raises(Refusal, match="one hidden layer"):

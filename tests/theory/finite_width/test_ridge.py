@@ -137,7 +137,7 @@ def test_the_three_quantities_share_one_solve_and_have_their_own_checks():
     assert ridge.test_outputs(*case).variance > 0
     spent = ladder.spent
     assert 0 < ridge.effective_dimension(*case) < 40
-    with pytest.raises(Refusal, match="varies too much"):
+    with pytest.raises(Refusal, match="an effect of"):
         ridge.train_errors(*case)
     assert ladder.spent == spent
 
