@@ -11,14 +11,14 @@ formulas are defined in `finite_width/diagnostics.py`, under the names used here
 # For the scatter, the missed loss and the bottleneck of `finite_width/omissions.py`: the slopes of
 # the logarithm of the correction, and then the cut-offs. A CK has no bottleneck.
 OMISSIONS: dict[tuple[str, str], tuple[tuple[float, ...], tuple[float, ...]]] = {
-    ("effective_dimension", "ck"): ((-0.3, -1.6), (0.4, 0.04)),
-    ("effective_dimension", "ntk"): ((-0.6, -0.1, -0.1), (0.8, 2.5, 0.05)),
-    ("lambda_min", "ck"): ((-0.7, -0.3), (0.12, 0.15)),
-    ("lambda_min", "ntk"): ((-0.8, 0.1, 0.4), (0.2, 0.5, 0.4)),
+    ("effective_dimension", "ck"): ((-0.2, -2.2), (0.4, 0.05)),
+    ("effective_dimension", "ntk"): ((-0.6, -0.1, -0.2), (0.8, 2.5, 0.08)),
+    ("lambda_min", "ck"): ((-1.0, -0.2), (0.1, 0.3)),
+    ("lambda_min", "ntk"): ((-0.6, -0.3, 0.0), (0.6, 1.0, 0.15)),
     ("test_error", "ck"): ((0.4, 0.1), (0.3, 0.25)),
-    ("test_error", "ntk"): ((0.4, 0.1, 0.0), (0.8, 0.4, 0.6)),
-    ("train_error", "ck"): ((1.9, 0.8), (0.2, 0.06)),
-    ("train_error", "ntk"): ((2.4, 0.6, -0.5), (0.1, 0.5, 0.2)),
+    ("test_error", "ntk"): ((0.4, 0.1, -0.1), (0.8, 0.4, 0.6)),
+    ("train_error", "ck"): ((1.8, 1.0), (0.12, 0.06)),
+    ("train_error", "ntk"): ((2.5, 0.7, -0.5), (0.1, 0.4, 0.08)),
 }
 
 # ── Scatter: the relative variance of eᵀKe between draws, along the directions e that decide ──
@@ -30,13 +30,13 @@ SCATTER_NTK_LAW = 0.04  # for the law of an NTK with one hidden layer
 # ── When a closed form replaces the general solver ──
 
 CLOSED_RIDGE = 0.06  # the loss that only the closed form misses; below it they are as accurate
-CLOSED_EDGE = 0.03  # likewise, for the NTK's λ_min
+CLOSED_EDGE = 0.05  # likewise, for the NTK's λ_min
 CHEAP_LEEWAY = 2.0  # the factor on both under theory=cheap, where the general solver does not run
 
 # ── λ_min ──
 
 CK_EDGE_CORRECTION = 0.15  # the closed form's relative correction for a neuron's true law
-CK_EDGE_LOAD_SPREAD = 1 / 3  # the relative standard deviation of 1 + yᵀRy/width, in the closed form
+CK_EDGE_LOAD_SPREAD = 0.25  # the relative standard deviation of 1 + yᵀRy/width, in the closed form
 LAMBDA_MIN_SPREAD = 0.3  # its standard deviation over its mean; beyond it there is no clear edge
 LEAST_FEATURES_A_ROW = 1.05  # a lower bound: nearer to a short rank, only one CK formula holds
 

@@ -102,8 +102,7 @@ def _corrected(
     omitted = omitted_at(_stepped_back(edge, least.mean))
     # The more eigenvalues lie near the edge, the further any noise pushes the least of them.
     crowding = 1 + least.mean * float(edge.trace()) / limit.n
-    share = 1 if limit.is_tangent else 1 - 1 / limit.depth  # a CK's first kinds hold their scatter
-    effects = omitted.times(share * crowding, 1 / crowding, 1)
+    effects = omitted.times(crowding, 1, 1)
     factor = omissions.correction("lambda_min", limit.family, effects)
     # In simulations this much of the scatter moves the edge as a whole.
     shared = omitted.scatter / (3 if limit.is_tangent else 8)
