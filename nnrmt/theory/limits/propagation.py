@@ -75,8 +75,8 @@ def _rows(node: Propagation, data: dict[Node, Tensor], indices: Tensor | None) -
     columns.append(matrix @ known.mean(source).T.contiguous())
     for kernel in evaluation.kernels(some.shape[1]).values():
         columns.append(matrix @ (matrix @ kernel).T.contiguous())
-    if typical_design(source, data):
-        inputs, node.kurtoses = design_of(source, known, slice(None))
+    if (design := typical_design(source, data)) and not design.is_part:
+        inputs, node.kurtoses, _ = design_of(source, known, slice(None))
         columns.append(matrix @ inputs[0])
     rows = torch.cat(columns, 1)
     if indices is None:

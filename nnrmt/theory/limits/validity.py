@@ -203,8 +203,8 @@ def _taken_for_gaussian(
             yield (
                 f"{trace.places[node].described} has {cause} not Gaussian. The limit takes them to "
                 f"be, since it has their real law only in a first layer of up to {MOST_INPUTS:,} "
-                "inputs that no later layer is added to. The entries may be off by a few percent, "
-                "and the smallest eigenvalues by far more: draw them with nn.init.normal_."
+                "inputs. The entries may be off by a few percent, and the smallest eigenvalues by "
+                "far more: draw them with nn.init.normal_."
             )
 
 
@@ -213,7 +213,9 @@ def _unresolved(nodes: Sequence[Node], n: int) -> Iterator[str]:
     pooled = {node.inputs[0] for node in nodes if isinstance(node, Pooling)}
     for node in nodes:
         law = node.law if isinstance(node, Entrywise) else None
-        if law and n > _MOST_SAMPLES * law.neurons * (1 if node in pooled else node.positions):
+        if not law or law.is_linear:
+            continue
+        if n > _MOST_SAMPLES * law.neurons * law.terms * (1 if node in pooled else node.positions):
             yield (
                 f"The first layer is integrated over {law.neurons:,} neurons, which fix the "
                 f"entries of the kernels, but put the smallest of {n:,} eigenvalues too low. Take "
