@@ -7,7 +7,7 @@ first use, so that the command line can answer before torch has been imported.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _EXPORTS = {
     "activations": ["Activation"],

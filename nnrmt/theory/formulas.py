@@ -155,6 +155,13 @@ def layers_of_neurons(case: Case) -> None:
         require(case.question.kernel == "ck", "a convolution's NTK has no formula for it")
 
 
+def one_layer_of_neurons(case: Case) -> None:
+    """A kernel with one such layer below it."""
+    layers_of_neurons(case)
+    is_first = len(case.theory.dense_layers(case.width).hidden) == 1
+    require(is_first or case.question.kernel == "ck_1", "the formula is for one hidden layer")
+
+
 def one_layer(case: Case) -> None:
     """A kernel with one hidden layer below it, and so a mean over independent neurons."""
     require(len(case.chain.hidden) == 1, "the formula is for one hidden layer")
@@ -320,10 +327,9 @@ PREDICTED = [
     Formula("law", one_layers_ck, lambda c: c.solve(spectrum.sample_covariance_law), _COVARIANCE),
     Formula("law", deep_ck, lambda c: c.ranked.law(), _BY_RANK),
     Formula("law", dense_layers, lambda c: c.solve(spectrum.general_law), _EQUATIONS),
-    Formula("lambda_min", layers_of_neurons, lambda c: c.solve(lambda_min.closed_form),
+    Formula("lambda_min", one_layer_of_neurons, lambda c: c.solve(lambda_min.closed_form),
             "left edge in closed form, with Tracy and Widom's law"),
-    Formula("lambda_min", layers_of_neurons,
-            lambda c: c.solve(lambda_min.general), _EQUATIONS),
+    Formula("lambda_min", layers_of_neurons, lambda c: c.solve(lambda_min.general), _EQUATIONS),
     Formula("lambda_max", dense_ck, lambda c: c.ranked.largest(), _BY_RANK),
     Formula("eigenvalue", dense_ck, lambda c: c.ranked.eigenvalue(c.rank), _BY_RANK),
     Formula("label_share", dense_ck, lambda c: c.ranked.label_share(c.labels, c.rank), _BY_RANK),

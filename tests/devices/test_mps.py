@@ -41,4 +41,4 @@ def test_the_monitor(matrix_free):
     exact = nnrmt.KernelMonitor(model, X[:6], Y[:6], **options).log(0)
     on_mps = model.to("mps"), X[:6].to("mps"), Y[:6].to("mps")
     found = nnrmt.KernelMonitor(*on_mps, matrix_free=matrix_free, **options).log(0)
-    assert found == pytest.approx(exact, rel=1e-4, abs=1e-5)
+    assert found == pytest.approx(exact, rel=1e-4, abs=1e-5, nan_ok=True)

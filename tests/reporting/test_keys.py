@@ -36,10 +36,10 @@ def test_a_summary_has_the_first_rank_and_every_layer(table):
     assert [row[names.index("rank")] + row[names.index("layer")] for row in rows] == ["1", *LAYERS]
 
 
-def test_tensorboard_steps_through_the_ranks_and_tags_the_layers(table):
-    (tag, means), *layers = _series(table)
+def test_tensorboard_steps_through_the_ranks_and_the_layers(table):
+    (tag, means), (_, by_layer) = _series(table)
     assert tag[2:] == ["eigenvalue", "width=8"] and list(means.index) == [1, 2, 3]
-    assert [tag[-1] for tag, _ in layers] == [f"layer={layer}" for layer in LAYERS]
+    assert by_layer.measured.to_dict() == {1: 1, 2: 2, 3: 3, 4: 4}
 
 
 def test_figures_keep_the_layers_in_their_order(table):

@@ -82,8 +82,8 @@ def test_the_views_are_short_and_keep_text_as_text(here):
     assert repr(report).startswith("<Report of kernels: ") and len(repr(report)) < 60
 
 
-def test_without_trials_the_table_holds_the_theory_alone(report):
-    alone = nnrmt.run("ridge", **SMALL | {"trials": 0})
+def test_without_trials_the_table_holds_the_theory_alone():
+    alone, report = (nnrmt.run("ridge", **SMALL | {"trials": trials}) for trials in (0, 1))
     assert alone.table.measured.isna().all() and "test_error" in str(alone)
     first = report.table.query("quantity == 'test_error' and trial == 0")
     both = first.merge(alone.table, on=["quantity", "width", "ridge"], validate="one_to_one")

@@ -23,5 +23,6 @@ def test_a_seed_gives_the_released_measurements(command, here, line):
     frozen = frozen[frozen.quantity != "ks_distance"]  # which is to a prediction
     keys = [key for key in frozen if key != "measured"]
     table = command(f"{line} {SIZES} theory=cheap").table
+    table = table[table.quantity.isin(frozen.quantity)]
     both = frozen.merge(table, "left", keys, validate="one_to_one")
     assert list(both.measured_y) == pytest.approx(list(both.measured_x), rel=1e-7, abs=1e-11)

@@ -130,7 +130,8 @@ def test_a_plug_ins_name_may_be_a_file_which_format_1_did_not_know(command, here
     np.save("x.npy", np.tri(5, 4))
     second = command(line)
     assert outcomes(second) == ["done"] and "left out" in second.out
-    assert len(second.table) == len(first) and not second.table.measured.equals(first.measured)
+    before, after = (t.query("quantity == 'lambda_max'").measured for t in (first, second.table))
+    assert len(after) == len(before) and not after.equals(before)
 
 
 def test_a_plug_in_may_extend_the_path_and_what_it_finds_there_counts(command, here, monkeypatch):

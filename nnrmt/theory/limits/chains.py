@@ -145,6 +145,7 @@ def as_chain(features: Endpoint, output: Endpoint) -> Chain | None:
         dense = replace(dense, gain=factor * dense.gain, weight_rate=factor * dense.weight_rate)
         dense, h, after = _with_norm_below(dense, h)
         layers.append(dense)
+        scales.append(factor)
         width = weights.features
     is_chain = len(layers) > 1 and h.is_sample and not after
     hidden, inner = tuple(layers[:0:-1]), tuple(scales[-2:0:-1])

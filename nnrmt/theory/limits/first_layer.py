@@ -10,8 +10,8 @@ Finitely many neurons do not resolve a kink: the kernel of ReLU's slope would be
 A share ε² of the variance of u is therefore taken for Gaussian, and the rest gets the kurtosis that
 keeps that of the whole. This rounds each neuron's kinks, and leaves G(ρ) − G((1 − ε²)ρ) of the
 Gaussian kernel G, which is positive semi-definite too, and holds the cusp at ρ = 1. If σ is
-piecewise linear, rounding its kinks is all that the Gaussian share does. So ε can be large, the
-neurons few, and the kernel has full rank on any number of samples.
+piecewise linear, rounding its kinks is all that the Gaussian share does. So ε can be large, and
+the kernel has full rank on any number of samples.
 
 A residual block adds a Gaussian g to the first layer's a. For a piecewise linear σ, g joins the
 Gaussian share. Any other takes Mehler's series in the correlation r of g and g′,
@@ -162,6 +162,8 @@ def typical_design(u: Node, data: dict[Node, Tensor]) -> Design | None:
 def _is_far_from_gaussian(design: Design, leeway: float) -> bool:
     """Whether u has too large an excess kurtosis. A small bias, which rows share, counts less."""
     z, kurtoses, _ = design
+    if not z.numel():
+        return False
     is_bias = ((z == z[:1, :1]).all(0).all(0) & (z[0, 0].square() < LARGE_BIAS)).tolist()
     others = tuple(3.0 if b else kurtosis for b, kurtosis in zip(is_bias, kurtoses, strict=True))
     return (
@@ -208,7 +210,7 @@ class FirstLayer:
         The count must not depend on the samples: a cross kernel of other neurons would not match.
         """
         count = min(8 * _MOST_NEURONS >> (self.u.positions - 1).bit_length(), _MOST_NEURONS)
-        is_easy = (self.is_linear or self.is_part) and len(self.kurtoses) <= thresholds.FEW_INPUTS
+        is_easy = self.terms > 1 and len(self.kurtoses) <= thresholds.FEW_INPUTS
         return max(count // 4 if is_easy else count, _LEAST_NEURONS)
 
     @property

@@ -197,7 +197,9 @@ class Limit:
                 forward = read(probe := samples.map(Tensor.detach), is_whole=True)
             trace, ends = forward.trace, [term.node for term in self._terms.values()]
             nodes = ancestry(roots := [*ends, *self._layers.values()])
-            self._parameters = {n: [u.static.name for u in uses] for n, uses in trace.uses.items()}
+            self._parameter_names = {
+                n: [u.static.name for u in uses] for n, uses in trace.uses.items()
+            }
             batch = None if trace.is_whole else len(probe)
             given = {
                 leaf: as_float64(trace.preprocessing[leaf](samples.tensors, batch))
@@ -232,7 +234,7 @@ class Limit:
         limit._terms, limit._data = {name: terms[name] for name in kernels}, data
         depths = {name: name.partition("#")[2] or len(chain.hidden) for name in layers or ()}
         limit._layers = {name: terms[f"ck_{depth}"].node for name, depth in depths.items()}
-        limit._parameters = {}
+        limit._parameter_names = {}
         limit._n, limit._chain = len(x), lambda data: chain
         limit.caveats, limit.account, limit.unavailable = [], [], {}
         return limit
@@ -250,7 +252,7 @@ class Limit:
     def by_layer(self, memory: float = 1e9) -> LayerLimits:
         """The limits at the `layers` that it was made with."""
         ntk = self._terms.get("ntk")
-        return LayerLimits(self._layers, self._data, ntk, self._parameters, memory)
+        return LayerLimits(self._layers, self._data, ntk, self._parameter_names, memory)
 
     def seconds(self, cross: bool = False) -> float:
         """Roughly how long `square`, or `cross`, takes on a CPU."""

@@ -65,6 +65,23 @@ def test_so_is_a_convolution_s(is_pooled):
     assert_eigenvalues_agree(limit_kernels(model, x, kernels=["ck"]).ck, exact)
 
 
+@pytest.mark.parametrize("sigma", [torch.tanh, torch.relu])
+def test_a_residual_sum_keeps_the_first_layer_s_law(sigma, monkeypatch):
+    block = Net(lambda m, h: sigma(h + m.a(sigma(h))), a=nn.Linear(WIDTH, WIDTH, bias=False))
+    model, x = network(lambda: nn.Linear(2, WIDTH), block), gaussian((20, 2), 0)
+    (w, b), count = bounds(model[0]), 2**17
+    weights = 2 * torch.rand(3, count, dtype=torch.float64) - 1
+    first = w * x @ weights[:2] + b * weights[2]
+    gain = WIDTH * block.a.weight.detach().square().mean()
+    root = torch.linalg.cholesky(gain * sigma(first) @ sigma(first).T / count)
+    h = sigma(first + root @ gaussian((20, count), 1))
+    least = torch.linalg.eigvalsh(h @ h.T / count)[0]
+    assert abs(torch.linalg.eigvalsh(limit_kernels(model, x).ck)[0] / least - 1) < 0.1
+    monkeypatch.setattr("nnrmt.theory.limits.propagation.choose_laws", lambda nodes, data: None)
+    if sigma is torch.tanh:  # ReLU is homogeneous, and feels the law far less
+        assert torch.linalg.eigvalsh(limit_kernels(model, x).ck)[0] > 1.5 * least
+
+
 def test_a_step_keeps_its_cusp_and_its_gradient():
     model = network(lambda: nn.Linear(1, WIDTH), Net(lambda m, u: (u > 0).double()))
     (w, b), x = bounds(model[0]), torch.tensor([[-0.6], [0.1], [0.11], [0.5]], dtype=torch.float64)
@@ -108,7 +125,7 @@ def test_the_kernel_is_one_function_of_two_samples():
 @pytest.mark.parametrize(
     ("x", "init", "is_gaussian"),
     [
-        (gaussian((8, 32), 0), None, False),
+        (gaussian((8, 16), 0), None, False),
         (gaussian((8, 64), 0), None, True),
         (gaussian((8, 400), 0) / 20, None, True),
         (torch.eye(8, 64), None, False),
@@ -125,7 +142,7 @@ def test_only_few_effective_inputs_of_another_law_take_the_slower_route(x, init,
 def test_more_samples_than_the_neurons_resolve_get_a_warning(monkeypatch):
     monkeypatch.setattr("nnrmt.theory.limits.first_layer.FirstLayer.neurons", 64)
     with pytest.warns(AccuracyWarning, match="smallest of 20 eigenvalues"):
-        limit_kernels(network(lambda: nn.Linear(2, WIDTH), nn.ReLU()), gaussian((20, 2), 0))
+        limit_kernels(network(lambda: nn.Linear(2, WIDTH), nn.Tanh()), gaussian((20, 2), 0))
 
 
 def test_the_points_have_their_laws_moments():

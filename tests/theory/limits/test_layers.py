@@ -71,12 +71,12 @@ def test_the_error_falls_like_the_root_of_the_width():
 def without(kind, **attributes):
     """The rule, made to work with other values of some attributes."""
 
-    def moments(self, *args):
+    def affine(self):
         vars(self).update(attributes)
-        return right(self, *args)
+        return right(self)
 
-    right = kind.moments
-    return kind, "moments", moments
+    right = kind.affine
+    return kind, "affine", affine
 
 
 def uncorrelated_sum(self, tile, known, inputs):

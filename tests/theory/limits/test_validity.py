@@ -261,8 +261,8 @@ def uniform_phases():
     ("build", "x", "message"),
     [
         (
-            lambda: between(lambda m, z: (z + m.a(z.tanh())).tanh(), first=nn.Linear(2, W)),
-            ROWS[:, :2],
+            lambda: between(lambda m, z: z.tanh(), first=nn.Linear(2000, W)),
+            torch.eye(5, 2000),
             r"Layer 'first' \(Linear\) has few effective inputs",
         ),
         (uniform_phases, ROWS, "a large bias"),
