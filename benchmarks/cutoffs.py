@@ -28,7 +28,8 @@ from nnrmt.theory.finite_width.ladder import Ladder
 from nnrmt.theory.learning_curve import Resampling
 from nnrmt.theory.limits import Limit
 
-SEED, DEEP, SHALLOW, AT_PEAK, WIDE = 1, 140, 28, 14, 10  # and the numbers of cases of each sort
+SEED = 1
+DEEP, SHALLOW, AT_PEAK, WIDE, LARGE = 140, 28, 14, 10, 42  # the numbers of cases of each sort
 TRIALS, SPLITS = (48, 32, 14), 60  # the trials are for each of the three widths
 EFFECTS = list(omissions.Omissions._fields)
 ROUND = np.outer([0.01, 0.1, 1], [1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 8]).ravel().round(3)
@@ -46,7 +47,7 @@ def main() -> None:
 
 
 def grid() -> Iterator[Case]:
-    """The random grid, and more with one hidden layer: as drawn, at the NTK's peak, on clusters."""
+    """The random grid, and more with one layer: at the NTK's peak, on clusters, on more rows."""
     for index, case in enumerate(cases(SEED, DEEP + SHALLOW + AT_PEAK)):
         if index >= DEEP:
             case = replace(case, depth=1, norm="none")
@@ -60,6 +61,9 @@ def grid() -> Iterator[Case]:
             network = {"activation": nn.ReLU, "initialisation": "NTK", "norm": "none", "depth": 1}
             linear = case.x.sum(1) / case.x.shape[1] ** 0.5 + case.y
             yield replace(case, y=linear, widths=[4 * width for width in case.widths], **network)
+    for index, case in enumerate(cases(SEED + 200, LARGE, (100, 200))):
+        widths = [width // (1 + index % 2) for width in case.widths]
+        yield replace(case, depth=1, norm="none", widths=widths)
 
 
 def measured(case: Case) -> Trials:
@@ -190,9 +194,8 @@ def _cell(kernel: str, quantity: str, predicted: float, trials: list[float]) -> 
 def _tensors(case: Case) -> tuple[Tensor, Tensor]:
     """The rows and the labels, of which classes are one-hot."""
     y = torch.tensor(case.y)
-    return torch.tensor(case.x), y[:, None] if y.is_floating_point() else nn.functional.one_hot(
-        y
-    ).double()
+    y = y[:, None] if y.is_floating_point() else nn.functional.one_hot(y).double()
+    return torch.tensor(case.x), y
 
 
 if __name__ == "__main__":

@@ -136,12 +136,13 @@ class Case:
         return layer
 
 
-def cases(seed: int, count: int) -> Iterator[Case]:
-    """The grid of this seed. Each case is drawn by itself, so a longer grid extends a shorter."""
+def cases(seed: int, count: int, sizes: tuple[int, int] = (50, 80)) -> Iterator[Case]:
+    """The grid of this seed, with n in a range of `sizes`. A longer grid extends a shorter."""
     for index in range(count):
         rng = np.random.default_rng([seed, index])
-        data, n = list(TABLES)[index % len(TABLES)], int(rng.integers(50, 81))
+        data, n = list(TABLES)[index % len(TABLES)], int(rng.integers(*sizes, endpoint=True))
         x, y = TABLES[data](n + N_TEST, rng)
+        n = len(x) - N_TEST  # wine has few rows
         choices = ACTIVATIONS, INITIALISATIONS, NORMS, range(1, 7)
         activation, initialisation, norm, depth = (c[rng.integers(len(c))] for c in choices)
         initialisation = "NTK" if index % 6 == 5 else initialisation
@@ -179,4 +180,4 @@ def kernels(model: nn.Sequential, x: Tensor) -> dict[str, Tensor]:
             else:
                 ntk += (g * u.detach()) @ (g * u.detach()).T + g @ g.T
     features = layers[-1][1]
-    return {"ck": features @ features.T, "ntk": ntk}
+    return {"ck": features @ features.T / features.shape[1], "ntk": ntk}

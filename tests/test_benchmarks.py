@@ -21,7 +21,7 @@ from benchmarks import (
     training,
 )
 from benchmarks.harness import NO_GPU, NO_PEER, Row, gaussian_data
-from nnrmt import MarchenkoPastur, empirical_ntk
+from nnrmt import MarchenkoPastur, empirical_ck, empirical_ntk
 
 
 def test_the_table(monkeypatch, capsys):
@@ -94,11 +94,12 @@ def test_training():
 
 
 @pytest.mark.parametrize("norm", grid.NORMS[-2:])
-def test_the_grids_own_ntk(norm):
+def test_the_grids_own_kernels(norm):
     case = replace(next(grid.cases(0, 1)), norm=norm, depth=2, outputs=2)
     x = torch.tensor(case.x[:5])
     model = case.build(x.shape[1], 8).double()
-    torch.testing.assert_close(grid.kernels(model, x)["ntk"], empirical_ntk(model, x))
+    exact = {"ck": empirical_ck(model, x), "ntk": empirical_ntk(model, x)}
+    torch.testing.assert_close(grid.kernels(model, x), exact)
 
 
 def test_a_cutoff_lies_where_the_corrected_cells_begin_to_miss():

@@ -56,11 +56,9 @@ def solve(problem: dict[str, np.ndarray]) -> dict[str, Any]:
         x, x2 = jax.device_put((problem["x"], problem.get("x2")))
         layers = json.loads(str(problem["layers"]))
         *_, kernel_fn = serial(layers, x.ndim - 2, stds | {"parameterization": "standard"})
-        graphs = {
-            "pattern": tuple(np.tile(spec[1], (len(side), 1, 1)) for side in (x, x2))
-            for spec in layers
-            if spec[0] == "aggregate"
-        }
+        graphs = {}
+        if matrices := [spec[1] for spec in layers if spec[0] == "aggregate"]:
+            graphs["pattern"] = tuple(np.tile(matrices[-1], (len(side), 1, 1)) for side in (x, x2))
         both = jax.jit(lambda x, x2: jax.numpy.stack(kernel_fn(x, x2, ("nngp", "ntk"), **graphs)))
         compiled = both.lower(x, x2).compile()
         seconds, (nngp, ntk) = timed(lambda: compiled(x, x2))

@@ -123,7 +123,8 @@ class Run:
         self.leaves: list[Tensor] = list(self.parameters.values())
         self.factors = [self.method.factors.get(name, 1.0) for name in self.parameters]
         self.how: dict[str, Any] = {"memory": compute.memory, "progress": False}
-        options = network.ntk_options | {"layer": network.layer, "memory": compute.memory}
+        options: dict[str, Any] = {"layer": network.layer, "memory": compute.memory}
+        options = network.ntk_options | options
         self.monitor = KernelMonitor(
             module, network.x, self.y, kernels=compute.kernels, task="regression", **options
         )

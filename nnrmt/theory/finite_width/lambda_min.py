@@ -163,6 +163,15 @@ class Pencil:
         gap = farthest * math.exp(brentq(excess, -60, 1) if excess(-60) > 0 else -60)
         return float(least - gap), above + gap
 
+    def least(self, logit: float, width: int) -> Extreme:
+        """The eigenvalue beside the edge at this turning point, by Tracy and Widom's law."""
+
+        def curve(logit: float) -> tuple[float, float]:
+            z, gaps = self.at(logit, width)
+            return z, float(np.mean(1 / gaps))
+
+        return at_turning_point(curve, logit, self.slopes / self.at(logit, width)[1], side=-1)[0]
+
     def _best(self, width: int) -> float:
         found = minimize_scalar(lambda logit: -self.at(logit, width)[0], bounds=(-14, 24))
         return float(found.x)
@@ -176,11 +185,7 @@ class Pencil:
 
 
 def _least_of_ntk(ladder: Ladder, name: str, kernel: FiniteKernel) -> Extreme:
-    """The pencil's edge, if the noise of the first layer's part takes little from it.
-
-    λ_min's own distance from the edge, by Tracy and Widom, is left out: it is upwards, and so
-    offsets that loss, which is left out too.
-    """
+    """The pencil's least eigenvalue, if the first layer's own noise takes little from it."""
     _require_spare_features(kernel)
     limit, (width,) = kernel.limit, kernel.widths
     pencil = ladder.closed_form(name, limit, lambda: Pencil(limit))
@@ -196,7 +201,7 @@ def _least_of_ntk(ladder: Ladder, name: str, kernel: FiniteKernel) -> Extreme:
         require(omitted.missed_loss < most, diagnostics.TANGENT_NOISE, evidence)
         return omitted
 
-    return _corrected(kernel, Extreme(edge, 0.0), omitted_at, resolvent)
+    return _corrected(kernel, pencil.least(logit, width), omitted_at, resolvent)
 
 
 def _least_of_ck(kernel: FiniteKernel) -> Extreme:
@@ -205,13 +210,7 @@ def _least_of_ck(kernel: FiniteKernel) -> Extreme:
     # One more neuron in the edge, and a wider spread, match Wishart matrices down to width n.
     pencil, neurons, spare = Pencil(limit), width + 1, width + 1 - limit.n
     logit = pencil.turning_point(neurons)
-
-    def curve(logit: float) -> tuple[float, float]:
-        z, gaps = pencil.at(logit, neurons)
-        return z, float(np.mean(1 / gaps))
-
-    gaps = pencil.at(logit, neurons)[1]
-    (mean, std), _ = at_turning_point(curve, logit, pencil.slopes / gaps, side=-1)
+    (mean, std), gaps = pencil.least(logit, neurons), pencil.at(logit, neurons)[1]
     shift, spread = _shift_of_edge(limit.moments.first_outputs, width, limit.scale / gaps)
     # Where the neurons' dampings hardly vary, the shift shows as spread alone.
     correction = limit.scale * shift / mean * min(3.5 * spread, 1)

@@ -349,6 +349,7 @@ class Cubature:
                 return (*lower, last)[0][0].sum(2)
             total = _products(tile, *last)
             for outputs in reversed(lower):
+                assert correlations is not None
                 total = _products(tile, *outputs) + total * correlations
             return total
 
