@@ -21,6 +21,7 @@ from torch import Tensor, nn
 
 from benchmarks.grid import TABLES, Case, cases, kernels, verdicts
 from nnrmt.errors import AccuracyError
+from nnrmt.numerics.randomness import seeded_globals
 from nnrmt.theory.answers import Refusal
 from nnrmt.theory.chain import Chain
 from nnrmt.theory.finite_width import lambda_min, omissions, ridge
@@ -29,21 +30,32 @@ from nnrmt.theory.learning_curve import Resampling
 from nnrmt.theory.limits import Limit
 
 SEED = 1
-DEEP, SHALLOW, AT_PEAK, WIDE, LARGE = 140, 28, 14, 10, 42  # the numbers of cases of each sort
+DEEP, SHALLOW, AT_PEAK, WIDE, LARGE, TIGHT = 140, 28, 14, 10, 42, 16  # cases of each sort
 TRIALS, SPLITS = (48, 32, 14), 60  # the trials are for each of the three widths
 EFFECTS = list(omissions.Omissions._fields)
 ROUND = np.outer([0.01, 0.1, 1], [1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 8]).ravel().round(3)
 # What a filled cell is worth. One that is over 25% off costs as if wrong, unless that is noise.
 WORTH = {"within 5%": 1, "within 15%": 1, "further": -0.5, "wrong": -12}
 
+_PLAIN: dict[str, Any] = {
+    "activation": nn.ReLU,
+    "initialisation": "NTK",
+    "norm": "none",
+    "depth": 1,
+}
+
 Cell = dict[str, Any]
 Trials = dict[tuple[str, str, int, float], list[float]]  # by kernel, quantity, width and ridge
 
 
 def main() -> None:
-    torch.manual_seed(SEED)
-    cells = (cell for case in grid() for cell in cells_of(case, measured(case)))
-    report(pd.DataFrame([*cells, *(cell for case in grid() for cell in curve_cells(case))]))
+    cells: list[Cell] = []
+    for index, case in enumerate(grid()):
+        with seeded_globals(index):
+            trials = measured(case)
+        with seeded_globals(index):
+            cells += [*cells_of(case, trials), *curve_cells(case)]
+    report(pd.DataFrame(cells))
 
 
 def grid() -> Iterator[Case]:
@@ -58,12 +70,25 @@ def grid() -> Iterator[Case]:
         yield case
     for case in cases(SEED + 100, WIDE * len(TABLES)):
         if case.data == "clusters":
-            network = {"activation": nn.ReLU, "initialisation": "NTK", "norm": "none", "depth": 1}
             linear = case.x.sum(1) / case.x.shape[1] ** 0.5 + case.y
-            yield replace(case, y=linear, widths=[4 * width for width in case.widths], **network)
+            yield replace(case, y=linear, widths=[4 * width for width in case.widths], **_PLAIN)
     for index, case in enumerate(cases(SEED + 200, LARGE, (100, 200))):
         widths = [width // (1 + index % 2) for width in case.widths]
-        yield replace(case, depth=1, norm="none", widths=widths)
+        initialisation = case.initialisation if index % 3 else "NTK"
+        yield replace(case, depth=1, norm="none", widths=widths, initialisation=initialisation)
+    for index, case in enumerate(cases(SEED + 300, TIGHT, (60, 120))):
+        yield replace(_tight(case, np.random.default_rng(index)), **_PLAIN)
+
+
+def _tight(case: Case, rng: np.random.Generator) -> Case:
+    """Tight clusters, whose test labels are exact. The test error is then the fit's own noise."""
+    rows, dim = len(case.x), rng.integers(50, 400)
+    centres = rng.normal(size=(rng.integers(2, 5), dim))
+    x = centres[rng.integers(len(centres), size=rows)]
+    x += 10 ** rng.uniform(-1.2, -0.3) * rng.normal(size=(rows, dim))
+    y = 2 * x @ rng.normal(size=dim) / dim**0.5
+    y[: case.n] += rng.normal(size=case.n)
+    return replace(case, x=x, y=y, outputs=1, widths=[3 * width for width in case.widths])
 
 
 def measured(case: Case) -> Trials:
@@ -97,8 +122,8 @@ def cells_of(case: Case, trials: Trials) -> Iterator[Cell]:
         ):
             predicted = _predicted(ladder, *key, y[:n], y[n:])
             if recorder.called and predicted > 0:
-                effects = recorder.call_args.args[2]._asdict()
-                yield _cell(*key[:2], predicted, trials[key]) | effects | {"key": key}
+                quantity, family, effects = recorder.call_args.args
+                yield _cell(family, quantity, predicted, trials[key]) | effects._asdict()
 
 
 def chain_of(case: Case, width: int) -> Chain:
@@ -126,7 +151,7 @@ def curve_cells(case: Case) -> Iterator[Cell]:
 
 def report(cells: pd.DataFrame) -> None:
     for key, group in cells.groupby(["quantity", "kernel"]):
-        effects = group[EFFECTS[: {"any": 1, "ck": 2, "ntk": 3}[key[1]]]].to_numpy()
+        effects = group[EFFECTS[: {"any": 1, "deep ntk": 3}.get(key[1], 2)]].to_numpy()
         slopes, cutoffs, verdict = derive(group, effects, is_corrected=key[1] != "any")
         shares = pd.Series(verdict).value_counts(normalize=True).round(3).to_dict()
         print(f"{key}: ({tuple(slopes.tolist())}, {tuple(cutoffs.tolist())}),  # {shares}")
@@ -181,7 +206,7 @@ def _predicted(
     if quantity == "train_error":
         return float(ridge.train_errors(*case, y, penalty).mean())
     if quantity == "test_error":
-        return ridge.test_outputs(*case, y, penalty).test_error(target)
+        return ridge.test_outputs(*case, y, penalty, target).test_error(target)
     return ridge.effective_dimension(*case, y, penalty)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import pandas as pd
@@ -23,6 +24,23 @@ class ScaledLinear(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x) / self.in_features**0.5
+
+
+class Normalised(nn.Module):
+    """An activation of mean 0 and variance 1, as in the built-in networks."""
+
+    def __init__(self, kind: type[nn.Module]) -> None:
+        super().__init__()
+        self.function, (self.std, self.mean) = kind(), _moments(kind)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (self.function(x) - self.mean) / self.std
+
+
+@cache
+def _moments(kind: type[nn.Module]) -> tuple[float, float]:
+    quantiles = torch.special.ndtri((torch.arange(10**4, dtype=torch.float64) + 0.5) / 10**4)
+    return tuple(map(float, torch.std_mean(kind()(quantiles))))
 
 
 # ReLU stands twice, since it is the commonest.
@@ -112,7 +130,9 @@ class Case:
     def build(self, dim: int, width: int) -> nn.Sequential:
         layers: list[nn.Module] = []
         for fan in [dim, *[width] * (self.depth - 1)]:
-            block = [self._linear(fan, width), self.activation()]
+            is_built_in = self.initialisation == "NTK"
+            sigma = Normalised(self.activation) if is_built_in else self.activation()
+            block = [self._linear(fan, width), sigma]
             if self.norm != "none":
                 block.insert(1 if self.norm.startswith("before") else 2, nn.LayerNorm(width))
             layers += block

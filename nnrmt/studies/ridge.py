@@ -76,7 +76,7 @@ class Scorer:
         self.quantities = ["train_error", "test_error", *["test_accuracy"] * task.is_classification]
         self._distinct = len(self.trials) if task.teacher else 1
         train, test = zip(*(task.labels(setup.seed, t) for t in range(self._distinct)), strict=True)
-        self.y, self._targets = torch.cat(train, dim=1), test
+        self.y, self.y_test, self._targets = torch.cat(train, dim=1), torch.cat(test, dim=1), test
         self._ridges, self._findings, self._columns = setup.ridges, findings, train[0].shape[1]
         self._noise: Tensor | None = None
 
@@ -143,7 +143,9 @@ def _expect(
 ) -> None:
     theory, widths = setup.theory, setup.ladder
     for kernel, penalty in itertools.product(setup.compute.kernels, setup.ridges):
-        question = Question(kernel, "effective_dimension", labels=scorer.y, ridge=penalty)
+        question = Question(
+            kernel, "effective_dimension", labels=scorer.y, ridge=penalty, targets=scorer.y_test
+        )
         questions = [question._replace(quantity=quantity) for quantity in scorer.quantities]
         for asked, values in findings.ask(theory, questions, widths, between).items():
             for width in sorted({*widths, *values}):

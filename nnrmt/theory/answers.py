@@ -50,6 +50,7 @@ class Question(NamedTuple):
         descent: The steps and the rate, for a quantity of training. Without it the question is
             about the network at initialisation.
         rows: The law of the rows, if each trial draws new ones.
+        targets: The test rows' labels, with the columns of `labels`.
         rank: For `eigenvalue` and `label_share`, the place from the top, counted from 1.
     """
 
@@ -63,6 +64,7 @@ class Question(NamedTuple):
     is_asymptotic: bool = False
     descent: "Descent | None" = None
     rows: "RandomRows | None" = None
+    targets: Tensor | None = None
     rank: int | None = None
 
     @property

@@ -256,6 +256,10 @@ def _regression(function: Callable[..., Any]) -> Callable[[Case], Any]:
     return lambda case: case.solve(function, case.question.labels, case.question.ridge)
 
 
+def _forecast(case: Case) -> ridge.Forecast:
+    return case.solve(ridge.test_outputs, case.labels, case.question.ridge, case.question.targets)
+
+
 def _trained(function: Callable[[TrainedNetwork, Question], np.ndarray]) -> Callable[[Case], Any]:
     """A curve of the trained network. The cause of any gap in it becomes a note."""
 
@@ -354,8 +358,7 @@ PREDICTED = [
 
     # Ridge regression. The test error and the accuracy both come from a `Forecast`.
     Formula("train_error", layers_of_neurons, _regression(ridge.train_errors), _EQUATIONS),
-    Formula("test_error test_accuracy", layers_of_neurons,
-            _regression(ridge.test_outputs), _EQUATIONS),
+    Formula("test_error test_accuracy", layers_of_neurons, _forecast, _EQUATIONS),
     Formula("effective_dimension", layers_of_neurons,
             _regression(ridge.effective_dimension), _EQUATIONS),
 

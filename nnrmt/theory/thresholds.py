@@ -2,23 +2,27 @@
 
 A formula refuses to answer beyond its cut-offs. Unless a line says otherwise, each is an upper
 bound that lies where simulations over many activations and data sets begin to miss by 15 to 25%.
-`python -m benchmarks accuracy` repeats those simulations. The statistics of the finite-width
-formulas are defined in `finite_width/diagnostics.py`, under the names used here.
+`python -m benchmarks accuracy` counts the result on cases that set none. The statistics of the
+finite-width formulas are defined in `finite_width/diagnostics.py`, under the names used here.
 """
 
 # ── What the finite-width equations omit, as `python -m benchmarks.cutoffs` derives it ──
 
 # For the scatter, the missed loss and the bottleneck of `finite_width/omissions.py`: the slopes of
-# the logarithm of the correction, and then the cut-offs. A CK has no bottleneck.
+# the logarithm of the correction, and then the cut-offs. Only a deep NTK has a bottleneck.
 OMISSIONS: dict[tuple[str, str], tuple[tuple[float, ...], tuple[float, ...]]] = {
-    ("effective_dimension", "ck"): ((-0.2, -2.2), (0.4, 0.05)),
-    ("effective_dimension", "ntk"): ((-0.6, -0.1, -0.2), (0.8, 2.5, 0.08)),
-    ("lambda_min", "ck"): ((-1.0, -0.2), (0.1, 0.3)),
-    ("lambda_min", "ntk"): ((-0.6, -0.3, 0.0), (0.6, 1.0, 0.15)),
-    ("test_error", "ck"): ((0.4, 0.1), (0.3, 0.25)),
-    ("test_error", "ntk"): ((0.4, 0.1, -0.1), (0.8, 0.4, 0.6)),
-    ("train_error", "ck"): ((1.8, 1.0), (0.12, 0.06)),
-    ("train_error", "ntk"): ((2.5, 0.7, -0.5), (0.1, 0.4, 0.08)),
+    ("effective_dimension", "ck"): ((-0.1, -2.1), (1.5, 0.06)),
+    ("effective_dimension", "deep ntk"): ((-0.5, -0.1, -0.2), (0.25, 2.5, 0.08)),
+    ("effective_dimension", "ntk"): ((-0.6, -0.1), (0.2, 2.5)),
+    ("lambda_min", "ck"): ((-0.9, -0.1), (0.1, 0.4)),
+    ("lambda_min", "deep ntk"): ((-0.8, -0.6, 0.4), (0.3, 0.2, 0.15)),
+    ("lambda_min", "ntk"): ((-1.1, -0.3), (0.08, 1.2)),
+    ("test_error", "ck"): ((0.3, 0.0), (0.4, 0.3)),
+    ("test_error", "deep ntk"): ((0.4, 0.0, -0.1), (0.6, 8.0, 0.6)),
+    ("test_error", "ntk"): ((0.3, 0.2), (0.8, 0.8)),
+    ("train_error", "ck"): ((1.4, 1.5), (0.08, 0.08)),
+    ("train_error", "deep ntk"): ((3.6, 0.3, -1.2), (0.15, 0.8, 0.08)),
+    ("train_error", "ntk"): ((4.1, 0.5), (0.08, 0.5)),
 }
 
 # ── Scatter: the relative variance of eᵀKe between draws, along the directions e that decide ──
@@ -140,7 +144,7 @@ LAZY_FITTED = 0.01  # the share of the initial loss below which that speed no lo
 
 # ── Other formulas ──
 
-LEARNING_CURVE_FLUCTUATION = 0.4  # the relative variance of a row's posterior variance
+LEARNING_CURVE_FLUCTUATION = 0.6  # the relative variance of a row's posterior variance
 LEARNING_CURVE_ROUNDING = 0.2  # the relative error that the kernel's rounding leaves in residuals
 
 # ── Where a first layer takes its real law. Beyond, a Gaussian one has λ_min to about 10% ──

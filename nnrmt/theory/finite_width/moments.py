@@ -231,7 +231,7 @@ class KernelLimit:
     @property
     def family(self) -> str:
         """The name under which the kernel's cut-offs are listed."""
-        return "ntk" if self.is_tangent else "ck"
+        return ("deep ntk" if self.depth > 1 else "ntk") if self.is_tangent else "ck"
 
     @property
     def layers(self) -> Sequence[Dense]:

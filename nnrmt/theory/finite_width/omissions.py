@@ -81,9 +81,9 @@ class Omissions(NamedTuple):
         )
 
 
-def correction(quantity: str, kernel: str, effects: Omissions) -> float:
-    """The factor that corrects a quantity of the "ck" or the "ntk", or else a refusal."""
-    slopes, cutoffs = thresholds.OMISSIONS[quantity, kernel]
+def correction(quantity: str, family: str, effects: Omissions) -> float:
+    """The factor that corrects a quantity of a "ck", an "ntk" or a "deep ntk", or a refusal."""
+    slopes, cutoffs = thresholds.OMISSIONS[quantity, family]
     for effect, cutoff, cause in zip(effects, cutoffs, _CAUSES, strict=False):
         require(abs(effect) <= cutoff, cause, f"an effect of {effect:.2g}, above {cutoff:g}")
     return math.exp(sum(slope * effect for slope, effect in zip(slopes, effects, strict=False)))

@@ -77,21 +77,27 @@ def train_errors(ladder: Ladder, name: str, width: int, y: Tensor, ridge: float)
     fit, omitted, family = _fit(ladder, name, width, y, ridge)
     # A loss moves the residuals as a larger ridge would, and as a step towards the peak would.
     slope, feedback = fit.sensitivity, fit.feedback * (ridge > 0 or fit.train_errors.any().item())
-    effects = omitted.times(slope * math.sqrt(1 + feedback), slope + feedback / 4, slope)
+    # An NTK's scatter is mostly that of its scale, which acts at second order.
+    by_scatter = slope ** (1 if family == "ck" else 2) * math.sqrt(1 + feedback)
+    effects = omitted.times(by_scatter, slope + feedback / 4, slope)
     factor = omissions.correction("train_error", family, effects)
     if ridge:  # without one, the training error at the peak is simply 0
         _require_typical_draws(fit)
     return factor * fit.train_errors
 
 
-def test_outputs(ladder: Ladder, name: str, width: int, y: Tensor, ridge: float) -> Forecast:
+def test_outputs(
+    ladder: Ladder, name: str, width: int, y: Tensor, ridge: float, target: Tensor
+) -> Forecast:
     """The law of the outputs on the test rows, which gives the test error and the accuracy."""
     fit, omitted, family = _fit(ladder, name, width, y, ridge)
     _require_typical_draws(fit)
-    slope = fit.sensitivity
-    factor = omissions.correction(
-        "test_error", family, omitted.times(slope, slope + fit.feedback, slope)
-    )
+    slope, by_loss = fit.sensitivity, fit.sensitivity + fit.feedback
+    if family != "ck":
+        # The slopes' noise adds an error in proportion to the labels, however well they are fitted.
+        limit = ladder.kernel(name, width, test=True).limit
+        by_loss = _posterior_variance(limit, y, ridge) / (fit.forecast.test_error(target) + 1e-300)
+    factor = omissions.correction("test_error", family, omitted.times(slope, by_loss, slope))
     # The first term is that of an inverse Wishart matrix, 2/(width − n).
     fluctuation = 2 * fit.feedback / max(fit.dimension, 1) + slope * omitted.scatter / 2
     return fit.forecast._replace(fluctuation=fluctuation, correction=factor)
@@ -175,6 +181,16 @@ def _solve(
     ladder.keep_start(curve, width, solved.state)
     omitted = Omissions.of_equations(kernel, solved.equations, solved.state, solved.matrix)
     return general_fit(kernel, solved, y, ridge), omitted
+
+
+def _posterior_variance(limit: KernelLimit, y: Tensor, ridge: float) -> float:
+    """That of a test row, for a Gaussian process of the limit's kernel in the labels' scale."""
+    n, (values, vectors) = limit.n, limit.eigenpairs
+    kept = values + ridge > rounding_floor(float(values[-1]), n)
+    whitening = (vectors[:, kept] / (values[kept] + ridge).sqrt()).T
+    explained = (whitening @ limit.matrix[:n, n:]).square().sum(0)
+    unexplained = (diagonal_of(limit.matrix, n)[n:] - explained).mean().clamp_min(0)
+    return float(unexplained * (whitening @ y).square().sum() / y.numel())
 
 
 def _overlap(limit: KernelLimit, resolvent: Tensor) -> float:

@@ -19,7 +19,7 @@ def test_a_curve_gains_widths_where_it_bends():
     ladder, variances, heights = ladder_of(DEEP, X, X_TEST), {}, {}
 
     def visit(width):
-        variances[width] = ridge.test_outputs(ladder, "ck", width, Y, 0.003).variance
+        variances[width] = ridge.test_outputs(ladder, "ck", width, Y, 0.003, TARGET).variance
         heights[width] = np.log([variances[width] + 0.1])
 
     for width in [640, 320, 80, 20]:
@@ -44,12 +44,12 @@ def test_a_stretch_of_refused_widths_is_bisected_and_not_walked_through():
 
 def test_cheap_theory_keeps_the_closed_forms_and_names_what_it_skips():
     deep, shallow = (ladder_of(c, X, X_TEST, False) for c in (DEEP, partial(chain_of, 30)))
-    assert ridge.test_outputs(shallow, "ntk", 2000, Y, 0.1).variance > 0
+    assert ridge.test_outputs(shallow, "ntk", 2000, Y, 0.1, TARGET).variance > 0
     for skipped in [
-        partial(ridge.test_outputs, deep, "ck", 200, Y, 0.1),
+        partial(ridge.test_outputs, deep, "ck", 200, Y, 0.1, TARGET),
         partial(spectrum.general_law, deep, "ck", 200),
         partial(lambda_min.general, deep, "ntk", 200),
-        partial(ridge.test_outputs, shallow, "ntk", 10, Y, 0.1),
+        partial(ridge.test_outputs, shallow, "ntk", 10, Y, 0.1, TARGET),
     ]:
         with pytest.raises(Refusal, match="theory=cheap skips"):
             skipped()
@@ -58,11 +58,11 @@ def test_cheap_theory_keeps_the_closed_forms_and_names_what_it_skips():
 def test_a_long_solve_is_announced_once_and_before_it_starts(monkeypatch):
     warnings = []
     ladder = ladder_of(DEEP, X, X_TEST, warn=lambda text: warnings.append((text, len(ladder.fits))))
-    ridge.test_outputs(ladder, "ck", 200, Y, 0.1)
+    ridge.test_outputs(ladder, "ck", 200, Y, 0.1, TARGET)
     assert not warnings
     monkeypatch.setattr(ladders, "_LONG", 1e6)
     for width in (800, 400):
-        ridge.test_outputs(ladder, "ck", width, Y, 0.1)
+        ridge.test_outputs(ladder, "ck", width, Y, 0.1, TARGET)
     ((text, solves),) = warnings
     assert "dominate this run: theory=cheap" in text and solves == 1
 

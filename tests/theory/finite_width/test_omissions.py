@@ -32,11 +32,11 @@ def test_a_narrow_ntks_smallest_eigenvalue_is_high_without_its_correction(monkey
     ("index", "cause"), [(0, "varies too much"), (1, "a few neurons"), (2, "a narrow inner layer")]
 )
 def test_each_effect_has_its_own_cutoff_and_cause(index, cause):
-    cutoff = thresholds.OMISSIONS["train_error", "ntk"][1][index]
+    cutoff = thresholds.OMISSIONS["train_error", "deep ntk"][1][index]
 
     def correction(effect):
         effects = omissions.Omissions(*(effect * (i == index) for i in range(3)))
-        return omissions.correction("train_error", "ntk", effects)
+        return omissions.correction("train_error", "deep ntk", effects)
 
     assert correction(0.0) == 1 and correction(cutoff) > 0
     with pytest.raises(Refusal, match=cause):

@@ -29,7 +29,7 @@ THREE_DEEP = partial(chain_of, 64, depth=3, bias=0.1)
 
 def predicted_errors(ladder, name, width, y, penalty, target):
     case = ladder, name, width, y, penalty
-    return ridge.train_errors(*case).item(), ridge.test_outputs(*case).test_error(target)
+    return ridge.train_errors(*case).item(), ridge.test_outputs(*case, target).test_error(target)
 
 
 def errors_of(fit, target):
@@ -114,7 +114,7 @@ def test_the_training_error_is_the_derivative_of_the_form_in_the_ridge(name):
 def test_the_errors_hold_where_the_infinite_width_does_not(kind, name, chains, width, penalty):
     x, x_test, y, target = rows(kind, N, 60)
     case = ladder_of(chains, x, x_test), name, width, y, penalty
-    forecast = ridge.test_outputs(*case)
+    forecast = ridge.test_outputs(*case, target)
     seen = simulate(chains(width), name, x, x_test, y, target, penalty, 60)
     assert is_near(forecast.test_error(target), seen["test"], 0.05)
     assert is_near(ridge.effective_dimension(*case), seen["dimension"], 0.02)
@@ -134,7 +134,7 @@ def test_the_training_error_holds(name, width):
 def test_the_three_quantities_share_one_solve_and_have_their_own_checks():
     ladder = ladder_of(TWO_DEEP, X, X_TEST)
     case = ladder, "ntk", 16, Y, 0.003
-    assert ridge.test_outputs(*case).variance > 0
+    assert ridge.test_outputs(*case, TARGET).variance > 0
     spent = ladder.spent
     assert 0 < ridge.effective_dimension(*case) < 40
     with pytest.raises(Refusal, match="an effect of"):
@@ -151,7 +151,8 @@ def test_other_labels_get_a_solve_of_their_own():
 def test_a_solve_that_does_not_converge_gives_no_number(monkeypatch):
     monkeypatch.setattr(equations, "fixed_point", partial(fixed_point, most_steps=1))
     ladder = ladder_of(TWO_DEEP, X, X_TEST)
-    for formula in (ridge.test_outputs, ridge.train_errors, ridge.effective_dimension):
+    forecast = partial(ridge.test_outputs, target=TARGET)
+    for formula in (forecast, ridge.train_errors, ridge.effective_dimension):
         with pytest.raises(AccuracyError, match="did not settle"):
             formula(ladder, "ck", 40, Y, 0.01)
 
@@ -161,11 +162,13 @@ def test_without_a_ridge_only_the_peaks_test_error_is_refused(chains):
     ladder = ladder_of(chains, X, X_TEST)
     wide_train, wide_test = predicted_errors(ladder, "ck", 400, Y, 0.0, TARGET)
     with pytest.raises((Refusal, AccuracyError)):
-        ridge.test_outputs(ladder, "ck", 40, Y, 0.0)
+        ridge.test_outputs(ladder, "ck", 40, Y, 0.0, TARGET)
     narrow_train, narrow_test = predicted_errors(ladder, "ck", 20, Y, 0.0, TARGET)
     assert narrow_train > 0.1 and wide_train == 0 and narrow_test > wide_test > 0
 
 
 def test_a_network_too_narrow_for_its_depth_is_refused():
     with pytest.raises(Refusal, match="varies too much"):
-        ridge.test_outputs(ladder_of(partial(chain_of, 30, depth=20), X, X_TEST), "ntk", 16, Y, 0.1)
+        ridge.test_outputs(
+            ladder_of(partial(chain_of, 30, depth=20), X, X_TEST), "ntk", 16, Y, 0.1, TARGET
+        )
