@@ -49,7 +49,8 @@ class Dense:
 
     @property
     def is_gaussian(self) -> bool:
-        return self.kurtosis == 3 and not self.bias_cumulant
+        """Whether the weights and the bias are, to within 1% of their kurtosis."""
+        return abs(self.kurtosis - 3) < 0.03 and abs(self.bias_cumulant) <= 0.03 * self.bias**2
 
     @property
     def sigma(self) -> Calculus:

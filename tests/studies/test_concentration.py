@@ -133,14 +133,15 @@ def test_at_a_quarter_of_n_on_digits_the_ntks_smallest_eigenvalue_holds_or_is_wi
     smooth, kinked = (run("concentration", activation=name, **keys) for name in ("tanh", "relu"))
     assert agree(means(smooth, "lambda_min", "ntk"), 0.1, errors=0)
     assert means(kinked, "lambda_min", "ntk").predicted.isna().all()  # it would be 19% high
-    assert says(kinked, "only a few neurons' slopes tell them apart")
+    assert says(kinked, "varies too much between draws")
 
 
-def test_lambda_min_is_withheld_where_rows_are_so_alike_that_few_neurons_tell_them_apart():
+def test_lambda_min_holds_where_rows_are_so_alike_that_few_neurons_tell_them_apart():
     keys = {"data": load_wine().data, "preprocess": ["standardise", "unit_norm"], "n": 100}
-    report = run("concentration", activation="tanh", widths=[400], kernels=["ck"], **keys)
-    assert means(report, "lambda_min").predicted.isna().all()
-    assert says(report, "the CK's weakest directions")
+    report = run(
+        "concentration", activation="tanh", widths=[400], kernels=["ck"], trials=20, **keys
+    )
+    assert agree(means(report, "lambda_min"), 0.1)
 
 
 def test_the_fitted_rate_comes_with_its_error_and_the_widths_left_out():

@@ -10,6 +10,7 @@ from benchmarks.grid import Sine
 from nnrmt.theory.limits import Limit
 from tests.studies.helpers import agree, means, run, says
 
+SILU = {"ridges": [1e-4], "preprocess": ["scale"], "activation": "silu"}
 FEW_INPUTS = {"n": 100, "dim": 8, "width": 1600, "trials": 8, "precision": "float64"}
 
 
@@ -52,11 +53,11 @@ def kaiming(dim, width, activation):
     return nn.Sequential(layers[0], activation(), layers[1])
 
 
-def of_gaussian_rows(dim, width, activation=None, **keys):
+def of_gaussian_rows(dim, width, module=None, **keys):
     x = torch.randn(200, dim, generator=torch.Generator().manual_seed(0))
     keys |= {"data": (x, x[:, 0].sin() + x[:, 1] * x[:, 2]), "widths": [width]}
-    if activation:
-        keys |= {"model": partial(kaiming, activation=activation), "preprocess": []}
+    if module:
+        keys |= {"model": partial(kaiming, activation=module), "preprocess": []}
     return keys
 
 
@@ -64,13 +65,9 @@ def of_gaussian_rows(dim, width, activation=None, **keys):
     ("quantity", "kernel", "keys"),
     [
         ("lambda_min", "ck", of_gaussian_rows(12, 200, Sine)),
-        ("lambda_min", "ntk", of_gaussian_rows(8, 100, Sine)),
+        ("lambda_min", "ntk", of_gaussian_rows(8, 600, Sine)),
         ("train_error", "ck", of_gaussian_rows(20, 128, nn.ELU, ridges=[1e-5])),
-        (
-            "train_error",
-            "ck",
-            of_gaussian_rows(10, 300, ridges=[1e-4], preprocess=["scale"]) | {"activation": "silu"},
-        ),
+        ("train_error", "ck", of_gaussian_rows(10, 900, **SILU)),
     ],
 )
 def test_neurons_of_unequal_norms_on_a_few_columns(quantity, kernel, keys):
@@ -80,7 +77,20 @@ def test_neurons_of_unequal_norms_on_a_few_columns(quantity, kernel, keys):
     assert agree(found, 0.1, errors=2) and not agree(found.assign(predicted=found.limit), 0.1)
 
 
-@pytest.mark.parametrize("separation", [100, 1000])
+@pytest.mark.parametrize(
+    ("study", "quantity", "kernel", "keys"),
+    [
+        ("concentration", "lambda_min", "ntk", of_gaussian_rows(8, 100, Sine)),
+        ("ridge", "train_error", "ck", of_gaussian_rows(10, 300, **SILU)),
+    ],
+)
+def test_narrower_ones_are_withheld(study, quantity, kernel, keys):
+    report = run(study, n=100, trials=0, kernels=[kernel], **keys)
+    assert means(report, quantity, kernel).predicted.isna().all()
+    assert says(report, "a wider network")
+
+
+@pytest.mark.parametrize("separation", [30, 100, 1000])
 def test_the_test_error_on_tight_clusters_is_right_or_withheld(separation):
     data = {"data": "gaussian_mixture", "data.separation": separation, "data.target": "linear"}
     keys = {"preprocess": ["scale"], "kernels": ["ntk"], "n": 100, "n_test": 100, "widths": [1000]}

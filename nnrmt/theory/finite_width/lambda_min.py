@@ -33,6 +33,7 @@ from nnrmt.theory.tracy_widom import Extreme, at_edge, at_turning_point
 _ZERO = Extreme(0.0, 0.0)
 _NEAR_ZERO = "it is too near to 0"
 _STEP_BACK = 0.5  # from the edge, as a share of it, to where the omissions are measured
+_SATURATION = 0.1  # the missed loss beyond which it counts by its logarithm
 _REACH = 0.15  # in log t: how far from its own t the pencil's eigendecomposition is used
 _SWEEPS = 22  # that the general solver usually takes
 _STRIDE = 0.4  # of its climb, in log Tr R
@@ -100,9 +101,11 @@ def _corrected(
     is_sharp = least.std < thresholds.LAMBDA_MIN_SPREAD * least.mean
     require(is_sharp, _NEAR_ZERO, "the law has no clear edge")
     omitted = omitted_at(_stepped_back(edge, least.mean))
-    # The more eigenvalues lie near the edge, the further any noise pushes the least of them.
-    crowding = 1 + least.mean * float(edge.trace()) / limit.n
-    effects = omitted.times(crowding, 1, 1)
+    # The more eigenvalues lie near the edge, the further the layers' noise pushes the least.
+    crowding = 1 + least.mean * float(edge.trace()) / limit.n * (limit.family == "deep ntk")
+    # A large loss of first order overstates the true one, which the damping bounds.
+    loss = _SATURATION * math.asinh(omitted.missed_loss / _SATURATION)
+    effects = Omissions(crowding * omitted.scatter, loss, omitted.bottleneck)
     factor = omissions.correction("lambda_min", limit.family, effects)
     # In simulations this much of the scatter moves the edge as a whole.
     shared = omitted.scatter / (3 if limit.is_tangent else 8)

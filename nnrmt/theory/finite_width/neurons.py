@@ -129,9 +129,8 @@ class NeuronSample:
         """The pre-activations, and for the first layer a standard Gaussian for each neuron."""
         dense = self.dense
         if self.index:
-            return self._gaussian_image(self._normal(1, _COUNT)[0], dense.gain, dense.bias), self.x[
-                0, :0
-            ]
+            u = self._gaussian_image(self._normal(1, _COUNT)[0], dense.gain, dense.bias)
+            return u, u.new_empty(0)
         return first_layer(dense, self.x, FIRST_LAYER_NEURONS)
 
     @cached_property

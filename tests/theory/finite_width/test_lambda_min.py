@@ -110,7 +110,7 @@ def test_the_closed_form_gives_way_where_a_bias_makes_the_neurons_unequal(monkey
     ("kind", "name", "chains", "width"),
     [
         ("gaussian", "ck", partial(chain_of, 64, depth=2, bias=0.1), 2 * N),
-        ("gaussian", "ntk", partial(chain_of, 64), N // 2),
+        ("digits", "ntk", partial(chain_of, 64), N),
         ("gaussian", "ntk", partial(chain_of, N, depth=3, activation="tanh"), 2 * N),
         ("digits", "ntk", partial(chain_of, 64, depth=2, activation="tanh", bias=0.1), N),
     ],

@@ -20,9 +20,9 @@ def test_the_training_error_of_a_deep_kernel_is_low_without_its_correction(monke
 
 
 def test_a_narrow_ntks_smallest_eigenvalue_is_high_without_its_correction(monkeypatch):
-    (x, x_test, y, target), chains = rows("digits", 100, 1), partial(chain_of, 64)
-    case = ladder_of(chains, x), "ntk", 50
-    seen = simulate(chains(50), "ntk", x, x_test, y, target, 1.0, 60)["least"]
+    (x, x_test, y, target), chains = rows("digits", 200, 1), partial(chain_of, 64)
+    case = ladder_of(chains, x), "ntk", 150
+    seen = simulate(chains(150), "ntk", x, x_test, y, target, 1.0, 100)["least"]
     assert is_near(lambda_min.general(*case).mean, seen, 0.03)
     monkeypatch.setattr(omissions, "correction", lambda *_: 1.0)
     assert not is_near(lambda_min.general(*case).mean, seen, 0.03)
