@@ -11,6 +11,7 @@ from benchmarks.grid import N_TEST, VERDICTS, Case, cases, verdicts
 from benchmarks.harness import Row
 
 SEED, CASES, TRIALS = 2, 70, 20  # after any change that this grid prompts, take a new seed
+SIZES = 50, 128  # the range of n, up to what the wine table has
 RANKS = [1, 2, 5, 20]
 
 # The quantities that the theory has a formula for: with norms too, for the CK of a network without
@@ -22,7 +23,7 @@ GROUPS = ("quantity", "kernel", "data", "initialisation", "norm", "activation", 
 
 
 def run(count: int = CASES) -> Iterator[Row]:
-    yield from summary(pd.concat(map(cells_of, cases(SEED, count)), ignore_index=True))
+    yield from summary(pd.concat(map(cells_of, cases(SEED, count, SIZES)), ignore_index=True))
 
 
 def summary(cells: pd.DataFrame) -> Iterator[Row]:

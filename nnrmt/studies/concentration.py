@@ -25,7 +25,7 @@ Sizes = dict[tuple[str, int | None], float]  # ‖EK‖, by kernel and by the wi
 
 @study(
     Peak(8, per_layer=5),
-    streamed=Peak(38),
+    streamed=Peak(42),
     climbs_widths=True,
     labels={
         "spectral_error": "spectral distance to the mean",

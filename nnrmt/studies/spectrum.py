@@ -37,7 +37,7 @@ class _Laws(NamedTuple):
 
 @study(
     Peak(13, per_layer=5),
-    streamed=Peak(21),
+    streamed=Peak(27),
     labels={
         "ks_distance": "KS distance to the predicted law",
         "ks_distance_limit": "KS distance to the limit",

@@ -14,9 +14,9 @@ OMISSIONS: dict[tuple[str, str], tuple[tuple[float, ...], tuple[float, ...]]] = 
     ("effective_dimension", "ck"): ((-0.1, -2.1), (1.5, 0.06)),
     ("effective_dimension", "deep ntk"): ((-0.5, -0.1, -0.2), (0.25, 2.5, 0.08)),
     ("effective_dimension", "ntk"): ((-0.6, -0.1), (0.2, 2.5)),
-    ("lambda_min", "ck"): ((-1.4, -0.1), (0.08, 0.2)),
-    ("lambda_min", "deep ntk"): ((-0.8, -0.6, 0.4), (0.6, 0.8, 0.15)),
-    ("lambda_min", "ntk"): ((-1.4, -0.8), (0.04, 0.6)),
+    ("lambda_min", "ck"): ((-1.4, -0.2), (0.08, 0.1)),
+    ("lambda_min", "deep ntk"): ((-0.7, -0.8, 0.4), (0.3, 0.12, 0.15)),
+    ("lambda_min", "ntk"): ((-1.3, -1.2), (0.08, 0.12)),
     ("test_error", "ck"): ((0.3, 0.0), (0.4, 0.3)),
     ("test_error", "deep ntk"): ((0.4, 0.0, -0.1), (0.6, 8.0, 0.6)),
     ("test_error", "ntk"): ((0.3, 0.2), (0.8, 0.8)),
@@ -50,7 +50,7 @@ COUNT_ERROR = 0.05  # the change that y's true law makes to the CK's distributio
 FOURTH_MOMENT_EXCESS = 0.35  # of whitened y, relative to a Gaussian vector's, for the centred law
 TANGENT_NOISE = 0.35  # the noise of Ψ over the CK's, whitened, for the NTK's centred law
 NOISE_RATIO = 0.3, 2.5  # the range of the exact noise over the law's, for the ends of K − EK
-FEW_DIRECTIONS = 3.0  # an end of K − EK that fewer directions shape depends on the top one's law
+FEW_DIRECTIONS = 2.0  # an end of K − EK that fewer directions shape depends on the top one's law
 TOP_SPREAD_FACTOR = 1.15  # then, between the spread along it and a Gaussian vector's, either way
 SAMPLED_NOISE_FACTOR = 1.4  # between the sampled noise and the exact one, either way
 NOISE_VARIANCE = 0.6  # the relative variance of ‖K − EK‖_F² between draws

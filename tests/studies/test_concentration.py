@@ -128,12 +128,11 @@ def test_a_spectral_error_that_its_law_would_miss_is_left_empty(kernel, keys, ca
     assert kernel == "ck" or agree(means(report, "frobenius_error", kernel), 0.02)
 
 
-def test_at_a_quarter_of_n_on_digits_the_ntks_smallest_eigenvalue_holds_or_is_withheld():
-    keys = {"n": 320, "widths": [80], "trials": 20, "kernels": ["ntk"], **DIGITS}
-    smooth, kinked = (run("concentration", activation=name, **keys) for name in ("tanh", "relu"))
-    assert agree(means(smooth, "lambda_min", "ntk"), 0.1, errors=0)
-    assert means(kinked, "lambda_min", "ntk").predicted.isna().all()  # it would be 19% high
-    assert says(kinked, "varies too much between draws")
+@pytest.mark.parametrize("name", ["tanh", "relu"])
+def test_at_a_quarter_of_n_on_digits_the_ntks_smallest_eigenvalue_holds(name):
+    keys = {"n": 320, "widths": [80], "trials": 100, "kernels": ["ntk"], **DIGITS}
+    least = means(run("concentration", activation=name, **keys), "lambda_min", "ntk")
+    assert agree(least, 0.1, errors=0) and not agree(least.assign(predicted=least.limit), 0.3)
 
 
 def test_lambda_min_holds_where_rows_are_so_alike_that_few_neurons_tell_them_apart():

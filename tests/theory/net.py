@@ -11,7 +11,7 @@ from torch import nn
 import nnrmt
 
 RECORD = Path(__file__).parents[1] / "fixtures/predicted.csv"
-KEYS = ["run", "study", "kernel", "quantity", "width", "ridge", "step", "size", "matrix"]
+KEYS = ["run", "study", "kernel", "quantity", "width", "ridge", "step", "size", "matrix", "rank"]
 VALUES = ["predicted", "predicted_std", "limit"]
 
 

@@ -33,7 +33,7 @@ from nnrmt.theory.tracy_widom import Extreme, at_edge, at_turning_point
 _ZERO = Extreme(0.0, 0.0)
 _NEAR_ZERO = "it is too near to 0"
 _STEP_BACK = 0.5  # from the edge, as a share of it, to where the omissions are measured
-_SATURATION = 0.1  # the missed loss beyond which it counts by its logarithm
+_SATURATION = 0.03  # the missed loss beyond which it counts by its logarithm
 _REACH = 0.15  # in log t: how far from its own t the pencil's eigendecomposition is used
 _SWEEPS = 22  # that the general solver usually takes
 _STRIDE = 0.4  # of its climb, in log Tr R
@@ -173,7 +173,10 @@ class Pencil:
             z, gaps = self.at(logit, width)
             return z, float(np.mean(1 / gaps))
 
-        return at_turning_point(curve, logit, self.slopes / self.at(logit, width)[1], side=-1)[0]
+        edge, gaps = self.at(logit, width)
+        if not (pulls := self.slopes / gaps).any():  # nothing is random, as in Ψ alone
+            return Extreme(edge, 0.0)
+        return at_turning_point(curve, logit, pulls / pulls.max(), side=-1)[0]
 
     def _best(self, width: int) -> float:
         found = minimize_scalar(lambda logit: -self.at(logit, width)[0], bounds=(-14, 24))
