@@ -6,7 +6,7 @@ relative to the largest entry there, against the same call in float64.
 
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -111,9 +111,9 @@ RESNET = Problem("ResNet-18", resnet18, 500, (3, 32, 32))
 
 def run(peer_python: str | None) -> list[Row]:
     """`peer_python` is the interpreter of an environment with neural-tangents, if there is one."""
-    peers = _neural_tangents(peer_python, PROBLEMS) if peer_python else [None] * len(PROBLEMS)
     rows, floor = [], Floor()
-    for problem, peer in zip(PROBLEMS, peers, strict=True):
+    for problem in PROBLEMS:  # each peer just before our own call, as a machine's speed drifts
+        peer = _neural_tangents(peer_python, problem) if peer_python else None
         job = partial(empirical_ntk, *problem.draw(), progress=False)
         kernel, beside = job(), {} if problem.lead else {"gemm": floor.gemm}
         times = medians(15 if problem.n < 1000 else 7 if beside else 3, job=job, **beside)
@@ -143,18 +143,16 @@ def _against_peer(problem: Problem, ours: float, kernel: Tensor, peer: Arrays | 
     )
 
 
-def _neural_tangents(python: str, problems: Sequence[Problem]) -> list[Arrays]:
-    def as_arrays(problem: Problem) -> dict[str, object]:
-        model, x = problem.draw()
-        layers = [m for m in model.children() if isinstance(m, nn.Linear | nn.Conv2d)]
-        weights = {
-            f"{name}{index}": tensor.numpy()
-            for index, layer in enumerate(layers)
-            for name, tensor in layer.state_dict().items()
-        }
-        return {"x": x.numpy(), "implementations": problem.implementations, **weights}
-
-    return ask_peer(python, "neural_tangents_ntk.py", [as_arrays(p) for p in problems])
+def _neural_tangents(python: str, problem: Problem) -> Arrays:
+    model, x = problem.draw()
+    layers = [m for m in model.children() if isinstance(m, nn.Linear | nn.Conv2d)]
+    weights = {
+        f"{name}{index}": tensor.numpy()
+        for index, layer in enumerate(layers)
+        for name, tensor in layer.state_dict().items()
+    }
+    arrays = {"x": x.numpy(), "implementations": problem.implementations, **weights}
+    return ask_peer(python, "neural_tangents_ntk.py", [arrays])[0]
 
 
 def _against_tutorial(problem: Problem, ours: float, kernel: Tensor) -> Row:
