@@ -10,7 +10,7 @@ import nnrmt
 from benchmarks.grid import N_TEST, VERDICTS, Case, cases, verdicts
 from benchmarks.harness import Row
 
-SEED, CASES, TRIALS = 3, 63, 20  # after any change that this grid prompts, take a new seed
+SEED, CASES, TRIALS = 4, 63, 20  # after any change that this grid prompts, take a new seed
 SIZES = 50, 128  # the range of n, up to what the wine table has
 RANKS = [1, 2, 5, 20]
 
@@ -58,7 +58,7 @@ def cells_of(case: Case) -> pd.DataFrame:
     is_claimed |= is_plain & (table.kernel == "ck") & table.quantity.isin(OF_PLAIN_CK)
     is_claimed |= is_plain & (case.depth == 1) & table.quantity.isin(OF_ONE_LAYER)
     table = table[is_claimed & (table["rank"].isna() | table["rank"].isin(RANKS))]
-    curve = nnrmt.run("learning_curve", sizes=[case.n // 4, case.n // 2], trials=2, **keys).table
+    curve = nnrmt.run("learning_curve", sizes=[case.n // 4, case.n // 2], trials=8, **keys).table
     cells = judged(pd.concat([table, curve.assign(quantity="learning curve")]))
     ratios = pd.cut(cells.width / case.n, [0, 1.2, 3, 7], labels=["to 1.2n", "to 3n", "to 6n"])
     return cells.assign(widths=ratios.astype(str), **case.labels)

@@ -25,6 +25,8 @@ OMISSIONS: dict[tuple[str, str], tuple[tuple[float, ...], tuple[float, ...]]] = 
     ("train_error", "ntk"): ((4.1, 0.5), (0.08, 0.5)),
 }
 
+NORMS_LOSS = 0.05  # the loss in the NTK's part from the norms' parameters, which none corrects
+
 # ── Scatter: the relative variance of eᵀKe between draws, along the directions e that decide ──
 
 SCATTER_WORTH_SOLVING = 2.0  # of K's diagonal; beyond it the equations are not even solved

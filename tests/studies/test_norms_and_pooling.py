@@ -3,6 +3,7 @@
 import pytest
 from torch import nn
 
+from benchmarks.grid import ScaledLinear
 from tests.studies.helpers import agree, means, run, says
 
 KEYS = {"data": "digits", "n": 50, "n_test": 50, "widths": [200], "precision": "float64"}
@@ -28,6 +29,18 @@ def test_the_predictions_hold_where_the_limit_does_not(model):
         found = means(report, quantity)
         assert not agree(found.assign(predicted=found.limit), 0.05)
     assert means(report, "spectral_error").predicted.isna().all() and says(report, "with norms")
+
+
+def test_the_ntk_is_withheld_where_the_norms_parameters_make_much_of_it():
+    def scaled(dim, width):
+        layers = ScaledLinear(dim, width, bias=False), ScaledLinear(width, 1, bias=False)
+        for layer in layers:
+            nn.init.normal_(layer.weight)
+        return nn.Sequential(layers[0], nn.LayerNorm(width), nn.Tanh(), layers[1])
+
+    report = run("concentration", model=scaled, trials=0, **KEYS | {"widths": [50, 5000]})
+    assert list(means(report, "lambda_min", "ntk").predicted.isna()) == [True, False]
+    assert says(report, "the norms' gains and biases")
 
 
 def pooled(width):

@@ -59,6 +59,7 @@ class Omissions(NamedTuple):
             if index:
                 missed += _passed_up(kernel, index, by_r, by_w)
         whole = float((equations.equivalent(state) * weights).sum()) + 1e-300
+        _require_steady_norms(kernel, resolvent, weights / whole)
         bottleneck = equations.doubtful_loss(state, weights) / whole
         return cls(diagnostics.scatter(kernel, resolvent), missed / whole, bottleneck)
 
@@ -71,8 +72,9 @@ class Omissions(NamedTuple):
         top = float((square(limit.top, n) * weights).sum())
         missed = top * (s - mean_damping(loads, images.square().sum(1), 1 / s - 1))
         missed += _by_slopes(kernel, resolvent, weights, is_fixed=True)
-        whole = float((limit.training * weights).sum()) - (1 - s) * top
-        return cls(diagnostics.scatter(kernel, resolvent), missed / (whole + 1e-300), 0.0)
+        whole = float((limit.training * weights).sum()) - (1 - s) * top + 1e-300
+        _require_steady_norms(kernel, resolvent, weights / whole)
+        return cls(diagnostics.scatter(kernel, resolvent), missed / whole, 0.0)
 
     def times(self, scatter: float, missed_loss: float, bottleneck: float) -> "Omissions":
         """Each statistic times a quantity's sensitivity to it."""
@@ -93,6 +95,19 @@ def mean_damping(loads: Tensor, sizes: Tensor, mean_load: float) -> float:
     """The mean of 1/(1 + load) over sampled neurons of these sizes, whose loads have this mean."""
     loads, sizes = loads.clamp_min(0) + 1e-100, sizes.clamp_min(0) + 1e-100
     return float(sizes @ (1 + loads * (mean_load / loads.mean())).reciprocal() / sizes.sum())
+
+
+def _require_steady_norms(kernel: FiniteKernel, resolvent: Tensor, weights: Tensor) -> None:
+    """Refuses if the part of the norms' parameters, which the equations take as fixed, is not.
+
+    It is a sample covariance of the neurons too, and loses what one damping would take from it.
+    """
+    if kernel.limit.is_tangent and isinstance(part := kernel.limit.moments.of_norms, Tensor):
+        part = square(part, kernel.limit.n)
+        load = float((part * resolvent).sum()) / min(kernel.widths)
+        loss = float((part * weights).sum()) * load / (1 + load)
+        cause = "the norms' gains and biases make a noisy part of the NTK; a wider network has less"
+        require(loss < thresholds.NORMS_LOSS, cause, f"it loses {loss:.1%}")
 
 
 def _passed_up(kernel: FiniteKernel, index: int, by_r: LoadedLayer, by_w: LoadedLayer) -> float:
