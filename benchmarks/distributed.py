@@ -42,19 +42,21 @@ def _rank(rank: int, folder: str, scale: float) -> None:
 
 
 def _row(what: str, job: Job, group: dist.ProcessGroup) -> Row | None:
-    """The row, on rank 0. The other rank is idle while that one works alone."""
-    results: dict[bool, Tensor] = {}
+    """The row, on rank 0. Two ranks that each do the whole job show what the machine allows."""
+    results: dict[str, Tensor] = {}
 
-    def call(is_shared: bool) -> None:
-        if is_shared or group.rank() == 0:
-            results[is_shared] = job(group if is_shared else None)
+    def call(how: str) -> None:
+        if how != "alone" or group.rank() == 0:
+            results[how] = job(group if how == "shared" else None)
         dist.barrier(group)
 
-    one, two = (warm_medians(3, job=partial(call, each))["job"] for each in (False, True))
+    jobs = {how: partial(call, how) for how in ("alone", "shared", "side by side")}
+    one, two, both = warm_medians(3, **jobs).values()
     if group.rank():
         return None
-    error = (results[True] - results[False]).abs().max() / results[False].abs().max()
+    error = (results["shared"] - results["alone"]).abs().max() / results["alone"].abs().max()
     measured = f"{one / two:.2f}×: {two:.3g} s against {one:.3g} s"
+    measured += f"; two independent jobs gain {2 * one / both:.2f}×"
     return Row(what, measured, f"at least {GAIN}×", one >= GAIN * two, f"{error:.0e}")
 
 
