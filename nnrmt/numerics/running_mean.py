@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 
+import torch
 from torch import Tensor
 
 from nnrmt.errors import InputError
@@ -64,8 +65,16 @@ def sampled_mean(
         while mean.count < bar.total:
             if (turn := mean.count % ranks.size) == 0:
                 mine = draw(mean.count + ranks.rank)
-            shares = {name: k if turn == ranks.rank else k * 0 for name, k in mine.items()}
-            mean.add({name: ranks.sum_(share) for name, share in shares.items()})
+            mean.add(mine if ranks.size == 1 else _draw_of(turn, mine, ranks))
             bar.total = needed(mean)
             bar.update()
     return mean
+
+
+def _draw_of(rank: int, mine: Mapping[str, Tensor], ranks: Ranks) -> dict[str, Tensor]:
+    """The latest draw of one rank, in one message, since each message makes all the ranks wait."""
+    parts = [as_float64(tensor) for tensor in mine.values()]
+    message = torch.cat([part.flatten().to(parts[0].device) for part in parts])
+    pieces = ranks.sum_(message if rank == ranks.rank else message.zero_())
+    pairs = zip(pieces.split([part.numel() for part in parts]), parts, strict=True)
+    return dict(zip(mine, (piece.view_as(part).to(part) for piece, part in pairs), strict=True))
