@@ -10,7 +10,7 @@ import nnrmt
 from benchmarks.grid import N_TEST, VERDICTS, Case, cases, verdicts
 from benchmarks.harness import Row
 
-SEED, CASES, TRIALS = 4, 63, 20  # after any change that this grid prompts, take a new seed
+SEED, CASES, TRIALS = 5, 63, 20  # after any change that this grid prompts, take a new seed
 SIZES = 50, 128  # the range of n, up to what the wine table has
 RANKS = [1, 2, 5, 20]
 

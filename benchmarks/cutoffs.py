@@ -36,6 +36,8 @@ EFFECTS = list(omissions.Omissions._fields)
 ROUND = np.outer([0.01, 0.1, 1], [1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 8]).ravel().round(3)
 # What a filled cell is worth. One that is over 25% off costs as if wrong, unless that is noise.
 WORTH = {"within 5%": 1, "within 15%": 1, "further": -0.5, "wrong": -12}
+# λ_min has light tails, so a miss there is seldom noise.
+WORTH_OF_LAMBDA_MIN = WORTH | {"further": -5, "wrong": -25}
 
 _PLAIN: dict[str, Any] = {
     "activation": nn.ReLU,
@@ -152,13 +154,14 @@ def curve_cells(case: Case) -> Iterator[Cell]:
 def report(cells: pd.DataFrame) -> None:
     for key, group in cells.groupby(["quantity", "kernel"]):
         effects = group[EFFECTS[: {"any": 1, "deep ntk": 3}.get(key[1], 2)]].to_numpy()
-        slopes, cutoffs, verdict = derive(group, effects, is_corrected=key[1] != "any")
+        worth = WORTH_OF_LAMBDA_MIN if key[0] == "lambda_min" else WORTH
+        slopes, cutoffs, verdict = derive(group, effects, key[1] != "any", worth)
         shares = pd.Series(verdict).value_counts(normalize=True).round(3).to_dict()
         print(f"{key}: ({tuple(slopes.tolist())}, {tuple(cutoffs.tolist())}),  # {shares}")
 
 
 def derive(
-    cells: pd.DataFrame, effects: np.ndarray, is_corrected: bool
+    cells: pd.DataFrame, effects: np.ndarray, is_corrected: bool, worth: dict[str, float] = WORTH
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The slopes, the cut-offs and each cell's verdict. The first two are found in turn."""
     misses, noise = np.log(cells.measured / cells.predicted), cells.error / cells.measured
@@ -169,7 +172,7 @@ def derive(
             slopes = _robust_fit(effects[is_kept] / scales[:, None], misses[is_kept] / scales)
         corrected = cells.predicted * np.exp((effects @ slopes).clip(-20, 20))
         verdict = verdicts(cells.measured, corrected, cells.error / 2)
-        cutoffs = _best_cutoffs(np.abs(effects), np.array([WORTH[each] for each in verdict]))
+        cutoffs = _best_cutoffs(np.abs(effects), np.array([worth[each] for each in verdict]))
         is_kept = (np.abs(effects) <= cutoffs).all(1)
     verdict = verdicts(cells.measured, corrected, cells.error)
     return slopes, cutoffs, np.where(is_kept, verdict, "empty")

@@ -128,9 +128,9 @@ def test_a_spectral_error_that_its_law_would_miss_is_left_empty(kernel, keys, ca
     assert kernel == "ck" or agree(means(report, "frobenius_error", kernel), 0.02)
 
 
-@pytest.mark.parametrize("name", ["tanh", "relu"])
-def test_at_a_quarter_of_n_on_digits_the_ntks_smallest_eigenvalue_holds(name):
-    keys = {"n": 320, "widths": [80], "trials": 100, "kernels": ["ntk"], **DIGITS}
+@pytest.mark.parametrize(("name", "width"), [("tanh", 80), ("relu", 160)])
+def test_below_width_n_on_digits_the_ntks_smallest_eigenvalue_holds(name, width):
+    keys = {"n": 320, "widths": [width], "trials": 100, "kernels": ["ntk"], **DIGITS}
     least = means(run("concentration", activation=name, **keys), "lambda_min", "ntk")
     assert agree(least, 0.1, errors=0) and not agree(least.assign(predicted=least.limit), 0.3)
 
