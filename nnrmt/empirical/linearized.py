@@ -7,16 +7,18 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.backends import cudnn
 from torch.func import functional_call
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
 
 from nnrmt.errors import InputError, cause_of
 from nnrmt.numerics.randomness import gaussian
 from nnrmt.numerics.samples import map_tensors, tensors_in
 from nnrmt.numerics.torch_internals import graph_of, is_custom_function
 from nnrmt.tracing.inputs import chosen
+from nnrmt.tracing.switches import plain_attention
 
 _NO_SECOND_DERIVATIVE = "The model has an operation whose backward pass has no derivative"
 
@@ -148,12 +150,34 @@ class Jacobian:
 
 @contextlib.contextmanager
 def unfused(model: nn.Module) -> Iterator[None]:
-    """Suspends the fused attention and recurrent kernels, which have no second derivative."""
-    with sdpa_kernel(SDPBackend.MATH), contextlib.ExitStack() as undo:
+    """Suspends the fused attention, recurrent and batch-norm kernels, which lack derivatives."""
+    with plain_attention(), _PlainNorms(), contextlib.ExitStack() as undo:
         if any(isinstance(module, nn.RNNBase) for module in model.modules()):
             undo.callback(setattr, cudnn, "enabled", cudnn.enabled)
             cudnn.enabled = False
         yield
+
+
+class _PlainNorms(TorchFunctionMode):
+    """Writes out a norm by the batch's or the instance's statistics.
+
+    A gradient of the expansion is a third derivative, which torch's own norms do not have.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        is_batch = func is F.batch_norm and kwargs["training"]
+        if not (is_batch or (func is F.instance_norm and kwargs["use_input_stats"])):
+            return func(*args, **kwargs)
+        with torch.no_grad():
+            func(*args, **kwargs)  # which checks the call, and updates the running statistics
+        z, per_channel = args[0], (-1, *[1] * (args[0].ndim - 2))
+        axes = [*[0] * is_batch, *range(2, z.ndim)]
+        z = z - z.mean(axes, keepdim=True)
+        z = z * (z.square().mean(axes, keepdim=True) + kwargs["eps"]).rsqrt()
+        weight, bias = kwargs["weight"], kwargs["bias"]
+        z = z if weight is None else z * weight.view(per_channel)
+        return z if bias is None else z + bias.view(per_channel)
 
 
 def _inner(left: Iterable[Tensor], right: Iterable[Tensor]) -> Tensor:

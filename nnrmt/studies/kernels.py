@@ -25,7 +25,7 @@ _RESOLVED_SHARE = 0.05  # of the labels; a smaller gap from the prediction is wo
 
 
 @study(
-    Peak(15, per_layer=9),
+    Peak(15, per_layer=9, features=5),
     streamed=Peak(36),
     can_be_matrix_free=True,
     labels={"lambda_max": "largest eigenvalue", "label_share": "labels' share up to the rank"},
