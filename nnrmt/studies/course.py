@@ -123,8 +123,9 @@ class Run:
         self.leaves: list[Tensor] = list(self.parameters.values())
         self.factors = [self.method.factors.get(name, 1.0) for name in self.parameters]
         self.how: dict[str, Any] = {"memory": compute.memory, "progress": False}
-        options: dict[str, Any] = {"layer": network.layer, "memory": compute.memory}
-        options = network.ntk_options | options
+        options: dict[str, Any] = dict(
+            network.ntk_options, layer=network.layer, memory=compute.memory
+        )
         self.monitor = KernelMonitor(
             module, network.x, self.y, kernels=compute.kernels, task="regression", **options
         )

@@ -76,7 +76,7 @@ class Scorer:
         self.quantities = ["train_error", "test_error", *["test_accuracy"] * task.is_classification]
         self._distinct = len(self.trials) if task.teacher else 1
         train, test = zip(*(task.labels(setup.seed, t) for t in range(self._distinct)), strict=True)
-        self.y, self.y_test, self._targets = torch.cat(train, dim=1), torch.cat(test, dim=1), test
+        self.y, self.y_test = torch.cat(train, dim=1), torch.cat(test, dim=1)
         self._ridges, self._findings, self._columns = setup.ridges, findings, train[0].shape[1]
         self._noise: Tensor | None = None
 
@@ -98,7 +98,7 @@ class Scorer:
     def expect(self, quantity: str, value: Tensor | Forecast | float) -> list[Prediction]:
         """What the theory's value for `y` says of a quantity in each trial."""
         found = []
-        for trial, target in enumerate(self._targets):
+        for trial, target in enumerate(self.y_test.split(self._columns, dim=1)):
             if isinstance(value, Tensor):
                 found.append(Prediction(float(value[self._of(trial)].mean())))
             elif not isinstance(value, Forecast):
@@ -120,7 +120,7 @@ class Scorer:
         return self.y[:, self._of(trial)]
 
     def score(self, trial: int, residuals: Tensor, outputs: Tensor) -> Scores:
-        target = self._targets[trial % self._distinct]
+        target = self.y_test[:, self._of(trial)]
         scores = {
             "train_error": float(residuals.square().mean()),
             "test_error": float((outputs - target).square().mean()),

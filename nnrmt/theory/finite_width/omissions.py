@@ -59,7 +59,7 @@ class Omissions(NamedTuple):
             if index:
                 missed += _passed_up(kernel, index, by_r, by_w)
         whole = float((equations.equivalent(state) * weights).sum()) + 1e-300
-        _require_steady_norms(kernel, resolvent, weights / whole)
+        _require_steady_norms(kernel, resolvent, weights, whole)
         bottleneck = equations.doubtful_loss(state, weights) / whole
         return cls(diagnostics.scatter(kernel, resolvent), missed / whole, bottleneck)
 
@@ -73,7 +73,7 @@ class Omissions(NamedTuple):
         missed = top * (s - mean_damping(loads, images.square().sum(1), 1 / s - 1))
         missed += _by_slopes(kernel, resolvent, weights, is_fixed=True)
         whole = float((limit.training * weights).sum()) - (1 - s) * top + 1e-300
-        _require_steady_norms(kernel, resolvent, weights / whole)
+        _require_steady_norms(kernel, resolvent, weights, whole)
         return cls(diagnostics.scatter(kernel, resolvent), missed / whole, 0.0)
 
     def times(self, scatter: float, missed_loss: float, bottleneck: float) -> "Omissions":
@@ -97,7 +97,9 @@ def mean_damping(loads: Tensor, sizes: Tensor, mean_load: float) -> float:
     return float(sizes @ (1 + loads * (mean_load / loads.mean())).reciprocal() / sizes.sum())
 
 
-def _require_steady_norms(kernel: FiniteKernel, resolvent: Tensor, weights: Tensor) -> None:
+def _require_steady_norms(
+    kernel: FiniteKernel, resolvent: Tensor, weights: Tensor, whole: float
+) -> None:
     """Refuses if the part of the norms' parameters, which the equations take as fixed, is not.
 
     It is a sample covariance of the neurons too, and loses what one damping would take from it.
@@ -105,7 +107,7 @@ def _require_steady_norms(kernel: FiniteKernel, resolvent: Tensor, weights: Tens
     if kernel.limit.is_tangent and isinstance(part := kernel.limit.moments.of_norms, Tensor):
         part = square(part, kernel.limit.n)
         load = float((part * resolvent).sum()) / min(kernel.widths)
-        loss = float((part * weights).sum()) * load / (1 + load)
+        loss = float((part * weights).sum()) / whole * load / (1 + load)
         cause = "the norms' gains and biases make a noisy part of the NTK; a wider network has less"
         require(loss < thresholds.NORMS_LOSS, cause, f"it loses {loss:.1%}")
 

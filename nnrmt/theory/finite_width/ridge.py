@@ -95,8 +95,7 @@ def test_outputs(
     slope, by_loss = fit.sensitivity, fit.sensitivity + fit.feedback
     if family != "ck":
         # The slopes' noise adds an error in proportion to the labels, however well they are fitted.
-        limit = ladder.kernel(name, width, test=True).limit
-        by_loss = _posterior_variance(limit, y, ridge) / (fit.forecast.test_error(target) + 1e-300)
+        by_loss = fit.posterior_variance / (fit.forecast.test_error(target) + 1e-300)
     factor = omissions.correction("test_error", family, omitted.times(slope, by_loss, slope))
     # The first term is that of an inverse Wishart matrix, 2/(width − n).
     fluctuation = 2 * fit.feedback / max(fit.dimension, 1) + slope * omitted.scatter / 2
@@ -120,6 +119,7 @@ class SolvedRidge(NamedTuple):
         amplification: The factor by which feedback multiplies the noise, largest at the peak.
         sensitivity: The slope of the log residuals in log λ: 1 if K fits the labels, 0 if not.
         dimension_slope: The slope of the log dimension in −log λ.
+        posterior_variance: For an NTK, that of a test row under the limit, in the labels' scale.
     """
 
     train_errors: Tensor
@@ -128,6 +128,7 @@ class SolvedRidge(NamedTuple):
     amplification: float
     sensitivity: float
     dimension_slope: float
+    posterior_variance: float = math.nan
 
     @property
     def feedback(self) -> float:
@@ -142,7 +143,10 @@ def _fit(
     if key not in ladder.fits:
         try:
             kernel = ladder.kernel(name, width, test=True)
-            ladder.fits[key] = *_solve(ladder, kernel, name, width, y, ridge), kernel.limit.family
+            fit, omitted = _solve(ladder, kernel, name, width, y, ridge)
+            if kernel.limit.is_tangent:
+                fit = fit._replace(posterior_variance=_posterior_variance(kernel.limit, y, ridge))
+            ladder.fits[key] = fit, omitted, kernel.limit.family
         except (Refusal, AccuracyError, InputError) as error:
             ladder.fits[key] = error
     if isinstance(solved := ladder.fits[key], Exception):
